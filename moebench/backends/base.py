@@ -1,0 +1,84 @@
+"""What the harness asks of a backend.
+
+`NotImplementedError("why")`, raised while loading or building, skips the case; any other exception is a crash.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from moebench.formats.weights import Experts
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One call's inputs."""
+
+    x: Tensor  # [M, H], in the format's dtype
+    topk_weights: Tensor  # fp32 [M, k]
+    topk_ids: Tensor  # int32 [M, k]; distinct within a token; -1 is padding or another rank's expert
+    global_ids: Tensor  # as topk_ids, but other ranks' experts keep their ids; this is rank 0
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a layer may know beside its weights. It serves every token count up to `max_tokens`."""
+
+    top_k: int
+    max_tokens: int
+    tp: int = 1  # the weights are already one rank's shard
+    ep: int = 1
+    options: dict[str, Any] = field(default_factory=dict)  # scenario keys that only some backends read
+    enter_phase: Callable[[str], None] = lambda phase: None  # call with "convert" once the weights are loaded
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """How a backend's result differs from what the format says. The check holds it to this."""
+
+    text: str  # shown in the row, such as "activations stay in 16 bits"
+    activations: str | None  # the rule that it really applies
+    experts: Callable[[Experts], Experts] = lambda experts: experts  # the weights that it really uses
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a backend picked for one token count."""
+
+    kernel: str | None = None
+    tuned_file: str | None = None  # path of the config file that was really read
+    config: dict[str, Any] | None = None  # tile sizes and the like, as JSON
+    notes: tuple[str, ...] = ()  # such as "emulated" or "includes routing"
+
+
+class Layer(ABC):
+    """One MoE layer, ready to be called. It owns the `Experts` that it was built from."""
+
+    declaration: Declaration | None = None
+
+    def arguments(self, draw: Draw) -> tuple[Tensor, ...]:
+        """A draw in the form that `__call__` takes. Not timed."""
+        return draw.x, draw.topk_weights, draw.topk_ids
+
+    @abstractmethod
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        """The timed call: [M, H]. The result must outlive later calls and share no memory with them."""
+
+    @contextmanager
+    def calling(self, tokens: int) -> Iterator[None]:
+        """Surrounds every run of calls, eager or captured. Not timed."""
+        yield
+
+    def choice(self, tokens: int) -> Choice:
+        """Asked after the first call with that many tokens."""
+        return Choice()
+
+    def close(self) -> None:  # noqa: B027 - most layers hold nothing but their own tensors
+        """Drops whatever global state still refers to the layer."""
+
+
+Builder = Callable[[Experts, Setting], Layer]

@@ -1,0 +1,1 @@
+"""One MoE layer inside a worker: inputs, reference, check and timing. Needs only torch."""

@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=50)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).parent.parent
+
+
+def _need(present, what):
+    if not present:
+        if os.environ.get("MOEBENCH_REQUIRE_ALL"):
+            pytest.fail(f"{what} is missing, and MOEBENCH_REQUIRE_ALL is set")
+        pytest.skip(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def need():
+    """`need(present, what)` skips on a user's machine and fails in CI."""
+    return _need
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(os.environ.get("MOEBENCH_TEST_DATA", ROOT.parent / "shared" / "data"))
+    _need(folder.is_dir(), "the test data folder (MOEBENCH_TEST_DATA)")
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["MOEBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
