@@ -1,0 +1,57 @@
+"""Reads text files as people save them, and writes files so that a reader never sees half of one."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from moebench.errors import InputError
+
+_MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, limit_mib: int) -> str:
+    """The file's text with Unix line ends, from UTF-8 or from any Unicode encoding with a byte order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit_mib * 2**20 + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}. Check the path.") from None
+    if len(data) > limit_mib * 2**20:
+        raise InputError(f"{path}: larger than the limit of {limit_mib} MiB. Check that it is the right file.")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{path}: not UTF-8 text (it holds NUL bytes). Save the file as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, limit_mib: int) -> Any:
+    try:
+        return json.loads(read_text(path, limit_mib))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend or replace the file.") from None
+    except RecursionError:
+        raise InputError(f"{path}: nested too deeply. Check that it is the right file.") from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

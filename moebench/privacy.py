@@ -1,0 +1,77 @@
+"""Takes secrets, user and host names and home paths out of text. Reports and stored runs get pasted in public."""
+
+import getpass
+import os
+import re
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+REDACTED = "<redacted>"
+_SECRET_NAME = r"[\w-]*(?:token(?!s|iz)|secret|passw|credential|api[_-]?key|[_-]key\b|auth(?!or)|cookie)[\w-]*"
+_SECRET_FORMS = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|sk-[\w-]{16,}"
+    r"|AKIA[0-9A-Z]{16}|xox[abp]-[\w-]{10,}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
+    r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?<=://)[^/\s@]+(?=@)"
+)
+# A value after a secret's name. Short or all-digit values are settings, such as eos_token=2.
+_SECRET_ASSIGNMENT = re.compile(
+    rf"""(?<![\w-])({_SECRET_NAME}["']?(?:=|: ?(?=["']))["']?)(?!\d+\b)[^\s"',;&<]{{6,}}""", re.IGNORECASE
+)
+_OTHER_HOMES = re.compile(r"(?<![\w.~-])/(?:home|Users)/[^/\s:'\"]+")
+_INSTALL_ROOTS = re.compile(r"(?<![\w.>-])[~/][^\s:'\"]*/(?:site|dist)-packages/")
+# Accounts and hosts with these names identify nobody, and the words mean something else in a report.
+_COMMON = {"root", "user", "admin", "runner", "localhost", "base", "main", "test", "torch", "triton", "vllm", "cuda"}
+_given_secrets: set[str] = set()
+
+
+def is_secret(name: str) -> bool:
+    return re.fullmatch(_SECRET_NAME, name, re.IGNORECASE) is not None
+
+
+def hide_values(variables: Mapping[str, str]) -> None:
+    """Treats the secrets among these variables as those of the environment."""
+    _given_secrets.update(value for name, value in variables.items() if is_secret(name) and len(value) >= 6)
+
+
+def scrub_paths(text: str) -> str:
+    """For names and settings, where a bare word that equals the user's name means something else."""
+    home, user, _ = _identity()
+    for secret in sorted(_given_secrets, key=len, reverse=True):
+        text = text.replace(secret, REDACTED)
+    text = _SECRET_FORMS.sub(REDACTED, text)
+    if "/" not in text:
+        return text
+    if len(home) > 1:
+        text = re.sub(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])", "~", text)
+    text = _OTHER_HOMES.sub("~", text)
+    return re.sub(rf"(?<=/){re.escape(user)}(?=/)", "<user>", text) if user else text
+
+
+def scrub(text: str) -> str:
+    """For free text: errors, logs and commands."""
+    _, user, hosts = _identity()
+    text = _SECRET_ASSIGNMENT.sub(rf"\1{REDACTED}", scrub_paths(_INSTALL_ROOTS.sub("<site>/", text)))
+    for word, stand_in in (*((host, "<host>") for host in hosts), (user, "<user>")):
+        if word:
+            text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])", stand_in, text)
+    return text
+
+
+@cache
+def _identity() -> tuple[str, str, list[str]]:
+    """The home folder, the user's name, and the host's long and short names."""
+    hide_values(os.environ)
+    home = user = ""
+    with suppress(RuntimeError, KeyError, OSError):  # containers may run as an account without a name
+        home = str(Path.home())
+        user = getpass.getuser()
+    host = socket.gethostname()
+
+    def telling(name: str) -> str:
+        return name if len(name) >= 3 and name.lower() not in _COMMON else ""
+
+    return home, telling(user), [telling(host), telling(host.partition(".")[0])]

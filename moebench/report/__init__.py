@@ -1,0 +1,1 @@
+"""Tables, plots and pages. Every output is drawn from one `Document`."""

@@ -1,0 +1,134 @@
+"""The schema of `run.json` and `records.jsonl`. They hold raw samples; every statistic is derived when read."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT_VERSION = 1
+Status = Literal["ok", "wrong", "crashed", "timeout", "skipped"]
+BASE, PR, ONLY = "base", "pr", "run"  # names of sides; any other side gives a status only
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+
+class Roofline(Stored):
+    bytes_per_second: float
+    flops: dict[str, float]  # per second, by operand type: "16-bit", and "fp8" where the device has it
+
+
+class Environment(Stored):
+    device: str  # the GPU's name, or "CPU"
+    gpu: bool
+    platform: str | None = None  # "CUDA 13.0" or "ROCm 7.1"
+    driver: str | None = None
+    python: str
+    torch: str
+    triton: str | None = None
+    cache_bytes: int | None = None  # of the GPU's last-level cache
+
+
+class SideRecord(Stored):
+    name: str
+    ref: str | None = None  # as typed; None is the working tree
+    commit: str | None = None
+    dirty: bool = False  # the working tree differed from that commit
+    tree: str | None = None  # hash of all its files
+    env: dict[str, str] = {}
+    settings: dict[str, Any] = {}  # keys set for this side alone
+    environment: Environment | None = None
+    notes: list[str] = []
+
+
+class CaseRecord(Stored):
+    name: str
+    kind: str
+    sides: dict[str, dict[str, Any]]  # the resolved keys on each side
+
+
+class Rule(Stored):
+    """Fixed before the first sample, which is what lets the intervals hold despite early stopping."""
+
+    margin: float  # a fraction
+    looks: tuple[int, ...]  # numbers of pairs at which verdicts are taken
+    rows: int
+    alpha: float = 0.05
+
+
+class Header(Stored):
+    format_version: int = FORMAT_VERSION
+    moebench: str
+    created: str
+    command: list[str]
+    scenarios: dict[str, str]  # name to text
+    sides: list[SideRecord]
+    environment: Environment | None = None  # of the first side
+    roofline: Roofline | None = None
+    rule: Rule | None = None  # only `ab` has one
+    cases: list[CaseRecord]
+
+
+class Launch(Stored):
+    """One kind of GPU launch (on a CPU, of operator), per call."""
+
+    name: str
+    count: float
+    time_us: float
+
+
+class Telemetry(Stored):
+    """Read after every sample."""
+
+    sm_mhz: tuple[int, int] | None = None  # lowest and highest
+    memory_mhz: int | None = None
+    temperature_c: int | None = None
+    throttled: list[str] = []
+    other_processes: int | None = None
+
+
+class Loaded(Stored):
+    """What a process had loaded, beyond its earlier records."""
+
+    files: dict[str, str] = {}  # "origin:path" to a hash of the content
+    packages: dict[str, str] = {}  # other installed packages, to their versions
+
+
+class Outcome(Stored):
+    """One side's part of a replicate. Only a case's first replicate holds the fields from `kernel` on."""
+
+    status: Status
+    phase: str | None = None
+    reason: str | None = None
+    log: str | None = None  # the end of the worker's output
+    samples_us: list[Annotated[float, Field(gt=0)]] = []  # per call, in the order taken
+    error: float | None = None  # the largest relative L2 error of any checked call
+    checked_calls: int = 0
+    hot_samples: int = 0  # taken before the GPU was back at full speed
+    autotuned: dict[str, str] = {}  # Triton kernel to the config that its autotuner chose
+
+    kernel: str | None = None
+    tuned_file: str | None = None
+    config: dict[str, Any] | None = None
+    declared: str | None = None
+    notes: list[str] = []
+    inputs: str | None = None  # a fingerprint of the weights and draws
+    draws: int | None = None
+    weight_copies: int | None = None
+    active_experts: float | None = None  # mean over draws
+    bytes_moved: float | None = None
+    flops: float | None = None
+    peak_memory_bytes: int | None = None
+    launches: list[Launch] = []
+    loaded: Loaded | None = None
+
+
+class Record(Stored):
+    """One replicate of one case, on all sides: a line of `records.jsonl`."""
+
+    case: str
+    replicate: int
+    sides: dict[str, Outcome]
+    telemetry: Telemetry | None = None
+    seconds: float = 0.0  # its share of the wall time since the last record, process starts included
+    setup_seconds: float = 0.0  # the part of that spent starting workers and compiling

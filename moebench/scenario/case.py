@@ -1,0 +1,66 @@
+"""What every kind of scenario has in common: a case, and the rules that make one."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ValidationError
+
+from moebench.errors import suggest
+from moebench.scenario.reader import Given
+
+KeysT = TypeVar("KeysT", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One point of a sweep, fully resolved."""
+
+    kind: str
+    settings: dict[str, Any]  # JSON; stored with the run
+    labels: dict[str, str]  # scenario key to its word in the case's name, in order; defaults are left out
+    folders: dict[str, Path] = field(default_factory=dict)  # key to where its relative path starts; not stored
+    skip: str | None = None  # why the case cannot exist, such as a size that its format cannot store
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A value of the `kind` key."""
+
+    keys: type[BaseModel]
+    build: Callable[[Mapping[str, Given], bool], Case]  # from one value per key, and whether there is a GPU
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    unswept: frozenset[str] = frozenset()  # keys whose list is one value
+    numeric: frozenset[str] = frozenset()  # keys where `1,2,4` is a list
+
+
+def _read_size(value: object) -> object:
+    match = re.fullmatch(r"(\d{1,12}) ?[kK]", value) if isinstance(value, str) else None
+    return int(match[1]) * 1024 if match else value
+
+
+Size = Annotated[int, BeforeValidator(_read_size)]  # `4k` is 4096
+
+
+def validate(keys: type[KeysT], values: Mapping[str, Given]) -> KeysT:
+    """Reads the values by their keys' types. An error names the line of the value at fault."""
+    try:
+        return keys.model_validate({key: given.plain for key, given in values.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+    given = values.get(str(problem["loc"][0])) if problem["loc"] else None
+    given = given or next(iter(values.values()))
+    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    if problem["type"] == "value_error":
+        raise given.error(str(problem["ctx"]["error"]))
+    if problem["type"] == "missing":
+        raise given.error(f"'{key}' is missing. Add it.")
+    if value is None:
+        raise given.error(f"'{key}' has no value. Give one, or remove the key.")
+    if problem["type"] == "literal_error":
+        choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
+        raise given.error(f"unknown {key} '{value}'. {suggest(str(value), choices)}")
+    expectation = problem["msg"].split(",")[0].replace("Input should", "it should")
+    raise given.error(f"{key} is {value!r}, but {expectation}.")

@@ -1,0 +1,57 @@
+"""Names the cases of a command, and pairs them across its sides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from moebench.errors import InputError
+from moebench.privacy import scrub_paths
+from moebench.scenario.case import Case
+from moebench.scenario.source import Scenario
+from moebench.scenario.sweep import Point, Values, canonical_key, expand
+
+
+@dataclass(frozen=True)
+class Planned:
+    """One row of the result: the same case on every side, but for the keys that were set per side."""
+
+    name: str
+    sides: dict[str, Case]
+
+    @property
+    def kind(self) -> str:
+        return next(iter(self.sides.values())).kind
+
+
+def plan_cases(
+    scenarios: Sequence[Scenario], overrides: Values, sides: Mapping[str, Values], gpu: bool
+) -> list[Planned]:
+    """`sides` maps each side to its own overrides."""
+    per_side = {canonical_key(key) for values in sides.values() for key in values}
+    planned: dict[str, dict[str, Case]] = {}
+    for side, own in sides.items():
+        for scenario in scenarios:
+            for point in expand(scenario.root, [overrides, own], gpu):
+                if clash := sorted(per_side & point.swept.keys()):
+                    raise InputError(
+                        f"{point.where}: '{clash[0]}' is set per side, but the {side} side sweeps it. "
+                        f"Give each side one value, or add --set {clash[0]}=VALUE."
+                    )
+                name = _name(point, per_side)
+                if planned.setdefault(name, {}).setdefault(side, point.case).settings != point.case.settings:
+                    raise InputError(f"{point.where}: two different cases are called '{name}'. Give each a name.")
+    return [Planned(name, cases) for name, cases in planned.items()]
+
+
+def _name(point: Point, per_side: set[str]) -> str:
+    """Unnamed cases spell out every key, swept or not, so that a case has one name in every run."""
+    labels = point.case.labels
+    if point.name is None:
+        words = [label for key, label in labels.items() if key not in per_side and _shared(key, point, per_side)]
+    else:
+        words = [point.name, *(labels.get(key, f"{key}={value}") for key, value in point.swept.items())]
+    return scrub_paths(" ".join(words)) or point.case.kind
+
+
+def _shared(key: str, point: Point, per_side: set[str]) -> bool:
+    """A model set per side brings its own sizes and format, so only swept keys still name the case."""
+    return "model" not in per_side or key in point.swept

@@ -1,0 +1,36 @@
+"""Finds a scenario by path or by shipped name."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from moebench.errors import InputError, suggest
+from moebench.files import read_text
+from moebench.scenario.reader import Given, parse
+
+DEFAULT = "quick"
+_IN_WHEEL = Path(__file__).with_name("shipped")
+SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "scenarios"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str  # as typed
+    text: str
+    root: Given
+
+
+def shipped_scenarios() -> dict[str, str]:
+    """Each shipped name, with the comment on its first line."""
+    files = sorted(SHIPPED.glob("*.yaml"))
+    return {file.stem: read_text(file, limit_mib=1).partition("\n")[0].lstrip("# ") for file in files}
+
+
+def open_scenario(name: str) -> Scenario:
+    path = Path(name)
+    if not path.exists() or path.is_dir():
+        if name not in shipped_scenarios():
+            near = [*shipped_scenarios(), *map(str, path.parent.glob("*.y*ml"))]
+            raise InputError(f"scenario '{name}' is neither a file nor a shipped name. {suggest(name, near)}")
+        path = SHIPPED / f"{name}.yaml"
+    text = read_text(path, limit_mib=4)
+    return Scenario(name, text, parse(text, name, path.absolute().parent))

@@ -1,0 +1,108 @@
+"""Layers a scenario's keys and expands its lists into cases."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from moebench.errors import suggest
+from moebench.scenario.case import Case, Kind
+from moebench.scenario.kernel import KERNEL
+from moebench.scenario.reader import Given
+
+KINDS: dict[str, Kind] = {"kernel": KERNEL}
+MAX_CASES = 200_000
+Values = dict[str, Given]
+
+
+@dataclass(frozen=True)
+class Point:
+    case: Case
+    name: str | None  # of its entry in `cases`
+    swept: dict[str, str]  # the keys that its entry sweeps, with this point's value as written
+    where: str
+
+
+def expand(root: Given, overrides: list[Values], gpu: bool) -> Iterator[Point]:
+    """Later layers win: the top level, an entry of `cases`, their `without_gpu`, then each of `overrides`."""
+    top = _mapping(root, "a scenario")
+    entries = top.pop("cases", None)
+    if entries is not None and not (isinstance(entries.content, list) and entries.content):
+        raise entries.error("'cases' should be a list of entries, each starting with '- '.")
+    written = entries.content if entries and isinstance(entries.content, list) else [replace(root, content={})]
+    for entry in written:
+        layers = [dict(top), _mapping(entry, "an entry of 'cases'")]
+        fallbacks = [_mapping(layer.pop("without_gpu"), "'without_gpu'") for layer in layers if "without_gpu" in layer]
+        kind = _kind([*layers, *overrides])
+        checked = [_known(layer, kind) for layer in (*layers, *fallbacks, *overrides)]
+        values: Values = {}
+        for layer in (*checked[:2], *checked[2 + len(fallbacks) :]) if gpu else checked:
+            values |= layer
+        yield from _points(kind, values, entry, gpu)
+
+
+def canonical_key(key: str) -> str:
+    return next((kind.aliases[key] for kind in KINDS.values() if key in kind.aliases), key)
+
+
+def _points(kind: Kind, values: Values, entry: Given, gpu: bool) -> Iterator[Point]:
+    values.pop("kind", None)
+    name = values.pop("name", None)
+    if name is not None and not (isinstance(name.content, str) and name.content):
+        raise name.error("'name' should be one piece of text.")
+    if not values:
+        raise entry.error("nothing to measure. Start with a line such as 'model: qwen3-30b-a3b'.")
+    choices = {key: _choices(key, given, kind) for key, given in values.items()}
+    if (size := math.prod(map(len, choices.values()))) > MAX_CASES:
+        raise entry.error(f"the sweep has {size:,} cases, and the limit is {MAX_CASES:,}. Shorten its lists.")
+    # Tokens vary fastest, as they do in every table.
+    keys = sorted(choices, key=lambda key: key == "tokens")
+    for combination in itertools.product(*(choices[key] for key in keys)):
+        chosen = dict(zip(keys, combination, strict=True))
+        swept = {key: str(chosen[key].plain) for key in keys if len(choices[key]) > 1}
+        yield Point(kind.build(chosen, gpu), name.plain if name else None, swept, entry.where)
+
+
+def _mapping(given: Given, what: str) -> Values:
+    if not isinstance(given.content, dict):
+        raise given.error(f"{what} should hold lines of 'key: value', such as 'model: qwen3-30b-a3b'.")
+    return dict(given.content)
+
+
+def _kind(layers: list[Values]) -> Kind:
+    given = next((layer["kind"] for layer in reversed(layers) if "kind" in layer), None)
+    name = str(given.plain).lower() if given else "kernel"
+    if given and name not in KINDS:
+        raise given.error(f"unknown kind '{given.plain}'. {suggest(name, KINDS)}")
+    return KINDS[name]
+
+
+def _known(layer: Mapping[str, Given], kind: Kind) -> Values:
+    """The layer with aliases resolved."""
+    valid = [*kind.keys.model_fields, "kind", "name"]
+    values: Values = {}
+    for written, given in layer.items():
+        key = kind.aliases.get(written, written)
+        if key in ("cases", "without_gpu"):
+            raise given.error(f"'{key}' cannot stand here. Move it to the top level of a scenario file.")
+        if key not in valid:
+            hint = suggest(written, [*valid, *kind.aliases, "cases", "without_gpu"])
+            raise given.error(f"unknown key '{written}'. {hint}")
+        if key in values:
+            raise given.error(f"'{key}' is also given at {values[key].where}, under another name. Keep one.")
+        values[key] = given
+    return values
+
+
+def _choices(key: str, given: Given, kind: Kind) -> list[Given]:
+    if isinstance(given.content, list) and key not in kind.unswept:
+        if not given.content:
+            raise given.error(f"'{key}' is an empty list, which leaves nothing to run. Add a value.")
+        return given.content
+    if isinstance(given.content, str) and "," in given.content and key in kind.numeric:
+        text = given.content
+        if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+            raise given.error(f"{key} '{text}' is ambiguous. Write {text.replace(',', '')} or [{text}].")
+        return [replace(given, content=part.strip()) for part in text.split(",")]
+    return [given]
