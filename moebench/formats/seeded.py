@@ -3,44 +3,61 @@
 import torch
 from torch import Tensor
 
-from moebench.formats import codecs
+from moebench.formats.calibration import calibrated
 from moebench.formats.facts import Format
-from moebench.formats.weights import Experts, Matrix
-
-CHUNK_ELEMENTS = 2**26  # bounds the fp32 scratch memory of the encoder
+from moebench.formats.weights import Experts, Matrix, chunks
 
 
-def seeded_experts(format: Format, experts: int, hidden: int, intermediate: int, seed: int, device: str) -> Experts:
+def seeded_experts(
+    format: Format,
+    experts: int,
+    hidden: int,
+    intermediate: int,
+    seed: int,
+    device: str,
+    *,
+    biases: bool = False,
+    swiglu_limit: float | None = None,
+    weight_on_input: bool = False,
+) -> Experts:
+    """One seed gives every format the same weights before quantization."""
     generator = torch.Generator(device).manual_seed(seed)
-    return Experts(
-        _matrix(format, (experts, 2 * intermediate, hidden), 2, generator),
-        _matrix(format, (experts, hidden, intermediate), 1, generator),
+    gain = 1.0 if swiglu_limit is None else swiglu_limit / 3  # so that some values reach the clamp
+    w1 = _matrix(format, (experts, 2 * intermediate, hidden), 2, gain, generator)
+    w2 = _matrix(format, (experts, hidden, intermediate), 1, gain**-2, generator)
+
+    def bias(rows: int, size: float) -> Tensor | None:
+        if not biases:
+            return None
+        return (size * torch.randn(experts, rows, generator=generator, device=device)).to(getattr(torch, format.dtype))
+
+    return calibrated(
+        Experts(
+            w1,
+            w2,
+            w1_bias=bias(2 * intermediate, gain / 2),
+            w2_bias=bias(hidden, 0.5),
+            swiglu_limit=swiglu_limit,
+            weight_on_input=weight_on_input,
+        )
     )
 
 
-def _matrix(format: Format, shape: tuple[int, int, int], projections: int, generator: torch.Generator) -> Matrix:
+def _matrix(
+    format: Format, shape: tuple[int, int, int], projections: int, gain: float, generator: torch.Generator
+) -> Matrix:
+    """Weights that map unit inputs to outputs of about the size `gain`."""
     experts, rows, columns = shape
-    step = max(1, CHUNK_ELEMENTS // (rows * columns))
-    chunks = [
-        codecs.encode(format, _values(min(step, experts - first), rows, columns, projections, generator))
-        for first in range(0, experts, step)
-    ]
-    data = torch.cat([chunk[0] for chunk in chunks])
-    scales, zeros = (
-        torch.cat(parts) if (parts := [part for chunk in chunks if (part := chunk[at]) is not None]) else None
-        for at in (1, 2)
-    )
-    return Matrix(format, shape, data, scales, zeros)
-
-
-def _values(experts: int, rows: int, columns: int, projections: int, generator: torch.Generator) -> Tensor:
-    """fp32 [experts, rows, columns] that map unit inputs to outputs of about unit size."""
 
     def magnitudes(size: int, run: int) -> Tensor:
         exponents = torch.rand(experts, -(-size // run), generator=generator, device=generator.device) - 0.5
         return torch.exp2(exponents).repeat_interleave(run, 1)[:, :size]
 
-    by_row = magnitudes(rows, rows // projections) * magnitudes(rows, 128) * magnitudes(rows, 1) * columns**-0.5
+    by_row = magnitudes(rows, rows // projections) * magnitudes(rows, 128) * magnitudes(rows, 1) * gain * columns**-0.5
     by_column = magnitudes(columns, 128) * magnitudes(columns, 16)
-    values = torch.randn(experts, rows, columns, generator=generator, device=generator.device)
-    return values.mul_(by_row[:, :, None]).mul_(by_column[:, None, :])
+    parts = []
+    for chunk in chunks(shape):
+        values = torch.randn(chunk.stop - chunk.start, rows, columns, generator=generator, device=generator.device)
+        values.mul_(by_row[chunk, :, None]).mul_(by_column[chunk, None, :])
+        parts.append(Matrix.quantize(format, values, projections))
+    return Matrix.join(parts)

@@ -1,26 +1,60 @@
-"""The answer that every kernel is held to: fp32, one expert at a time."""
+"""The answer that every kernel is held to: fp32, a few experts at a time."""
 
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from moebench.formats.codecs import round_activations
-from moebench.formats.weights import Experts
+from moebench.formats.facts import RULES
+from moebench.formats.weights import Experts, Matrix, chunks
 
 
 def reference(experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, activations: str | None) -> Tensor:
     """fp32 [M, H], from the same quantized weights, with activations quantized by the given rule."""
-    top_k = topk_ids.shape[1]
-    ids, pairs = topk_ids.flatten().sort(stable=True)
-    # One read of the routing, so that the loop never waits for the device.
-    starts = torch.searchsorted(ids, torch.arange(experts.w1.shape[0] + 1, device=ids.device)).tolist()
-    tokens, weights = pairs // top_k, topk_weights.flatten()[pairs, None]
-    inputs = round_activations(activations, x.float())
-    out = torch.zeros_like(inputs)
-    for expert, (start, stop) in enumerate(pairwise(starts)):
-        if start < stop:
-            gate, up = (inputs[tokens[start:stop]] @ experts.w1.dequantize(expert).T).chunk(2, 1)
-            inner = round_activations(activations, torch.nn.functional.silu(gate) * up)
-            out.index_add_(0, tokens[start:stop], inner @ experts.w2.dequantize(expert).T * weights[start:stop])
+    out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    ids, pairs = topk_ids.flatten().long().sort(stable=True)
+    routed = (ids >= 0) & (ids < experts.w1.shape[0])
+    ids, pairs = ids[routed], pairs[routed]
+    if not len(ids):
+        return out
+    # The routing is read here, so that the loops never wait for the device.
+    active, counts = ids.unique_consecutive(return_counts=True)
+    sizes = counts.tolist()
+    tokens, weights = pairs // topk_ids.shape[1], topk_weights.flatten()[pairs, None]
+
+    # A calibrated scale or an input-side weight gives each of a token's experts an input of its own.
+    per_expert = activations is not None and RULES[activations].calibrated
+    source, source_row = (x[tokens] * weights.to(x.dtype), None) if experts.weight_on_input else (x, tokens)
+    source = source.float() if per_expert else round_activations(activations, source.float())
+
+    inner = out.new_empty(len(ids), experts.w2.shape[2])
+    for rows, matrices, run in _decoded(experts.w1, active, sizes):
+        inputs = source[rows] if source_row is None else source[source_row[rows]]
+        if per_expert:
+            inputs = round_activations(activations, inputs, _select(experts.a1_scales, ids[rows]))
+        inner[rows] = experts.activate(_project(inputs, matrices, run, _select(experts.w1_bias, ids[rows])))
+    inner = round_activations(activations, inner, _select(experts.a2_scales, ids))
+    for rows, matrices, run in _decoded(experts.w2, active, sizes):
+        outputs = _project(inner[rows], matrices, run, _select(experts.w2_bias, ids[rows]))
+        out.index_add_(0, tokens[rows], outputs if experts.weight_on_input else outputs.mul_(weights[rows]))
     return out
+
+
+def _decoded(matrix: Matrix, active: Tensor, sizes: list[int]) -> Iterator[tuple[slice, Tensor, list[int]]]:
+    """For each run of active experts: its rows among the sorted pairs, its fp32 weights, and each expert's rows."""
+    starts = [0, *accumulate(sizes)]
+    for run in chunks((len(sizes), *matrix.shape[1:])):
+        yield slice(starts[run.start], starts[run.stop]), matrix.decode(active[run]), sizes[run]
+
+
+def _project(inputs: Tensor, matrices: Tensor, sizes: list[int], bias: Tensor | None) -> Tensor:
+    outputs = inputs.new_empty(len(inputs), matrices.shape[1])
+    for rows, matrix, into in zip(inputs.split(sizes), matrices.mT, outputs.split(sizes), strict=True):
+        torch.mm(rows, matrix, out=into)
+    return outputs if bias is None else outputs.add_(bias)
+
+
+def _select(by_expert: Tensor | None, ids: Tensor) -> Tensor | None:
+    return None if by_expert is None else by_expert[ids]
