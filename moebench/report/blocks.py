@@ -1,0 +1,108 @@
+"""A report's content, laid out but not yet Markdown, HTML or terminal text. All strings are plain text."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+
+class Rank(IntEnum):
+    """What a form with a size limit keeps longest comes first."""
+
+    CONTEXT = 0
+    WARNINGS = 1
+    FAILURES = 2
+    RESULTS = 3
+    NOTES = 4
+    CHART = 5
+    LOGS = 6
+    EXPLANATION = 7
+    REST = 8
+    DETAIL = 9
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    subtitle: str = ""  # neighbours that share a title are one quantity side by side
+    numeric: bool = True  # aligned right, and never wrapped
+    status: bool = False  # its cells may be verdicts or statuses, to be coloured
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title} {self.subtitle}".strip()
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first column names the row."""
+
+    columns: list[Column]
+    rows: list[list[str]]
+    caption: str = ""
+
+    def without_blank_columns(self, *blanks: str) -> "Table":
+        kept = [i for i in range(len(self.columns)) if i == 0 or any(row[i] not in blanks for row in self.rows)]
+        return Table([self.columns[i] for i in kept], [[row[i] for i in kept] for row in self.rows], self.caption)
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: list[str]
+    caption: str = ""
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Markdown's stand-in for the plots. Every line has a value at every step; with one step they are bars."""
+
+    title: str
+    y_label: str
+    steps: list[str]
+    lines: dict[str, list[float]]
+    guides: list[float]  # levels drawn in grey
+    note: str = ""
+
+
+Block = Table | Bullets | Paragraph | Code | Chart
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str  # moebench's own words, never a row's
+    rank: Rank
+    blocks: list[Block]
+    titled: bool = True
+    folded: bool = False
+
+
+@dataclass
+class Footnotes:
+    """Gives each distinct note one number."""
+
+    numbers: dict[str, int] = field(default_factory=dict)
+
+    def marks(self, notes: Iterable[str]) -> str:
+        numbers = {self.numbers.setdefault(note, len(self.numbers) + 1) for note in notes}
+        return " ".join(f"({number})" for number in sorted(numbers))
+
+    def blocks(self) -> list[Block]:
+        return [Bullets([f"({number}) {note}" for note, number in self.numbers.items()])] if self.numbers else []
+
+
+TONES = {
+    **dict.fromkeys(("slower", "broke", "failed", "wrong", "crashed", "timeout"), "bad"),
+    **dict.fromkeys(("faster", "fixed"), "good"),
+    **dict.fromkeys(("unresolved", "unmatched", "skipped", "not run"), "open"),
+}

@@ -1,0 +1,85 @@
+"""Makes any text fit to show, and writes numbers. Escaping belongs to each form."""
+
+import math
+import re
+from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
+from typing import TypeGuard
+
+MISSING = "–"
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+# Controls, marks that reorder what a reader sees, and code points that UTF-8 or XML cannot hold.
+_UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def lines(text: object) -> str:
+    unix = str(text).replace("\r\n", "\n").replace("\r", "\n")
+    return _UNSHOWABLE.sub("\ufffd", _ESCAPE_SEQUENCE.sub("", unix))
+
+
+def line(text: object) -> str:
+    return " ".join(lines(text).split())
+
+
+def clip(text: str, limit: int) -> str:
+    """Cuts the middle, since names differ at their ends."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
+
+
+def tail(log: str, count: int = 15, limit: int = 1500) -> str:
+    whole = lines(log).strip("\n")
+    end = "\n".join(whole.split("\n")[-count:])[-limit:]
+    return end if end == whole else f"…\n{end}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def known(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    """At least that many significant digits, and every digit of the whole part."""
+    if not known(value):
+        return MISSING
+    if value == 0:
+        return "0"
+    if abs(value) < 1e-4:
+        return f"{value:.1e}"
+    magnitude = Decimal(f"{value:.{digits - 1}e}").adjusted()
+    return f"{value:,.{max(0, digits - 1 - magnitude)}f}"
+
+
+def duration(value: float | None) -> str:
+    return number(value, 4)
+
+
+def share(fraction: float | None) -> str:
+    if not known(fraction):
+        return MISSING
+    return f"{fraction:.0%}" if fraction >= 0.095 else f"{fraction:.1%}"
+
+
+def times(ratio: float | None) -> str:
+    return f"{number(ratio)}×" if known(ratio) else MISSING
+
+
+def change(fraction: float | None, decimals: int = 2) -> str:
+    return _signed(Decimal(f"{fraction * 100:.{decimals}f}")) if known(fraction) else MISSING
+
+
+def interval(low: float | None, high: float | None) -> str:
+    """Rounded outward, so that it is never narrower than it is."""
+    if not (known(low) and known(high)):
+        return MISSING
+    return f"{_bound(low, ROUND_FLOOR)} to {_bound(high, ROUND_CEILING)}"
+
+
+def _bound(fraction: float, rounding: str) -> str:
+    return _signed(Decimal(str(fraction)).scaleb(4).to_integral_value(rounding).scaleb(-2))
+
+
+def _signed(percent: Decimal) -> str:
+    return f"{'+' if percent > 0 else '-' if percent < 0 else ''}{abs(percent):,f}%"
