@@ -26,6 +26,7 @@ class Column:
     subtitle: str = ""  # neighbours that share a title are one quantity side by side
     numeric: bool = True  # aligned right, and never wrapped
     status: bool = False  # its cells may be verdicts or statuses, to be coloured
+    prose: bool = False  # a last column of sentences, which a terminal puts on lines of their own
 
     @property
     def heading(self) -> str:

@@ -78,8 +78,9 @@ def interval(low: float | None, high: float | None) -> str:
 
 
 def _bound(fraction: float, rounding: str) -> str:
-    return _signed(Decimal(str(fraction)).scaleb(4).to_integral_value(rounding).scaleb(-2))
+    hundredths = Decimal(str(fraction)).scaleb(4).to_integral_value(rounding)
+    return _signed(Decimal(f"{hundredths.scaleb(-2):.2f}"))
 
 
 def _signed(percent: Decimal) -> str:
-    return f"{'+' if percent > 0 else '-' if percent < 0 else ''}{abs(percent):,f}%"
+    return f"{'+' if percent > 0 else '-' if percent < 0 else ''}{percent.copy_abs():,f}%"

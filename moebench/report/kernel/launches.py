@@ -1,0 +1,52 @@
+"""Tables of what a call launches."""
+
+from typing import Any
+
+from moebench.report.blocks import Column, Table
+from moebench.report.document import Row
+from moebench.report.text import MISSING, duration, known
+
+Launches = list[dict[str, Any]] | None
+
+
+def launch_count(launches: Launches) -> str:
+    return _count(sum(launch.get("count") or 0 for launch in launches)) if launches else MISSING
+
+
+def launch_table(row: Row) -> Table:
+    columns = [Column("Launch", numeric=False), Column("Count"), Column("µs")]
+    cells = [[name, _count(count), duration(time)] for name, (count, time) in _by_name(row["launches"]).items()]
+    return Table(columns, cells, row.get("case") or MISSING)
+
+
+def launch_changes(row: Row) -> Table | None:
+    """Both sides' launches, the largest difference in time first."""
+    base, pr = _by_name(row.get("base_launches")), _by_name(row.get("pr_launches"))
+    if not (base and pr):  # a side without a profile did not launch nothing
+        return None
+    absent = (0.0, 0.0)
+    gaps = {name: pr.get(name, absent)[1] - base.get(name, absent)[1] for name in base | pr}
+    cells = [
+        [
+            name,
+            *(_count(side.get(name, absent)[0]) for side in (base, pr)),
+            *(duration(side[name][1]) if name in side else MISSING for side in (base, pr)),
+            f"{round(gap, 2) or 0:+,.2f}" if known(gap) else MISSING,
+        ]
+        for name, gap in sorted(gaps.items(), key=lambda item: -abs(item[1]))
+    ]
+    columns = [Column(title, side) for title in ("Count", "µs") for side in ("base", "PR")]
+    return Table([Column("Launch", numeric=False), *columns, Column("µs", "change")], cells)
+
+
+def _by_name(launches: Launches) -> dict[str, tuple[float, float]]:
+    totals: dict[str, tuple[float, float]] = {}
+    for launch in launches or []:
+        name, took = launch.get("name") or MISSING, launch.get("time_us")
+        count, time = totals.get(name, (0.0, 0.0))
+        totals[name] = count + (launch.get("count") or 0), time + (took if known(took) else float("nan"))
+    return totals
+
+
+def _count(count: float) -> str:
+    return f"{round(count, 2):g}"

@@ -1,0 +1,1 @@
+"""Plots, drawn with matplotlib. Only the forms that show them import this package."""

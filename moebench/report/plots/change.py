@@ -1,0 +1,150 @@
+"""Against tokens: the change with its interval or, for a run, the ratio between backends. One panel per format."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from moebench.report.document import Document
+from moebench.report.plots.canvas import (
+    BAND, COLOURS, MARKERS, MUTED, PAPER, Plot, Sheet, label, left_out, token_axis,
+)  # fmt: skip
+from moebench.report.sweeps import CHANGED, Sweep, grouped, rivals
+from moebench.report.text import known
+
+_MOST_PANELS = 6
+_LEFT, _PANEL_WIDTH = 0.75, 5.3
+
+
+@dataclass(frozen=True)
+class _Line:
+    name: str
+    sweep: Sweep
+    peer: str = ""
+
+    @property
+    def tokens(self) -> list[int]:
+        return [tokens for tokens in self.sweep.tokens if tokens is not None]
+
+
+_Painter = Callable[[Axes, _Line, list[float], int], None]  # given the line's places and the index of its colour
+
+
+def change_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot | None:
+    if not any(known(row.get("delta")) for sweep in sweeps for row in sweep.cells.values()):
+        return None
+    panels = _panels([_Line(sweep.name, sweep) for sweep in sweeps])
+    rows = [row for panel in panels for line in panel for row in line.sweep.cells.values()]
+    margin = 100 * (document.margin or 0)
+    key = [
+        "Bars: intervals." if any(known(row.get("low")) for row in rows) else "No intervals.",
+        "Filled: slower or faster. Hollow: not shown to have changed.",
+        f"Band: the ±{margin:g}% margin." if margin else "",
+        "×: broke." if any(row.get("verdict") == "broke" for row in rows) else "",
+        left_out(len(rows), len(document.rows)),
+    ]
+    title = "Change in time, PR against base"
+    subtitle = ". ".join(filter(None, [setting, "Below zero is faster."]))
+    sheet, all_axes = _draw(title, subtitle, " ".join(filter(None, key)), panels, _paint_change)
+    for axes in all_axes:
+        axes.axhline(0, color=MUTED, linewidth=0.8, zorder=1)
+        axes.axhspan(-margin, margin, color=BAND, linewidth=0, zorder=0)
+        low, high = min(axes.dataLim.ymin, -1.5 * margin, 0), max(axes.dataLim.ymax, 1.5 * margin, 0)
+        room = 0.12 * (high - low) or 1
+        axes.set_ylim(low - room, high + room)
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:+g}%" if abs(y) > 1e-9 else "0"))
+    return Plot("change", f"{title}, with its interval, against tokens", sheet.figure)
+
+
+def speedup_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot | None:
+    first, other, pairs = rivals(sweeps)
+    if not pairs:
+        return None
+    panels = _panels([_Line(*pair) for pair in pairs])
+    cases = {
+        id(row) for panel in panels for line in panel for (_, backend), row in line.sweep.cells.items()
+        if backend in (line.peer, line.sweep.backends[0])
+    }  # fmt: skip
+    title = f"Speed of {first} against {other}"
+    subtitle = ". ".join(filter(None, [setting, f"Above 1×, {first} is faster."]))
+    footer = f"Ratios of medians from one run, without intervals. {left_out(len(cases), len(document.rows))}"
+    sheet, all_axes = _draw(title, subtitle, footer, panels, _paint_speedup)
+    for axes in all_axes:
+        axes.axhline(1, color=MUTED, linewidth=0.8, zorder=1)
+        low, high = min(axes.dataLim.ymin, 1), max(axes.dataLim.ymax, 1)
+        room = max(0.12 * (high - low), 0.05)
+        axes.set_ylim(max(0, low - room), high + room)
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}×"))
+    return Plot("speedup", f"{title}, against tokens", sheet.figure)
+
+
+def _panels(lines: list[_Line]) -> list[list[_Line]]:
+    """As many lines as there are colours. If there is no room for all, those that changed most stay."""
+    size = len(COLOURS)
+    panels = []
+    for alike in grouped(lines, lambda line: line.sweep.format).values():
+        alike = sorted(alike, key=lambda line: line.sweep.interest) if len(alike) > size else alike
+        panels += [(start, alike[start : start + size]) for start in range(0, len(alike), size)]
+    if len(panels) > _MOST_PANELS:
+        panels.sort(key=lambda panel: (min(line.sweep.interest for line in panel[1]), panel[0]))
+    return [panel for _, panel in panels[:_MOST_PANELS]]
+
+
+def _draw(
+    title: str, subtitle: str, footer: str, panels: list[list[_Line]], paint: _Painter
+) -> tuple[Sheet, list[Axes]]:
+    height = 2.6 if len(panels) == 1 else 1.7
+    pitch = height + 0.6
+    sheet = Sheet(title, subtitle, Sheet.TOP + pitch * len(panels) + 0.25, footer)
+    names = list(dict.fromkeys(line.name for panel in panels for line in panel))
+    counts = {tokens for panel in panels for line in panel for tokens in line.tokens}
+    all_axes = []
+    for number, panel in enumerate(panels):
+        top = Sheet.TOP + pitch * number + 0.25
+        sheet.write(_LEFT, top - 0.22, label(panel[0].sweep.format, 60), weight="bold")
+        axes = sheet.axes(_LEFT, top, _PANEL_WIDTH, height)
+        places = token_axis(axes, counts, _PANEL_WIDTH)
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        entries: list[tuple[Artist, str]] = []
+        # Side by side, so that one interval does not hide another.
+        step = 0.011 * (axes.get_xlim()[1] - axes.get_xlim()[0]) if paint is _paint_change else 0
+        for index, line in enumerate(panel):
+            pen = names.index(line.name) if len(names) <= len(COLOURS) else index
+            paint(axes, line, [places[tokens] + step * (index - (len(panel) - 1) / 2) for tokens in line.tokens], pen)
+            handle = Line2D([], [], color=COLOURS[pen], marker=MARKERS[pen])
+            entries.append((handle, label(line.name, 21, 2 if len(panel) > 3 else 3)))
+        sheet.legend(_LEFT + _PANEL_WIDTH + 0.1, top, entries)
+        all_axes.append(axes)
+    all_axes[-1].set_xlabel("Tokens")
+    return sheet, all_axes
+
+
+def _paint_change(axes: Axes, line: _Line, places: list[float], pen: int) -> None:
+    rows = [line.sweep.at(tokens) for tokens in line.tokens]
+    delta, low, high = (
+        [100 * row[key] if known(row.get(key)) else math.nan for row in rows] for key in ("delta", "low", "high")
+    )
+    colour = COLOURS[pen]
+    axes.plot(places, delta, color=colour, linewidth=1.1, alpha=0.7)
+    bars = [(x, bottom, top) for x, bottom, top in zip(places, low, high, strict=True) if known(bottom + top)]
+    if bars:
+        axes.vlines(*zip(*bars, strict=True), color=colour, linewidth=1.4, zorder=3)
+    for changed in (False, True):
+        chosen = [
+            y if (row.get("verdict") in CHANGED) == changed else math.nan for y, row in zip(delta, rows, strict=True)
+        ]
+        face = colour if changed else PAPER
+        axes.plot(places, chosen, linestyle="", marker=MARKERS[pen], color=colour, markerfacecolor=face, zorder=4)
+    for x, row in zip(places, rows, strict=True):
+        if row.get("verdict") == "broke":
+            axes.text(x, 1, "×", transform=axes.get_xaxis_transform(), color=colour, size=14, weight="bold",
+                      ha="center", va="center")  # fmt: skip
+
+
+def _paint_speedup(axes: Axes, line: _Line, places: list[float], pen: int) -> None:
+    ratios = [line.sweep.speedup(tokens, line.peer) or math.nan for tokens in line.tokens]
+    axes.plot(places, ratios, color=COLOURS[pen], marker=MARKERS[pen])

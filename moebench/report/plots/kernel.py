@@ -1,0 +1,25 @@
+"""The plots of kernel rows."""
+
+from dataclasses import replace
+
+from moebench.report.document import Document
+from moebench.report.plots.canvas import Plot, style
+from moebench.report.plots.change import change_plot, speedup_plot
+from moebench.report.plots.heatmap import heatmap
+from moebench.report.plots.latency import latency_plot
+from moebench.report.sweeps import find_sweeps, shared_words, without
+from moebench.report.text import known
+
+
+def plots(document: Document) -> list[Plot]:
+    rows = [row for row in document.rows if known(row.get("tokens"))]
+    sweeps = find_sweeps(rows, document.is_comparison)
+    keys = ("base", "pr", "time_us")
+    if not any(known(row.get(key)) for row in rows for key in keys):
+        return []
+    shared = shared_words(sweeps)
+    sweeps = [replace(sweep, name=without(sweep.name, sweep.format, *shared)) for sweep in sweeps]
+    setting = ", ".join(filter(None, [document.environment and document.environment.device, " ".join(shared)]))
+    with style():
+        painters = (change_plot if document.is_comparison else speedup_plot, latency_plot, heatmap)
+        return [plot for paint in painters if (plot := paint(document, sweeps, setting))]

@@ -1,0 +1,105 @@
+"""Finds the kernel rows that differ only in their tokens, and so may share a table, a line or a row of cells."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from moebench.report.document import Row
+from moebench.report.text import known, line
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+CHANGED = ("slower", "faster")
+_KEYS = ("model", "format", "hidden", "intermediate", "experts", "top_k", "tp", "ep", "routing", "padding", "seed")
+_KEYS_OF_METHOD = ("timing", "producer", "scale_shape", "metric")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str  # the cases' name, less the tokens and a run's backend
+    format: str
+    experts: int | None
+    cells: dict[tuple[int | None, str], Row]  # by tokens and backend; in a comparison the backend is ""
+
+    @property
+    def tokens(self) -> list[int | None]:
+        return sorted({tokens for tokens, _ in self.cells}, key=lambda tokens: -1 if tokens is None else tokens)
+
+    @property
+    def backends(self) -> list[str]:
+        return list(dict.fromkeys(backend for _, backend in self.cells))
+
+    def at(self, tokens: int | None, backend: str = "") -> Row:
+        return self.cells.get((tokens, backend), {})
+
+    def speedup(self, tokens: int | None, over: str) -> float | None:
+        """How many times faster the first backend is than another."""
+        first, other = (self.at(tokens, backend).get("time_us") for backend in (self.backends[0], over))
+        return other / first if known(first) and known(other) and first > 0 else None
+
+    @property
+    def interest(self) -> tuple[bool, float]:
+        """Sorts first what a plot with little room should show."""
+        rows = self.cells.values()
+        sizes = [abs(row["delta"]) for row in rows if row.get("verdict") in CHANGED and known(row.get("delta"))]
+        return not any(row.get("verdict") == "broke" for row in rows), -max(sizes, default=0.0)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def find_sweeps(rows: list[Row], is_comparison: bool) -> list[Sweep]:
+    sweeps: dict[Hashable, Sweep] = {}
+    seen: Counter[Hashable] = Counter()
+    for row in rows:
+        backend = "" if is_comparison else row.get("backend") or ""
+        cell = (row.get("tokens"), backend)
+        name = without(line(row.get("case") or ""), f"tokens={row.get('tokens')}", line(backend))
+        keys = (name, *(row.get(key) for key in _KEYS + _KEYS_OF_METHOD), row.get("backend") if is_comparison else "")
+        seen[keys, cell] += 1  # twins in every key still get a sweep each
+        new = Sweep(name, row.get("format") or "", row.get("experts"), {})
+        sweeps.setdefault((keys, seen[keys, cell]), new).cells[cell] = row
+    names = Counter(sweep.name for sweep in sweeps.values())
+    return [
+        sweep if names[sweep.name] == 1 else replace(sweep, name=f"{sweep.name} #{number}")
+        for number, sweep in enumerate(sweeps.values(), 1)
+    ]
+
+
+def rivals(sweeps: list[Sweep]) -> tuple[str, str, list[tuple[str, Sweep, str]]]:
+    """Each sweep's first backend against its others: words for the two ends, and each pair's name, sweep and peer.
+
+    A backend that every pair shares is left out of the names.
+    """
+    pairs = [(sweep, peer) for sweep in sweeps for peer in sweep.backends[1:]]
+    pairs = [(sweep, peer) for sweep, peer in pairs if any(sweep.speedup(tokens, peer) for tokens in sweep.tokens)]
+    firsts, peers = {sweep.backends[0] for sweep, _ in pairs}, {peer for _, peer in pairs}
+    first, other = (next(iter(names)) if len(names) == 1 else "" for names in (firsts, peers))
+    named = []
+    for sweep, peer in pairs:
+        words = [sweep.name, "" if first else sweep.backends[0], "" if first and other else f"vs {peer}"]
+        named.append((" ".join(filter(None, words)), sweep, peer))
+    return first or "the first backend", (first and other) or "the others", named
+
+
+def without(name: str, *phrases: str) -> str:
+    padded = f" {name} "
+    for phrase in filter(None, phrases):
+        padded = padded.replace(f" {phrase} ", " ", 1)
+    return padded.strip()
+
+
+def shared_words(sweeps: list[Sweep]) -> list[str]:
+    """Words after the first that every name has, which a plot need say only once. The format has its own place."""
+    names = [set(sweep.name.split()[1:]) - {sweep.format} for sweep in sweeps]
+    return [word for word in sweeps[0].name.split() if all(word in name for name in names)] if sweeps else []
+
+
+def tokens_text(tokens: int | None) -> str:
+    return "?" if tokens is None else str(tokens)
