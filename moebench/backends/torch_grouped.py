@@ -99,7 +99,7 @@ class GroupedLayer(Layer):
         if not self.weight_on_input:
             outputs = outputs * weights
         by_token = outputs.new_empty(outputs.shape).index_copy_(0, pairs, outputs.masked_fill_(unrouted, 0))
-        return by_token.unflatten(0, topk_ids.shape).sum(1).to(x.dtype)
+        return by_token.view(*topk_ids.shape, -1).sum(1).to(x.dtype)
 
     def choice(self, tokens: int) -> Choice:
         return Choice("grouped_mm" if self.grouped else "bmm", notes=("emulated",) if self.format.bits < 16 else ())

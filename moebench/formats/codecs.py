@@ -91,7 +91,7 @@ def quantize_activations(rule: str, values: Tensor, scale: Tensor | None = None)
     elif scaling in ("tensor", "token", "group"):
         largest = groups.abs().amax() if scaling == "tensor" else groups.abs().amax(-1, keepdim=True)
         if element == "int8":
-            scales = largest.clamp_min(1e-10) / 127
+            scales = largest.clamp_min(1e-10) / RULES[rule].integer_steps
         else:
             scales = (largest / E4M3_MAX).clamp_min(SMALLEST_FP8_SCALE)
     else:
@@ -158,9 +158,9 @@ def _storable(scales: Tensor) -> Tensor:
 
 def _for_each_row(global_scales: Tensor, rows: int) -> Tensor:
     """[..., projections] as [..., rows, 1]."""
-    return global_scales.repeat_interleave(rows // global_scales.shape[-1], -1)[..., None]
+    return torch.repeat_interleave(global_scales, rows // global_scales.shape[-1], -1).unsqueeze(-1)
 
 
 def _blocks(values: Tensor, block: tuple[int, int]) -> Tensor:
     """[..., N, K] as [..., N/rows, rows, K/columns, columns]."""
-    return values.unflatten(-1, (-1, block[1])).unflatten(-3, (-1, block[0]))
+    return torch.unflatten(values.unflatten(-1, (-1, block[1])), -3, (-1, block[0]))

@@ -1,6 +1,5 @@
 """What a model's config.json says about its routed experts. Needs no torch."""
 
-import json
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -8,9 +7,17 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from moebench.errors import InputError
+from moebench.files import read_json
 from moebench.formats.facts import Format, format_named
 
 Config = dict[str, Any]
+MODELOPT_ALGORITHMS = {
+    "fp8-tensor": "FP8",
+    "fp8-channel": "FP8_PER_CHANNEL_PER_TOKEN",
+    "nvfp4": "NVFP4",
+    "nvfp4-a16": "W4A16_NVFP4",
+    "mxfp8": "MXFP8",
+}
 
 
 class Variant(TypedDict):
@@ -65,17 +72,14 @@ def quantization_of(config: Config, folder: Path | None = None) -> Config:
     if not isinstance(found, dict):
         raise InputError("the model's quantization_config is not an object. Repair config.json.")
     if not found and folder and (folder / "hf_quant_config.json").is_file():
-        found = read_json(folder / "hf_quant_config.json")
+        found = read_object(folder / "hf_quant_config.json")
     if isinstance(found.get("quantization"), dict):
         found = found["quantization"]
     return {"quant_method": "modelopt"} | found if "quant_algo" in found else found
 
 
-def read_json(path: Path) -> Config:
-    try:
-        value = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {error}. Download or copy it again.") from error
+def read_object(path: Path) -> Config:
+    value = read_json(path, limit_mib=256)
     if not isinstance(value, dict):
         raise InputError(f"{path} holds no JSON object. Download or copy it again.")
     return value
@@ -165,14 +169,9 @@ def _modelopt(quantization: Config, modules: list[str]) -> str | None:
     if algorithm == "MIXED_PRECISION":  # its config_groups can disagree; engines follow quantized_layers
         layers = quantization["quantized_layers"]
         algorithm = next((entry["quant_algo"] for key, entry in layers.items() if _selects([key], modules)), None)
-    names = {
-        None: None,
-        "FP8": "fp8-tensor",
-        "FP8_PER_CHANNEL_PER_TOKEN": "fp8-channel",
-        "NVFP4": "nvfp4",
-        "W4A16_NVFP4": "nvfp4-a16",
-        "MXFP8": "mxfp8",
-    }
+    if algorithm is None:
+        return None
+    names = {written: name for name, written in MODELOPT_ALGORITHMS.items()}
     if algorithm not in names:
         raise _UnknownSchemeError(f"ModelOpt's quant_algo {algorithm}")
     return names[algorithm]

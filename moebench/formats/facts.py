@@ -17,6 +17,7 @@ class Rule:
     # nvfp4: per group, under a calibrated scale. floor, even, rceil, ct: the ways to pick MX's power of two.
     scaling: str
     group: int | None = None  # columns that share a scale
+    integer_steps: float = 127  # an integer's scale is the largest magnitude over this
 
     @property
     def calibrated(self) -> bool:
@@ -30,6 +31,7 @@ RULES = {
     "fp8-token": Rule("e4m3", "token"),
     "fp8-group128": Rule("e4m3", "group", 128),
     "int8-token": Rule("int8", "token"),
+    "int8-ct": Rule("int8", "token", integer_steps=127.5),  # as compressed-tensors simulates it
     "nvfp4": Rule("e2m1", "nvfp4", 16),
     "mxfp8-ct": Rule("e4m3", "ct", 32),
     **{

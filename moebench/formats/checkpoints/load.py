@@ -1,0 +1,132 @@
+"""Reads one layer's experts, and cuts rank 0's shard from them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moebench.errors import InputError
+from moebench.formats.calibration import converted
+from moebench.formats.checkpoints.layouts import Field, fields_of
+from moebench.formats.checkpoints.locate import open_checkpoint
+from moebench.formats.checkpoints.source import Source
+from moebench.formats.checkpoints.stacked import Parts, read_stacked
+from moebench.formats.detect import text_config, variant_of
+from moebench.formats.facts import Format
+from moebench.formats.weights import Experts, Matrix, chunks
+
+
+def load_experts(
+    folder: Path,
+    layer: int | None = None,
+    format: Format | None = None,
+    device: str = "cpu",
+    tp: int = 1,
+    ep: int = 1,
+) -> Experts:
+    """The first 1/ep of the experts, and the first 1/tp of their width. Another format than its own is requantized."""
+    checkpoint = open_checkpoint(folder, layer, format)
+    if reason := checkpoint.misfit(tp, ep, format):
+        raise InputError(f"{folder}: {reason}. Change tp, ep or format.")
+    experts, hidden, intermediate = checkpoint.sizes
+    count, width = experts // ep, intermediate // tp
+    with Source(checkpoint) as source:
+        if len(checkpoint.projections) == 2:
+            gate, up, down = read_stacked(source, count)
+        else:
+            shapes = ((intermediate, hidden), (intermediate, hidden), (hidden, intermediate))
+            gate, up, down = (
+                _read_projection(source, name, (count, *shape), device)
+                for name, shape in zip(checkpoint.projections, shapes, strict=True)
+            )
+    stored = checkpoint.format
+    _drop_defaults(stored, gate, up)
+    _drop_defaults(stored, down)
+    gate, up, down = _rows_of_rank_0(gate, tp), _rows_of_rank_0(up, tp), _columns_of_rank_0(down, tp, stored)
+    if gate.keys() != up.keys():
+        raise InputError(
+            f"{folder}: only one of gate and up has {(gate.keys() ^ up.keys()).pop()}. Get an intact copy."
+        )
+    # The copies are the layer's own: contiguous, and free of the file's mapping.
+    w1 = {part: torch.cat([gate[part].to(device), up[part].to(device)], 1).contiguous() for part in gate}
+    w2 = {
+        part: torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
+        for part, tensor in down.items()
+    }
+    # Gate and up read one quantized input, so it gets the scale that fits both.
+    a1_scales, a2_scales = (parts.pop("input_scales").amax(1) if stored.calibrated else None for parts in (w1, w2))
+    w1_bias, w2_bias = w1.pop("bias", None), w2.pop("bias", None)
+    variant = variant_of(checkpoint.config)
+    loaded = Experts(
+        Matrix(stored, (count, 2 * width, hidden), **w1),
+        Matrix(stored, (count, hidden, width), **w2),
+        a1_scales,
+        a2_scales,
+        w1_bias,
+        w2_bias,
+        swiglu_limit=variant["swiglu_limit"],
+        weight_on_input=variant["weight_on_input"],
+    )
+    if alpha := text_config(checkpoint.config).get("swiglu_alpha"):
+        loaded = replace(loaded, swiglu_alpha=float(alpha))
+    return converted(loaded, format or stored)
+
+
+def _read_projection(source: Source, projection: str, shape: tuple[int, int, int], device: str) -> Parts:
+    checkpoint, parts = source.checkpoint, {}
+    for field in fields_of(checkpoint.producer, checkpoint.format, *shape[1:]):
+        names = [f"{expert}.{projection}.{field.suffix}" for expert in range(shape[0])]
+        if field.optional and not any(map(source.has, names)):
+            continue
+        runs = (
+            torch.stack([source.read(name, field.shape, field.dtypes) for name in names[run]]) for run in chunks(shape)
+        )
+        parts[field.part] = torch.cat([field.from_disk(run.to(device)) for run in runs])
+        _check_values(source, names, field, parts[field.part], shape)
+    parts.pop("shape", None)
+    return parts
+
+
+def _check_values(source: Source, names: list[str], field: Field, values: Tensor, shape: tuple[int, int, int]) -> None:
+    """Refuses what a kernel would turn into a memory fault or a wrong answer."""
+    format = source.checkpoint.format
+    if not field.shape:
+        valid, problem = values.isfinite() & (values > 0), "is no positive finite scale"
+    elif field.part == "shape":
+        valid, problem = values == values.new_tensor(shape[1:]), f"does not say {list(shape[1:])}, the config's [N, K]"
+    elif field.part == "groups" and format.block:
+        valid, problem = (values >= 0) & (values < shape[2] // format.block[1]), "names a group that does not exist"
+    elif field.part == "zeros" and not format.asymmetric:
+        valid, problem = values == 8, "has zero points other than 8, but the config says symmetric"
+    else:
+        return
+    if invalid := (~valid.flatten(1).all(1)).nonzero().flatten().tolist():
+        raise source.error(names[invalid[0]], problem)
+
+
+def _drop_defaults(format: Format, *projections: Parts) -> None:
+    """Removes tensors that change nothing, so that kernels see plain experts: GPTQ writes all three."""
+
+    def is_default(part: str, tensor: Tensor) -> bool:
+        if part == "groups" and format.block:
+            return bool((tensor == torch.arange(tensor.shape[-1], device=tensor.device) // format.block[1]).all())
+        return not format.asymmetric if part == "zeros" else not tensor.any()
+
+    for part in ("zeros", "groups", "bias"):
+        if all(is_default(part, parts[part]) for parts in projections if part in parts):
+            for parts in projections:
+                parts.pop(part, None)
+
+
+def _rows_of_rank_0(parts: Parts, tp: int) -> Parts:
+    by_row = ("data", "scales", "zeros", "bias")
+    return {part: tensor[:, : tensor.shape[1] // tp] if part in by_row else tensor for part, tensor in parts.items()}
+
+
+def _columns_of_rank_0(parts: Parts, tp: int, format: Format) -> Parts:
+    """The bias stays, since one rank must add it. In act-order any column may use any group, so all scales stay."""
+    by_column = ("data", "scales", "zeros") if format.block and "groups" not in parts else ("data", "groups")
+    return {
+        part: tensor[..., : tensor.shape[2] // tp] if part in by_column else tensor for part, tensor in parts.items()
+    }
