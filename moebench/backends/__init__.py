@@ -5,6 +5,7 @@ from moebench.errors import InputError, suggest
 # A backend's module is imported only in a worker, and has `load(variant: str | None) -> Builder`.
 MODULES = {
     "torch": "moebench.backends.torch_grouped",
+    "transformers": "moebench.backends.transformers_experts",
     "triton": "moebench.backends.builtin",
     "vllm": "moebench.backends.vllm",
 }
