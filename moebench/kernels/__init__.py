@@ -1,0 +1,7 @@
+"""Fused MoE kernels in Triton. This folder imports nothing from the rest of moebench: each side brings its own."""
+
+from .layer import FusedMoE
+from .target import Target, find_target, start_triton
+from .weights import Weights
+
+__all__ = ["FusedMoE", "Target", "Weights", "find_target", "start_triton"]

@@ -1,0 +1,220 @@
+"""Large batches: tokens as the left operand, weights fed by TMA, and SwiGLU in the epilogue.
+
+FP8 results are quantized there too. int4 weights are first expanded to a bf16 scratch copy, inside the call.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..overlap import start_next, wait_for_previous
+from ..quantize import empty_quantized, fit_e4m3, quantize
+from ..routing import sort_pairs, sum_pairs
+from ..weights import Weights
+from .layout import scale_offsets
+from .registers import pin, swiglu, unpack_int4
+
+
+@dataclass(frozen=True)
+class Block:
+    rows: int = 256  # fp8-block needs 256 on the way up, and 128 or 256 on the way down
+    warps: int = 8
+    stages: int = 4
+    repeats: int = 1  # row blocks per program, in one pipelined loop; helps when K is short
+    band: int = 8  # token tiles that share a pass over the weights
+    registers: int | None = None  # cap per thread
+
+
+@dataclass(frozen=True)
+class Prefill:
+    tokens: int  # per tile
+    up: Block
+    down: Block
+    narrow: bool = True  # run half-empty tiles at half the height
+
+    def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
+        experts, hidden, inner = down.shape
+        w_up, w_down = _expanded(up, gated=True), _expanded(down, gated=False)
+        tiles = sort_pairs(ids, experts, self.tokens, overlap=True)
+        count, slots = len(tiles.experts), tiles.pairs.numel()
+        parts = x.new_empty(ids.numel(), hidden)
+        describe, depth = TensorDescriptor.from_tensor, 128 // w_up.element_size()
+        if down.kind == "fp8-block":
+            (x, x_scales), (h, h_scales) = quantize(x, overlap="beside"), empty_quantized(x, slots, inner)
+            up_tiles, down_tiles = (describe(w.flatten(0, 1), [128, depth]) for w in (w_up, w_down))
+        else:
+            h, x_scales, h_scales = x.new_empty(slots, inner), None, None
+            up_tiles = describe(w_up.view(-1, inner, hidden), [2, self.up.rows // 2, depth])
+            down_tiles = describe(w_down.view(-1, inner), [self.down.rows, depth])
+        h_full, h_half = (describe(h, [height, depth]) for height in (self.tokens, self.tokens // 2))
+        for source, source_tiles, target, weights, block, gated in (
+            ((x, x, x_scales), up_tiles, (h, h_scales), up, self.up, True),
+            ((h_full, h_half, h_scales), down_tiles, (parts, None), down, self.down, False),
+        ):
+            _, rows, columns = weights.shape
+            if rows % (block.rows * block.repeats):
+                raise ValueError(f"{block} does not fit {rows} rows")
+            _gemm[(block.band, rows // (block.rows * block.repeats), triton.cdiv(count, block.band))](
+                *source, source_tiles, None if x_scales is None else weights.scales, *target, gates,
+                tiles.experts, tiles.pairs, count, rows, columns, ids.shape[1], gated, self.narrow, self.tokens,
+                block.rows, block.repeats, block.stages,
+                num_warps=block.warps, num_stages=block.stages, maxnreg=block.registers, launch_pdl=True,
+            )  # fmt: skip
+        sum_pairs(parts, ids, out, overlap=True)
+
+
+@triton.jit
+def _multiply_dense(
+    source: tl.tensor, weights: tl.tensor, out: tl.tensor, gates: tl.tensor, expert: tl.tensor, first_slot: tl.tensor,
+    pair: tl.tensor, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr,
+    REPEATS: tl.constexpr,
+) -> None:  # fmt: skip
+    TOKENS: tl.constexpr = pair.shape[0]
+    slot, column = first_slot + tl.arange(0, TOKENS)[:, None], tl.arange(0, ROWS // 2)[None, :]
+    if UP:  # Hopper's TMA cannot gather rows, so tokens come through pointers.
+        x_tile = source + pair // TOP_K * K + tl.arange(0, 64)[None, :]
+        gate = tl.load(gates + pair, pair >= 0, 0.0)
+    else:
+        wait_for_previous()
+    for repeat in tl.range(REPEATS, flatten=REPEATS > 1):
+        across = tl.program_id(1) * REPEATS + repeat
+        total = tl.zeros([TOKENS, ROWS], tl.float32)
+        for start in range(0, K, 64):
+            if UP:
+                x = tl.load(x_tile + start, pair >= 0, 0.0)
+                w = weights.load([2 * expert, across * (ROWS // 2), start]).reshape(ROWS, 64)
+            else:
+                x = source.load([first_slot, start])
+                w = weights.load([expert * N + across * ROWS, start])
+            total = tl.dot(x, w.T, total)
+        left, right = total.reshape(TOKENS, 2, ROWS // 2).permute(0, 2, 1).split()
+        if UP:
+            tl.store(out + slot * (N // 2) + across * (ROWS // 2) + column, swiglu(left, right) * gate)
+        else:  # in halves, to leave shared memory to the pipeline
+            tl.store(out + pair * N + across * ROWS + column, left, pair >= 0)
+            tl.store(out + pair * N + across * ROWS + ROWS // 2 + column, right, pair >= 0)
+
+
+@triton.jit
+def _multiply_fp8(
+    source: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, out: tl.tensor,
+    out_scales: tl.tensor, gates: tl.tensor, expert: tl.tensor, first_slot: tl.tensor, pair: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr,
+    REPEATS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each dot covers one block of weights, so its scale is one number per token, and two take turns in registers."""
+    TOKENS: tl.constexpr = pair.shape[0]
+    STEPS: tl.constexpr = K // 128
+    APART: tl.constexpr = N // 256 if UP else 1  # blocks from the left dot's weights to the right one's
+    slot, column = first_slot + tl.arange(0, TOKENS)[:, None], tl.arange(0, 128)[None, :]
+    if UP:
+        x_tile = source + pair // TOP_K * K + column
+        source_scales += (tl.maximum(pair, 0) // TOP_K * STEPS).reshape(TOKENS)
+    else:
+        source_scales += (first_slot + tl.arange(0, TOKENS)) * STEPS
+        wait_for_previous()
+    left, right = tl.zeros([TOKENS, 128], tl.float32), tl.zeros([TOKENS, 128], tl.float32)
+    for turn in tl.range(REPEATS * STEPS, num_stages=STAGES):
+        across = tl.program_id(1) * REPEATS + turn // STEPS if REPEATS > 1 else tl.program_id(1)
+        step = turn % STEPS if REPEATS > 1 else turn
+        block = expert * (N // 128) + across * (1 if UP else ROWS // 128)
+        x = tl.load(x_tile + step * 128, pair >= 0, 0.0) if UP else source.load([first_slot, step * 128])
+        x_scale = tl.load(source_scales + step)
+        scale = x_scale * tl.load(scales + block * STEPS + step)
+        left += tl.dot(x, weights.load([block * 128, step * 128]).T) * scale[:, None]
+        if ROWS == 256:
+            left = pin(left)
+            scale = x_scale * tl.load(scales + (block + APART) * STEPS + step)
+            right += tl.dot(x, weights.load([(block + APART) * 128, step * 128]).T) * scale[:, None]
+        if REPEATS > 1 and step == STEPS - 1:
+            _finish_fp8(left, right, out, out_scales, gates, slot, pair, across, N, UP, ROWS)
+            left, right = tl.zeros_like(left), tl.zeros_like(right)
+    if REPEATS == 1:
+        _finish_fp8(left, right, out, out_scales, gates, slot, pair, tl.program_id(1), N, UP, ROWS)
+
+
+@triton.jit
+def _finish_fp8(
+    left: tl.tensor, right: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, slot: tl.tensor,
+    pair: tl.tensor, across: tl.tensor, N: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, 128)[None, :]
+    if UP:
+        h, scale = fit_e4m3(swiglu(left, right), 1)
+        tl.store(out + slot * (N // 2) + across * 128 + column, h)
+        tl.store(out_scales + slot * (N // 256) + across, scale * tl.load(gates + pair, pair >= 0, 0.0))
+    else:
+        tl.store(out + pair * N + across * ROWS + column, left, pair >= 0)
+        if ROWS == 256:
+            tl.store(out + pair * N + across * ROWS + 128 + column, right, pair >= 0)
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def _gemm(
+    full: tl.tensor, half: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, out: tl.tensor,
+    out_scales: tl.tensor, gates: tl.tensor, tile_experts: tl.tensor, tile_pairs: tl.tensor, tiles: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, UP: tl.constexpr, NARROW: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    # The down kernel starts only after this point, so it may read the routing before its own wait.
+    if UP:
+        wait_for_previous()
+    start_next()
+    tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    expert = tl.load(tile_experts + tile, tile < tiles, -1)
+    middle = tl.load(tile_pairs + tile * TOKENS + TOKENS // 2, tile < tiles, -1)
+    if expert >= 0:
+        if NARROW and middle < 0:
+            _multiply(
+                half, source_scales, weights, scales, out, out_scales, gates, tile_pairs, expert, tile * TOKENS,
+                N, K, TOP_K, UP, TOKENS // 2, ROWS, REPEATS, STAGES,
+            )  # fmt: skip
+        else:
+            _multiply(
+                full, source_scales, weights, scales, out, out_scales, gates, tile_pairs, expert, tile * TOKENS,
+                N, K, TOP_K, UP, TOKENS, ROWS, REPEATS, STAGES,
+            )  # fmt: skip
+    elif not UP and tile == 0:  # even if no tile has work
+        wait_for_previous()
+
+
+@triton.jit
+def _multiply(
+    source: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, out: tl.tensor,
+    out_scales: tl.tensor, gates: tl.tensor, tile_pairs: tl.tensor, expert: tl.tensor, first_slot: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
+    REPEATS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    pair = tl.load(tile_pairs + first_slot + tl.arange(0, TOKENS)[:, None])
+    if scales is None:
+        _multiply_dense(source, weights, out, gates, expert, first_slot, pair, N, K, TOP_K, UP, ROWS, REPEATS)
+    else:
+        _multiply_fp8(
+            source, source_scales, weights, scales, out, out_scales, gates, expert, first_slot, pair,
+            N, K, TOP_K, UP, ROWS, REPEATS, STAGES,
+        )  # fmt: skip
+
+
+def _expanded(weights: Weights, gated: bool) -> Tensor:
+    if weights.kind != "int4":
+        return weights.data
+    out = weights.data.new_empty(weights.shape, dtype=torch.bfloat16)
+    _expand[(out.numel() // (64 * 128),)](weights.data, weights.scales, out, *weights.shape[1:], gated)
+    return out
+
+
+@triton.jit
+def _expand(
+    weights: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr
+) -> None:
+    block, row = tl.program_id(0), tl.arange(0, 64)
+    words = tl.load(weights + block * 1024 + row[:, None] * 16 + tl.arange(0, 16)[None, :])
+    w = unpack_int4(words, tl.load(scales + scale_offsets(block, row)), row, True)
+    row += block // (K // 128) * 64
+    if GATED:
+        row = row // N * N + row // 8 % 2 * (N // 2) + row % N // 16 * 8 + row % 8
+    tl.store(out + row[:, None].to(tl.int64) * K + block % (K // 128) * 128 + tl.arange(0, 128)[None, :], w)

@@ -1,0 +1,71 @@
+"""Teaches Triton's interpreter bf16, exact FP8 rounding and our inline PTX, so that the kernels run on a CPU.
+
+It runs one program at a time, so it cannot show a race.
+"""
+
+import ctypes
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton.language as tl
+
+
+@cache
+def install() -> None:
+    # Imported here because the interpreter needs numpy, which a GPU run does not.
+    import numpy as np
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    # numpy lacks these types, so the interpreter keeps their bits in unsigned integers.
+    narrow = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
+    plain_cast = InterpreterBuilder.cast_impl
+
+    def widen(data: Any, name: str) -> Any:
+        if name in narrow:
+            return torch.from_numpy(data.copy()).view(narrow[name][0]).float().numpy()
+        return data.astype(np.float32)
+
+    def shrink(values: Any, name: str) -> Any:
+        real, bits = narrow[name]
+        return torch.from_numpy(values).to(real).view(bits).numpy()
+
+    def cast(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
+        if to.scalar.name in narrow:
+            return TensorHandle(shrink(widen(source.data, source.dtype.scalar.name), to.scalar.name), to.scalar)
+        if source.dtype.scalar.name in narrow:
+            source = TensorHandle(widen(source.data, source.dtype.scalar.name), tl.float32)
+        return plain_cast(builder, source, to)
+
+    def dot(builder: Any, left: Any, right: Any, total: Any, *options: Any) -> Any:
+        product = widen(left.data, left.dtype.scalar.name) @ widen(right.data, right.dtype.scalar.name)
+        return TensorHandle(product + total.data, tl.float32)
+
+    def fma(builder: Any, left: Any, right: Any, total: Any) -> Any:
+        return TensorHandle((left.data.astype(np.float64) * right.data + total.data).astype(np.float32), tl.float32)
+
+    def on_halves(operation: Any, *words: Any) -> Any:
+        halves = (widen(np.ascontiguousarray(word).view(np.uint16), "bf16") for word in words)
+        return shrink(operation(*halves), "bf16").view(np.int32)
+
+    instructions: dict[str, Any] = {
+        "": lambda value: value,
+        "add": lambda *words: on_halves(np.add, *words),
+        "mul": lambda *words: on_halves(np.multiply, *words),
+        "cvt": lambda pairs: widen(pairs.copy().view(np.uint8), "fp8e4nv").astype(np.float16).view(np.int32),
+        "griddepcontrol": lambda: np.zeros(1, np.int32),
+        "ld": np.vectorize(lambda address: ctypes.c_int32.from_address(int(address)).value, [np.int32]),
+        "lop3": lambda value, mask, bits: value & mask | bits,
+        "tanh": np.tanh,
+    }
+
+    def inline_asm(builder: Any, text: str, constraints: str, operands: list[Any], *options: Any) -> Any:
+        data = instructions[text.split(".")[0]](*(operand.data for operand in operands))
+        result = TensorHandle(data, tl.float32 if data.dtype == np.float32 else tl.int32)
+        return SimpleNamespace(get_result=lambda index: result)
+
+    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
+    InterpreterBuilder.create_dot = dot
+    InterpreterBuilder.create_fma = fma
+    InterpreterBuilder.create_inline_asm = inline_asm

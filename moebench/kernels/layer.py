@@ -1,0 +1,63 @@
+"""One MoE layer: picks a path, repacks the weights for it, and runs a plan for each token count."""
+
+import os
+
+import torch
+import triton
+from torch import Tensor
+
+from .hopper import layout
+from .hopper import plans as hopper_plans
+from .portable import plans as portable_plans
+from .target import Target
+from .weights import Plan, Weights
+
+# Limits of one pass. They keep activations within 32-bit offsets, and tokens and tiles within a grid's 65,535.
+MAX_TOKENS = 2**15
+MAX_PAIRS = 2**20
+MAX_ELEMENTS = 2**30
+
+
+class FusedMoE:
+    def __init__(self, up: Weights, down: Weights, top_k: int, target: Target) -> None:
+        forced = os.environ.get("MOEBENCH_PORTABLE", "0") not in ("", "0")
+        self.path = "hopper" if target.hopper and hopper_plans.accepts(down) and not forced else "portable"
+        if self.path == "hopper":
+            up, down = layout.repack(up, gated=True), layout.repack(down, gated=False)
+        self.up, self.down, self.top_k, self.target = up, down, top_k, target
+        self._plans: dict[int, Plan] = {}
+
+    @property
+    def emulated(self) -> bool:
+        """Whether FP8 values are multiplied as fp16."""
+        return self.down.kind == "fp8-block" and not self.target.multiplies_e4m3
+
+    def tokens_per_pass(self, tokens: int) -> int:
+        """All of them, or an even share of a batch that is too large for one pass."""
+        pairs = min(MAX_PAIRS, MAX_ELEMENTS // max(self.down.shape[1:]))
+        passes = triton.cdiv(tokens, max(1, min(MAX_TOKENS, pairs // self.top_k)))
+        return int(triton.cdiv(tokens, passes)) if tokens else 1
+
+    def plan(self, tokens: int) -> Plan:
+        """What runs for a batch of that size."""
+        if tokens not in self._plans:
+            share = self.tokens_per_pass(tokens)
+            if self.path == "hopper":
+                self._plans[tokens] = hopper_plans.choose(self.down, self.top_k, share)
+            else:
+                self._plans[tokens] = portable_plans.choose(self.down, self.top_k, share, self.target)
+        return self._plans[tokens]
+
+    def __call__(self, x: Tensor, gates: Tensor, ids: Tensor) -> Tensor:
+        """[M, H] from x [M, H], gates [M, k] and ids [M, k]. A token's ids must differ, apart from -1."""
+        tokens, hidden = len(x), self.down.shape[1]
+        if x.shape != (tokens, hidden) or not gates.shape == ids.shape == (tokens, self.top_k):
+            shapes = ", ".join(str(list(tensor.shape)) for tensor in (x, gates, ids))
+            raise ValueError(f"expected x [M, {hidden}], and gates and ids [M, {self.top_k}], but got {shapes}")
+        x, gates, ids = x.contiguous(), gates.float().contiguous(), ids.int().contiguous()
+        out = torch.empty_like(x)
+        plan, share = self.plan(tokens), self.tokens_per_pass(tokens)
+        for first in range(0, tokens, share):
+            part = slice(first, first + share)
+            plan(x[part], gates[part], ids[part], self.up, self.down, out[part])
+        return out

@@ -1,0 +1,124 @@
+"""The two ends of a call: finding each expert's pairs, and the sum over each token's experts."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .overlap import launch_options, start_next, wait_for_previous
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Pairs grouped by expert into tiles of equal size."""
+
+    experts: Tensor  # [tiles]; -1 marks an unused tile, whose pairs are left unwritten
+    pairs: Tensor  # [tiles, size]; -1 pads an expert's last tile
+
+
+def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool) -> Tiles:
+    tokens, top_k = ids.shape
+    count = ids.numel() // size + experts
+    tiles = Tiles(ids.new_empty(count), ids.new_empty(count, size))
+    choices = triton.next_power_of_2(top_k)
+    block = min(max(triton.next_power_of_2(tokens), 64), max(16384 // choices, 1))
+    warps = min(max(block // 32, 4), 16)
+    _sort[(experts,)](ids, tiles.experts, tiles.pairs, tokens, top_k, choices, size, block, overlap, num_warps=warps)
+    return tiles
+
+
+def unsorted(ids: Tensor, size: int) -> Tiles:
+    """One tile per pair, to be read with `pairs_of`."""
+    if len(ids) > size:
+        raise ValueError(f"{len(ids)} tokens do not fit one tile of {size}; turn sort on")
+    return Tiles(ids.view(-1), ids)
+
+
+def sum_pairs(parts: Tensor, ids: Tensor, out: Tensor, overlap: bool) -> None:
+    """Adds parts [pairs * splits, H] in a fixed order. The rows of pairs without an expert are never read."""
+    tokens, hidden = out.shape
+    block = min(triton.next_power_of_2(hidden), 1024)
+    _sum[(triton.cdiv(hidden, block), tokens)](
+        parts, ids, out, hidden, ids.shape[1], len(parts) // ids.numel(), block, overlap, **launch_options(overlap)
+    )
+
+
+@triton.jit
+def pairs_of(
+    expert: tl.tensor, ids: tl.tensor, pairs: tl.tensor, TOP_K: tl.constexpr, CHOICES: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    """For a batch that fits one tile: the expert's first pair, and each token's pair with it or -1."""
+    choice = tl.arange(0, CHOICES)[None, :]
+    every = tl.arange(0, SIZE)[:, None] * TOP_K + choice
+    same = tl.load(ids + every, (every < pairs) & (choice < TOP_K), -1) == expert
+    return tl.min(tl.where(same, every, pairs)), tl.max(tl.where(same, every, -1), 1)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _sort(
+    ids: tl.tensor,
+    tile_experts: tl.tensor,
+    tile_pairs: tl.tensor,
+    tokens: tl.tensor,
+    TOP_K: tl.constexpr,
+    CHOICES: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program per expert, and none waits for another.
+
+    Expert e starts at tile e + (pairs of lower experts) // SIZE. That leaves gaps, but needs no histogram.
+    """
+    if OVERLAP:
+        start_next()
+    expert = tl.program_id(0)
+    token, choice = tl.arange(0, BLOCK)[:, None], tl.arange(0, CHOICES)[None, :]
+    lane = token * TOP_K + choice
+    lower = tl.zeros([BLOCK], tl.int32)
+    for start in range(0, tokens, BLOCK):
+        chosen = tl.load(ids + start * TOP_K + lane, (start + token < tokens) & (choice < TOP_K), -1)
+        lower += tl.sum((chosen.to(tl.uint32) < expert.to(tl.uint32)).to(tl.int32), 1)  # unsigned, so -1 is not lower
+    before, count = tl.sum(lower), 0
+    first = before // SIZE + expert
+    for start in range(0, tokens, BLOCK):
+        chosen = tl.load(ids + start * TOP_K + lane, (start + token < tokens) & (choice < TOP_K), -1)
+        pair = tl.max(tl.where(chosen == expert, start * TOP_K + lane, -1), 1)
+        mine = (pair >= 0).to(tl.int32)
+        tl.store(tile_pairs + first * SIZE + count + tl.cumsum(mine) - 1, pair, pair >= 0)
+        count += tl.sum(mine)
+    # The last expert also marks the tiles that ids of -1 leave over.
+    through = tl.where(expert == tl.num_programs(0) - 1, tokens * TOP_K, before + count)
+    used, owned = tl.cdiv(count, SIZE), through // SIZE + expert + 1 - first
+    padding = count + tl.arange(0, SIZE)
+    tl.store(tile_pairs + first * SIZE + padding, -1, padding < used * SIZE)
+    for start in range(0, owned, 128):
+        tile = start + tl.arange(0, 128)
+        tl.store(tile_experts + first + tile, tl.where(tile < used, expert, -1), tile < owned)
+
+
+@triton.jit
+def _sum(
+    parts: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(1).to(tl.int64)
+    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = (column < HIDDEN) | (HIDDEN % BLOCK == 0)
+    routed = ()  # type: tl.tuple
+    for choice in tl.static_range(TOP_K):
+        routed += (tl.load(ids + token * TOP_K + choice) >= 0,)
+    if OVERLAP:
+        wait_for_previous()
+    total = tl.zeros([BLOCK], tl.float32)
+    for part in tl.static_range(TOP_K * SPLITS):
+        row = token * (TOP_K * SPLITS) + part
+        total += tl.load(parts + row * HIDDEN + column, inside & routed[part // SPLITS], 0.0).to(tl.float32)
+    tl.store(out + token * HIDDEN + column, total, inside)

@@ -1,0 +1,49 @@
+"""The GPU that the kernels are compiled for."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from . import interpreter
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str  # cuda or hip
+    arch: int | str  # 90, gfx942
+
+    @property
+    def hopper(self) -> bool:
+        return self.arch == 90
+
+    @property
+    def multiplies_e4m3(self) -> bool:
+        """gfx942's FP8 is the fnuz kind, whose range ends at 240, so it does not count."""
+        return self.arch >= 89 if isinstance(self.arch, int) else self.arch == "gfx950"
+
+
+def find_target() -> Target:
+    """The current GPU. Triton's interpreter stands in for a Hopper."""
+    if triton.knobs.runtime.interpret:
+        interpreter.install()
+        return Target("cuda", 90)
+    if not torch.cuda.is_available():
+        raise NotImplementedError("needs a GPU; TRITON_INTERPRET=1 runs the kernels slowly on the CPU")
+    found = triton.runtime.driver.active.get_current_target()
+    if found.backend == "cuda" and found.arch < 80:
+        raise NotImplementedError(f"needs compute capability 8.0 or later, and this GPU has {found.arch / 10}")
+    return Target(found.backend, found.arch)
+
+
+def start_triton() -> None:
+    """Pays for Triton's first launch, which hashes its own libraries and builds its driver module."""
+    if not triton.knobs.runtime.interpret:
+        _touch[(1,)](torch.empty(1, device="cuda"))
+        torch.cuda.synchronize()
+
+
+@triton.jit
+def _touch(out: tl.tensor) -> None:
+    tl.store(out, 0.0)

@@ -1,0 +1,65 @@
+import pytest
+from kernel_cases import Case, check, check_quantizer, check_sort
+
+from moebench.kernels.hopper.grouped import Grouped, Tile
+from moebench.kernels.hopper.prefill import Block, Prefill
+from moebench.kernels.hopper.single import Single, Slice
+
+# The interpreter's cost is per program, so most Hopper cases name larger tiles than the rules would.
+SINGLE = Single(Slice(64, 1), Slice(64, 2, ahead=2))
+SPLIT = Grouped(16, Tile(64, repeats=2), Tile(64, repeats=2, splits=2), sort=False)
+HALVED = Grouped(64, Tile(256), Tile(), halvings=2)
+PREFILL = Prefill(64, Block(band=2), Block(repeats=2, band=2))
+HOPPER = [
+    case
+    for format in ("bf16", "fp8-block", "int4-g128")
+    for case in (
+        Case(format, 256, 256, 4, 3, 1, "hopper-single", plan=SINGLE),
+        Case(format, 256, 256, 4, 3, 3, "hopper-grouped", plan=SPLIT),
+        Case(format, 256, 256, 3, 2, 90, "hopper-grouped", plan=HALVED),
+        Case(format, 512, 256, 3, 2, 90, "hopper-prefill", plan=PREFILL),
+    )
+] + [
+    Case("fp16", 128, 128, 4, 3, 5, "hopper-grouped"),
+    Case("fp16", 128, 128, 2, 1, 80, "hopper-prefill"),
+    Case("fp8-block", 384, 128, 2, 1, 80, "hopper-prefill"),
+    Case("int4-g128", 128, 128, 2, 2, 21, "hopper-grouped", max_tokens=8),
+]
+PORTABLE = [
+    Case("bf16", 72, 44, 5, 3, 1, "portable-tiled"),
+    Case("bf16", 131, 67, 3, 2, 150, "portable-tiled"),
+    Case("fp16", 72, 44, 5, 5, 19, "portable-tiled"),
+    Case("fp8-block", 256, 256, 3, 2, 3, "portable-tiled"),
+    Case("fp8-block", 256, 128, 3, 2, 40, "portable-tiled", emulate=True),
+    Case("int4-g128", 256, 128, 3, 2, 20, "portable-tiled"),
+    Case("int4-g32-asym", 160, 96, 3, 2, 4, "portable-tiled"),
+    Case("int4-g24", 168, 72, 3, 2, 40, "portable-tiled"),
+]
+EMPTY = [
+    Case("int4-g128", 256, 256, 4, 3, 1, "hopper-single", dropped=1, plan=SINGLE),
+    Case("fp8-block", 128, 128, 2, 2, 2, "hopper-grouped", dropped=1),
+    Case("bf16", 128, 128, 2, 1, 70, "hopper-prefill", dropped=1),
+    Case("bf16", 72, 44, 2, 2, 20, "portable-tiled", dropped=1),
+    Case("fp8-block", 128, 128, 2, 2, 0, "hopper-grouped"),
+    Case("bf16", 72, 44, 2, 2, 0, "portable-tiled"),
+]
+
+
+@pytest.mark.parametrize("case", HOPPER + PORTABLE, ids=str)
+def test_matches_the_reference(interpreted, case):
+    interpreted(check, case, "cpu")
+
+
+@pytest.mark.parametrize("case", EMPTY, ids=str)
+def test_no_routed_pair_gives_zeros(interpreted, case):
+    interpreted(check, case, "cpu")
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_quantizer_is_bit_exact(interpreted, native):
+    interpreted(check_quantizer, native, "cpu")
+
+
+@pytest.mark.parametrize(("tokens", "top_k", "experts", "size"), [(1, 1, 1, 16), (100, 3, 5, 16), (4500, 5, 6, 16)])
+def test_sort_groups_pairs_in_order(interpreted, tokens, top_k, experts, size):
+    interpreted(check_sort, tokens, top_k, experts, size, "cpu")

@@ -1,0 +1,97 @@
+import pytest
+import torch
+from kernel_cases import Case, assert_right, build, check, check_quantizer, check_sort, draw
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+FORMATS = ("bf16", "fp8-block", "int4-g128")
+ODD = [
+    *(Case(format, 1536, 640, 20, 4, 1, "hopper-single") for format in (*FORMATS, "fp16")),
+    *(Case(format, 1408, 384, 20, 6, 3, "hopper-grouped") for format in FORMATS),
+    *(Case(format, 1408, 384, 20, 3, 200, "hopper-grouped") for format in FORMATS),
+    *(Case(format, 1408, 384, 5, 5, 333, "hopper-prefill") for format in ("fp16", "fp8-block")),
+    *(Case(format, 1408, 384, 20, 6, 3, "hopper-grouped", dropped=1) for format in FORMATS),
+    Case("fp8-block", 1408, 384, 5, 5, 333, "hopper-prefill", dropped=1),
+    Case("int4-g128", 512, 384, 3, 3, 2100, "hopper-prefill"),
+    Case("bf16", 512, 384, 3, 3, 0, "hopper-grouped"),
+    Case("bf16", 2880, 2880, 4, 3, 2, "portable-tiled"),
+    Case("fp16", 131, 67, 7, 3, 300, "portable-tiled"),
+    Case("fp8-block", 1408, 384, 20, 6, 3, "portable-tiled"),
+    Case("fp8-block", 1408, 384, 20, 3, 200, "portable-tiled"),
+    Case("fp8-block", 1408, 384, 20, 3, 200, "portable-tiled", emulate=True),
+    Case("int4-g32-asym", 2880, 736, 20, 6, 3, "portable-tiled"),
+    Case("int4-g24", 360, 168, 7, 3, 300, "portable-tiled"),
+]
+HUGE = [
+    # The last experts' weights lie past 2^31 elements.
+    Case("bf16", 4096, 2048, 144, 8, 1, "hopper-single", dropped=0),
+    Case("bf16", 4096, 2048, 144, 8, 1024, "hopper-prefill"),
+    Case("fp8-block", 4096, 2048, 144, 8, 8, "hopper-grouped"),
+    Case("int4-g128", 4096, 2048, 144, 8, 8, "hopper-grouped"),
+    Case("bf16", 4096, 2048, 144, 8, 8, "portable-tiled"),
+    # More than 65,535 tokens, whose pairs' results pass 2^31 elements.
+    Case("bf16", 4096, 128, 16, 8, 70_000, "hopper-prefill"),
+    Case("bf16", 72, 40, 16, 8, 1_100_000, "portable-tiled"),
+]
+REPLAYED = [
+    Case("fp8-block", 2048, 768, 32, 8, 1, "hopper-single"),
+    Case("fp8-block", 2048, 768, 32, 8, 8, "hopper-grouped"),
+    Case("fp8-block", 2048, 768, 32, 8, 128, "hopper-grouped"),
+    Case("fp8-block", 2048, 768, 32, 8, 1024, "hopper-prefill"),
+    Case("int4-g128", 2048, 768, 32, 8, 8, "hopper-grouped"),
+    Case("int4-g128", 2048, 768, 32, 8, 200, "hopper-grouped"),
+    Case("int4-g128", 2048, 768, 32, 8, 1024, "hopper-grouped"),
+    Case("int4-g32-asym", 2048, 768, 32, 8, 200, "portable-tiled"),
+    Case("int4-g128", 2048, 768, 32, 8, 1024, "portable-tiled"),
+]
+
+
+@pytest.fixture(autouse=True)
+def hopper_cases_need_one(request):
+    case = request.node.callspec.params.get("case")
+    if case and case.kernel.startswith("hopper") and (torch.version.hip or torch.cuda.get_device_capability()[0] != 9):
+        pytest.skip("needs a Hopper GPU")
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("case", REPLAYED, ids=str)
+def test_graph_replays_are_right_and_identical(case):
+    experts, layer = build(case, "cuda")
+    draws = [draw(case, experts, seed) for seed in range(2)]
+    expected = [layer(*one) for one in draws]
+    for out, one in zip(expected, draws, strict=True):
+        assert_right(out, experts, one)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # Two draws share their scratch memory, so a read that comes too early shows.
+        outputs = [layer(*one) for one in draws]
+    differences = torch.zeros((), dtype=torch.int64, device="cuda")
+    for _ in range(300):
+        graph.replay()
+        for out, first in zip(outputs, expected, strict=True):
+            differences += (out != first).any()
+    assert differences == 0
+
+
+@pytest.mark.parametrize("case", ODD, ids=str)
+def test_odd_shapes_and_routing(case):
+    check(case, "cuda")
+
+
+@pytest.mark.parametrize("case", HUGE, ids=str)
+def test_huge_offsets_and_grids(case):
+    if torch.cuda.get_device_properties(0).total_memory < 40 * 2**30:
+        pytest.skip("needs 40 GiB of GPU memory")
+    check(case, "cuda")
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_quantizer_is_bit_exact(native):
+    if native and (torch.version.hip or torch.cuda.get_device_capability() < (8, 9)):
+        pytest.skip("needs e4m3")
+    check_quantizer(native, "cuda")
+
+
+@pytest.mark.parametrize(("tokens", "top_k", "experts", "size"), [(100, 3, 5, 16), (9000, 6, 40, 128)])
+def test_sort_groups_pairs_in_order(tokens, top_k, experts, size):
+    check_sort(tokens, top_k, experts, size, "cuda")

@@ -1,0 +1,99 @@
+import json
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernel_cases import blank
+
+from moebench.backends import builtin
+from moebench.kernels import FusedMoE, Target, Weights
+from moebench.kernels.hopper import plans
+from moebench.kernels.hopper.grouped import Grouped
+from moebench.kernels.hopper.single import Single
+
+HOPPER = Target("cuda", 90)
+sizes = st.integers(1, 64).map(lambda groups: 128 * groups)
+
+
+@settings(max_examples=1000)
+@given(
+    st.sampled_from(["dense", "fp8-block", "int4"]),
+    sizes,
+    sizes,
+    st.integers(10, 256),
+    st.integers(1, 10),
+    st.sampled_from([1, 2, 5, 16, 17, 100, 400, 1000, 3000, 30000]),
+)
+def test_hopper_tiles_divide_every_shape(kind, hidden, inner, experts, top_k, tokens):
+    plan = plans.choose(Weights(kind, (experts, hidden, inner), torch.empty(0)), top_k, tokens)
+    for part, rows, columns, choices in ((plan.up, 2 * inner, hidden, 1), (plan.down, hidden, inner, top_k)):
+        assert rows % (part.rows * getattr(part, "repeats", 1)) == 0
+        if isinstance(plan, Single):
+            steps, rest = divmod(columns * choices, 128 * part.groups)
+            assert rest == 0
+            assert 1 <= part.ahead <= steps
+        elif isinstance(plan, Grouped):
+            assert columns % (part.depth * part.splits) == 0
+            assert plan.sort or tokens <= plan.tokens
+
+
+@pytest.mark.parametrize("shape", [(7168, 256, 256, 8), (4096, 14336, 8, 2), (128, 128, 64, 64), (8, 8, 2, 1)])
+@pytest.mark.parametrize("tokens", [1, 8192, 70_000, 3_000_000])
+def test_a_pass_stays_within_offsets_and_grids(shape, tokens):
+    hidden, inner, experts, top_k = shape
+    layer = blank("bf16", shape, HOPPER)
+    share, plan = layer.tokens_per_pass(tokens), layer.plan(tokens)
+    size = getattr(plan, "tokens", 1)
+    tiles = share * top_k // size + experts
+    assert max(share, tiles) <= 65535
+    assert tiles * size * max(hidden, inner) < 2**31
+    assert share == tokens or tokens > 8192
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "target", "path"),
+    [
+        ("int4-g128", (2048, 1408, 64, 6), HOPPER, "hopper"),
+        ("int4-g128", (2048, 1408, 64, 6), Target("cuda", 100), "portable"),
+        ("int4-g128", (8192, 8192, 256, 8), HOPPER, "portable"),
+        ("int4-g128-asym", (2048, 1408, 64, 6), HOPPER, "portable"),
+        ("int4-g64", (2048, 1408, 64, 6), HOPPER, "portable"),
+        ("bf16", (2880, 2880, 32, 4), HOPPER, "portable"),
+    ],
+)
+def test_path(format, shape, target, path):
+    assert blank(format, shape, target).path == path
+
+
+def test_int4_with_fp16_scales_takes_the_portable_path():
+    layer = blank("int4-g128", (128, 128, 2, 1), Target("cuda", 80))
+    up, down = (Weights(one.kind, one.shape, one.data, one.scales.half()) for one in (layer.up, layer.down))
+    assert FusedMoE(up, down, 1, HOPPER).path == "portable"
+
+
+@pytest.mark.parametrize(("arch", "notes"), [("gfx942", ("emulated",)), (80, ("emulated",)), (89, ()), (90, ())])
+def test_choice_is_json_and_names_emulation(arch, notes):
+    target = Target("cuda" if isinstance(arch, int) else "hip", arch)
+    choice = builtin.TritonLayer(blank("fp8-block", (256, 128, 8, 2), target)).choice(4)
+    assert choice.notes == notes
+    assert json.loads(json.dumps(choice.config))["tokens"] == 16
+
+
+def test_wrong_input_shapes_are_named():
+    with pytest.raises(ValueError, match=r"gates and ids \[M, 2\], but got \[4, 256\], \[4, 3\], \[4, 3\]"):
+        blank("bf16", (256, 128, 8, 2), HOPPER)(torch.empty(4, 256), torch.empty(4, 3), torch.empty(4, 3))
+
+
+def test_skips_without_a_gpu(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(NotImplementedError, match="needs a GPU"):
+        builtin.load(None)
+
+
+def test_skips_without_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(NotImplementedError, match="triton is not installed"):
+        builtin.load(None)
