@@ -46,12 +46,10 @@ class TransformersLayer(Layer):
         self.module._is_expert_parallel = setting.ep > 1
 
     def arguments(self, draw: Draw) -> tuple[Tensor, ...]:
-        """As its routers give them. A skipped slot has the id E and no weight."""
+        """As its routers give them. A skipped slot has no weight, and the id E where the module masks that id."""
         skipped = draw.topk_ids < 0
-        if not self.module._is_expert_parallel and skipped.any():
-            self.module._is_expert_parallel = True  # only then does it mask such slots, which costs launches
-        weights = draw.topk_weights.masked_fill(skipped, 0).to(draw.x.dtype)
-        return draw.x, draw.topk_ids.long().masked_fill(skipped, self.count), weights
+        ids = draw.topk_ids.long().masked_fill(skipped, self.count if self.module._is_expert_parallel else 0)
+        return draw.x, ids, draw.topk_weights.masked_fill(skipped, 0).to(draw.x.dtype)
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         result: Tensor = self.module(*arguments)

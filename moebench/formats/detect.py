@@ -142,25 +142,26 @@ def _compressed_tensors(quantization: Config, modules: list[str]) -> str | None:
     if kind == "int8" and strategy == "group" and symmetric and not inputs:
         return f"int8-a16-g{group}"
     size = group if "group" in strategy else tuple(weights["block_structure"]) if strategy == "block" else None
-    # The format, and the strategies of activations that go with it.
-    name, strategies = {
-        ("float8", "tensor", None): ("fp8-tensor", ("tensor",)),
-        ("float8", "channel", None): ("fp8-channel", ("token",)),
-        ("float8", "block", (128, 128)): ("fp8-block", ("group",)),
-        ("int8", "channel", None): ("int8", ("token",)),
-        ("float4", "tensor_group", 16): ("nvfp4", ("tensor_group",)),
-        ("float4", "group", 32): ("mxfp4", ("group",)),
-        ("float6", "group", 32): ("mxfp6-e2m3", ("group",)),
-        ("float8", "group", 32): ("mxfp8", ("group",)),
-    }.get((kind, strategy, size), (None, ()))
+    # The format, and the strategy of activations that goes with it.
+    name, input_strategy = {
+        ("float8", "tensor", None): ("fp8-tensor", "tensor"),
+        ("float8", "channel", None): ("fp8-channel", "token"),
+        ("float8", "block", (128, 128)): ("fp8-block", "group"),
+        ("int8", "channel", None): ("int8", "token"),
+        ("float4", "tensor_group", 16): ("nvfp4", "tensor_group"),
+        ("float4", "group", 32): ("mxfp4", "group"),
+        ("float6", "group", 32): ("mxfp6-e2m3", "group"),
+        ("float8", "group", 32): ("mxfp8", "group"),
+    }.get((kind, strategy, size), (None, None))
     described = f"{'' if symmetric else 'asymmetric '}{kind} weights per {strategy}{f' of {size}' if size else ''}"
+    input_kind = f"{inputs['type']}{inputs['num_bits']}" if inputs else None
+    described += f" with {input_kind} activations per {inputs['strategy']}" if inputs else ""
     if name is None or not symmetric:
         raise _UnknownSchemeError(described)
     if not inputs:
         return f"{name}-a16"
-    input_kind = f"{inputs['type']}{inputs['num_bits']}"
-    if input_kind != kind or inputs["strategy"] not in strategies or not inputs.get("symmetric", True):
-        raise _UnknownSchemeError(f"{described} with {input_kind} activations per {inputs['strategy']}")
+    if input_kind != kind or inputs["strategy"] != input_strategy or not inputs.get("symmetric", True):
+        raise _UnknownSchemeError(described)
     return "fp8-tensor-dynamic" if name == "fp8-tensor" and inputs.get("dynamic") else name
 
 

@@ -22,7 +22,7 @@ def seeded_experts(
 ) -> Experts:
     """One seed gives every format the same weights before quantization."""
     generator = torch.Generator(device).manual_seed(seed)
-    gain = 1.0 if swiglu_limit is None else swiglu_limit / 3  # so that some values reach the clamp
+    gain = 1.0 if swiglu_limit is None else swiglu_limit / 2  # so that a missing clamp shows
     w1 = _matrix(format, (experts, 2 * intermediate, hidden), 2, gain, generator)
     w2 = _matrix(format, (experts, hidden, intermediate), 1, gain**-2, generator)
 

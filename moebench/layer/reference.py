@@ -7,11 +7,26 @@ import torch
 from torch import Tensor
 
 from moebench.formats.codecs import round_activations
-from moebench.formats.facts import RULES
+from moebench.formats.facts import RULES, error_limit
 from moebench.formats.weights import Experts, Matrix, chunks
 
+# What a right kernel may round to 16 bits before it quantizes the second matmul's input, the likeliest first.
+# `operands` are the decoded weights and activations of an emulation.
+ROUNDINGS = tuple(
+    (*operands, *stages)
+    for operands in ((), ("operands",))
+    for stages in (("inner",), ("gate_up", "silu", "inner"), ("gate_up", "inner"), ("gate_up",))
+)
 
-def reference(experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, activations: str | None) -> Tensor:
+
+def reference(
+    experts: Experts,
+    x: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activations: str | None,
+    rounding: tuple[str, ...] = (),
+) -> Tensor:
     """fp32 [M, H], from the same quantized weights, with activations quantized by the given rule."""
     out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     ids, pairs = topk_ids.flatten().long().sort(stable=True)
@@ -24,6 +39,9 @@ def reference(experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tenso
     sizes = counts.tolist()
     tokens, weights = pairs // topk_ids.shape[1], topk_weights.flatten()[pairs, None]
 
+    def rounded(stage: str, values: Tensor) -> Tensor:
+        return values.to(getattr(torch, experts.format.dtype)).float() if stage in rounding else values
+
     # A calibrated scale or an input-side weight gives each of a token's experts an input of its own.
     per_expert = activations is not None and RULES[activations].calibrated
     source, source_row = (x[tokens] * weights.to(x.dtype), None) if experts.weight_on_input else (x, tokens)
@@ -34,12 +52,33 @@ def reference(experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tenso
         inputs = source[rows] if source_row is None else source[source_row[rows]]
         if per_expert:
             inputs = round_activations(activations, inputs, _select(experts.a1_scales, ids[rows]))
-        inner[rows] = experts.activate(_project(inputs, matrices, run, _select(experts.w1_bias, ids[rows])))
-    inner = round_activations(activations, inner, _select(experts.a2_scales, ids))
+        inputs, matrices = rounded("operands", inputs), rounded("operands", matrices)
+        gate_up = rounded("gate_up", _project(inputs, matrices, run, _select(experts.w1_bias, ids[rows])))
+        if "silu" in rounding and experts.swiglu_limit is None:
+            gate, up = gate_up.chunk(2, 1)
+            inner[rows] = rounded("silu", torch.nn.functional.silu(gate)) * up
+        else:
+            inner[rows] = experts.activate(gate_up)
+    inner = round_activations(activations, rounded("inner", inner), _select(experts.a2_scales, ids))
     for rows, matrices, run in _decoded(experts.w2, active, sizes):
         outputs = _project(inner[rows], matrices, run, _select(experts.w2_bias, ids[rows]))
         out.index_add_(0, tokens[rows], outputs if experts.weight_on_input else outputs.mul_(weights[rows]))
     return out
+
+
+def matching_reference(
+    actual: Tensor, experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, activations: str | None
+) -> Tensor | None:
+    """A reference that rounds as some right kernel does, and from which `actual` is within the limit, if there is one.
+
+    A rounding flips a few codes in the second quantizer. Over many tokens that averages out, but one token can land
+    0.3 from the plain reference, farther than most faults. So ask this before calling such a result wrong.
+    """
+    for rounding in ROUNDINGS if activations else ():
+        expected = reference(experts, x, topk_weights, topk_ids, activations, rounding)
+        if (actual.float() - expected).norm() <= error_limit(activations) * expected.norm():
+            return expected
+    return None
 
 
 def _decoded(matrix: Matrix, active: Tensor, sizes: list[int]) -> Iterator[tuple[slice, Tensor, list[int]]]:

@@ -9,7 +9,7 @@ from moebench.backends import torch_grouped
 from moebench.backends.base import Setting
 from moebench.formats.facts import NAMES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.layer.reference import reference
+from moebench.layer.reference import matching_reference, reference
 
 
 @pytest.fixture(params=["grouped_mm", "bmm"])
@@ -57,6 +57,15 @@ def test_any_size(count, hidden, intermediate, tokens, top_k, route):
     experts = seeded_experts(format_named("fp16"), count, hidden, intermediate, 0, "cpu")
     assert_right(experts, *draw(experts, tokens, top_k))
     assert build(experts).choice(tokens).kernel == route
+
+
+@pytest.mark.parametrize("name", ["fp8-tensor", "nvfp4", "mxfp4", "mxfp6-e3m2"])
+def test_emulating_in_bf16_as_on_a_gpu_passes_token_by_token(name):
+    experts = seeded_experts(format_named(name), 4, 256, 128, 0, "cpu")
+    layer, inputs = build(experts), draw(experts, 8, 2)
+    layer.dtype, layer.w1, layer.w2 = torch.bfloat16, layer.w1.bfloat16(), layer.w2.bfloat16()
+    for token in zip(*(tensor.split(1) for tensor in inputs), strict=True):
+        assert matching_reference(layer(*token), experts, *token, experts.format.activations) is not None
 
 
 def test_tokens_without_an_expert_give_zeros(route):

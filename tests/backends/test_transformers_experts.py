@@ -14,18 +14,17 @@ from moebench.layer.reference import reference
 def build(need):
     need(find_spec("transformers"), "transformers")
     assert locate("transformers") == (transformers_experts.__name__, None)
-    return lambda experts: transformers_experts.load(None)(experts.clone(), Setting(top_k=2, max_tokens=16))
+    return lambda experts, ep=1: transformers_experts.load(None)(experts.clone(), Setting(2, 16, ep=ep))
 
 
 @pytest.mark.parametrize("variant", ["plain", "gpt-oss"])
 @pytest.mark.parametrize(("name", "hidden", "kernel"), [("bf16", 64, "grouped_mm"), ("fp16", 61, "batched_mm")])
-@pytest.mark.parametrize(("tokens", "padded"), [(9, False), (9, True), (0, False)])
-def test_it_matches_the_reference(build, variant, name, hidden, kernel, tokens, padded):
+@pytest.mark.parametrize(("tokens", "ep"), [(9, 1), (9, 2), (0, 1)])
+def test_it_matches_the_reference(build, variant, name, hidden, kernel, tokens, ep):
     experts = seeded_experts(format_named(name), 4, hidden, 32, 0, "cpu", **VARIANTS[variant])
     x, weights, ids = draw(experts, tokens, 2)
-    if padded:
-        ids[::2, 1] = ids[3] = -1
-    layer = build(experts)
+    ids[::2, 1] = ids[3:4] = -1
+    layer = build(experts, ep)
     out = layer(*layer.arguments(Draw(x, weights, ids, ids)))
     assert (out.shape, out.dtype, out.requires_grad) == (x.shape, x.dtype, False)
     assert relative_error(out, reference(experts, x, weights, ids, None)) <= error_limit(None)

@@ -92,6 +92,10 @@ def _open(folder: Path, layer: int | None, given: Format | None, fetch: Callable
     producer, sizes = _producer(config, folder, format), _sizes(config, folder)
 
     shard_of = {name: shard for name, shard in shard_of.items() if name.startswith(prefix)}
+    if any(name.startswith(f"{prefix}{sizes[0]}.") for name in shard_of):
+        raise InputError(
+            f"{folder}: config.json says {sizes[0]} experts, but {prefix}{sizes[0]} exists. Mend the file."
+        )
     for shard in sorted(set(shard_of.values())):
         fetch(shard)
         present = set(_tensor_names(folder / shard))
