@@ -1,1 +1,49 @@
-"""The command line."""
+"""The command line. Each command's file imports what it needs only when called, so that `--help` is quick."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+import moebench
+from moebench.cli.ab import ab
+from moebench.cli.compare import compare
+from moebench.cli.doctor import doctor
+from moebench.cli.listing import listing
+from moebench.cli.report import report
+from moebench.cli.run import run
+from moebench.errors import InputError, JobError
+
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except (InputError, JobError) as error:
+            click.echo(f"Error: {error}", err=True)
+            context.exit(2 if isinstance(error, InputError) else 1)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of stdout has gone
+        except OSError as error:
+            click.echo(f"Error: {error}. Finished records are safe; mend that, then use --resume.", err=True)
+            context.exit(1)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Finished records are safe; add --resume to go on.", err=True)
+            context.exit(INTERRUPTED)
+
+
+@click.group(cls=_Commands, commands=[run, ab, compare, report, doctor, listing])
+@click.version_option(moebench.__version__, prog_name="moebench")
+@click.help_option("-h", "--help")
+def cli() -> None:
+    """Benchmark fused Mixture-of-Experts kernels, and turn base against PR into a verdict."""
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]  # an ASCII terminal has no ± or µ
+    cli(prog_name="moebench")

@@ -23,3 +23,4 @@ class Document:
     command: str | None = None  # a shell line that repeats the measurement
     margin: float | None = None
     geomean: dict[str, float | None] | None = None  # delta, low, high and rows, over the timed kernel rows
+    scenarios: dict[str, str] = field(default_factory=dict)  # the text of the files that `command` names

@@ -62,6 +62,7 @@ class Header(Stored):
     created: str
     command: list[str]
     scenarios: dict[str, str]  # name to text
+    overrides: list[str] = []  # of --set
     sides: list[SideRecord]
     environment: Environment | None = None  # of the first side
     roofline: Roofline | None = None
@@ -118,6 +119,7 @@ class Outcome(Stored):
     active_experts: float | None = None  # mean over draws
     bytes_moved: float | None = None
     flops: float | None = None
+    quantizes_activations: bool = False
     peak_memory_bytes: int | None = None
     launches: list[Launch] = []
     loaded: Loaded | None = None
@@ -130,5 +132,5 @@ class Record(Stored):
     replicate: int
     sides: dict[str, Outcome]
     telemetry: Telemetry | None = None
-    seconds: float = 0.0  # its share of the wall time since the last record, process starts included
-    setup_seconds: float = 0.0  # the part of that spent starting workers and compiling
+    seconds: float = 0.0  # of wall time, shared out among the replicates that were measured together
+    start_seconds: float = 0.0  # likewise, of starting their workers; those serve other cases too

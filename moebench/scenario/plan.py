@@ -23,14 +23,14 @@ class Planned:
 
 
 def plan_cases(
-    scenarios: Sequence[Scenario], overrides: Values, sides: Mapping[str, Values], gpu: bool
+    scenarios: Sequence[Scenario], defaults: Values, overrides: Values, sides: Mapping[str, Values], gpu: bool
 ) -> list[Planned]:
     """`sides` maps each side to its own overrides."""
     per_side = {canonical_key(key) for values in sides.values() for key in values}
     planned: dict[str, dict[str, Case]] = {}
     for side, own in sides.items():
         for scenario in scenarios:
-            for point in expand(scenario.root, [overrides, own], gpu):
+            for point in expand(scenario.root, defaults, [overrides, own], gpu):
                 if clash := sorted(per_side & point.swept.keys()):
                     raise InputError(
                         f"{point.where}: '{clash[0]}' is set per side, but the {side} side sweeps it. "

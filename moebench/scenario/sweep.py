@@ -24,8 +24,8 @@ class Point:
     where: str
 
 
-def expand(root: Given, overrides: list[Values], gpu: bool) -> Iterator[Point]:
-    """Later layers win: the top level, an entry of `cases`, their `without_gpu`, then each of `overrides`."""
+def expand(root: Given, defaults: Values, overrides: list[Values], gpu: bool) -> Iterator[Point]:
+    """Later layers win: `defaults`, the top level, an entry of `cases`, their `without_gpu`, then each of `overrides`."""
     top = _mapping(root, "a scenario")
     entries = top.pop("cases", None)
     if entries is not None and not (isinstance(entries.content, list) and entries.content):
@@ -39,6 +39,9 @@ def expand(root: Given, overrides: list[Values], gpu: bool) -> Iterator[Point]:
         values: Values = {}
         for layer in (*checked[:2], *checked[2 + len(fallbacks) :]) if gpu else checked:
             values |= layer
+        values |= {
+            key: given for key, given in defaults.items() if key in kind.keys.model_fields.keys() - values.keys()
+        }
         yield from _points(kind, values, entry, gpu)
 
 

@@ -1,0 +1,80 @@
+"""A user's function or class, named as FILE.py:NAME or MODULE:NAME."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from moebench.backends.base import Builder, Declaration, Layer, Setting
+from moebench.errors import suggest
+from moebench.formats.weights import Experts
+
+
+def load(variant: str | None) -> Builder:
+    source, _, name = (variant or "").rpartition(":")
+    module = _import(source)
+    if not callable(kernel := getattr(module, name, None)):
+        names = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise ImportError(f"{Path(source).name} has no function or class '{name}'. {suggest(name, names)}")
+    return partial(_FromClass if inspect.isclass(kernel) else _FromFunction, kernel)
+
+
+class _FromFunction(Layer):
+    def __init__(self, function: Callable[..., Tensor], experts: Experts, setting: Setting) -> None:
+        if experts.format.bits != 16:
+            raise NotImplementedError(f"a function takes 16-bit weights; for {experts.format.name}, write a class")
+        self._function, self._w1, self._w2 = function, experts.w1.data, experts.w2.data
+
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        x, topk_weights, topk_ids = arguments
+        return self._function(x, self._w1, self._w2, topk_weights, topk_ids)
+
+
+class _FromClass(Layer):
+    def __init__(self, kernel: Callable[[Experts], Any], experts: Experts, setting: Setting) -> None:
+        self._kernel = kernel(experts)
+        if getattr(self._kernel, "quantizes_activations", True) is False and experts.format.activations:
+            self.declaration = Declaration("activations stay in 16 bits", None)
+
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        output: Tensor = self._kernel(*arguments)
+        return output
+
+
+def _import(source: str) -> ModuleType:
+    """Only a kernel that is not there is a skip. Whatever one raises while importing is a crash."""
+    if source.endswith(".py") and not Path(source).is_file():
+        raise NotImplementedError(f"{source} was not found in the checkout or beside the scenario")
+    try:
+        return _import_file(Path(source).absolute()) if source.endswith(".py") else importlib.import_module(source)
+    except ModuleNotFoundError as error:
+        if f"{source}.".startswith(f"{error.name}."):
+            raise NotImplementedError(f"module '{error.name}' is not installed") from None
+        raise
+    except NotImplementedError as error:
+        raise ImportError(f"importing {Path(source).name} raised NotImplementedError: {error}") from error
+
+
+def _import_file(file: Path) -> ModuleType:
+    """As part of its package if it has one, so that relative imports work. Its neighbours are importable."""
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").is_file())
+    name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    sys.dont_write_bytecode = True  # it may be the user's own folder
+    if root != file.parent and name.partition(".")[0] not in sys.modules:
+        sys.path.append(str(file.parent))
+        return importlib.import_module(name)
+    name = f"user_{file.stem}" if name in sys.modules or "." in name or name in ("triton", "vllm") else name
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,139 @@
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from moebench.cli.options import Command, finite, margin_option, measuring_options, strict_option
+from moebench.errors import InputError
+
+if TYPE_CHECKING:
+    from moebench.runner.sides import Request, Version
+
+SIDES = ("base", "pr")
+_PER_SIDE = tuple(f"{side}_{what}" for side in SIDES for what in ("set", "env", "python"))
+
+
+def _per_side_options(command: Command) -> Command:
+    for side, label in reversed(list(zip(SIDES, ("base", "PR"), strict=True))):
+        for option in (
+            click.option(f"--{side}-python", metavar="PATH", help=f"Interpreter of the {label} alone."),
+            click.option(f"--{side}-env", metavar="NAME=VALUE", multiple=True, help=f"Variable of the {label} alone."),
+            click.option(f"--{side}-set", metavar="KEY=VALUE", multiple=True, help=f"Key of the {label} alone."),
+        ):
+            command = option(command)
+    return command
+
+
+def _read_looks(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    parts = [part.strip() for part in text.split(",")]
+    looks = tuple(int(part) for part in parts if part.isdecimal())
+    if len(looks) < len(parts) or looks[0] < 2 or list(looks) != sorted(set(looks)):
+        raise click.BadParameter("give rising numbers of pairs from 2 up, such as 8,16,24.")
+    return looks
+
+
+@click.command()
+@measuring_options
+@click.option(
+    "--repo",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The repository.  [default: the current one]",
+)
+@click.option("--base", metavar="REF", help="[default: the merge base with the main branch]")
+@click.option("--pr", metavar="REF", help="[default: the working tree, as it is at the start]")
+@click.option("--also", metavar="REF", multiple=True, help="Add a column with this ref's status only.")
+@click.option("--build", metavar="CMD", help="Shell command that builds a side in place. Cached.")
+@_per_side_options
+@click.option(
+    "--budget",
+    metavar="SECONDS",
+    type=click.FloatRange(0, min_open=True),
+    callback=finite,
+    help="Stop adding pairs after this long. Every case is still checked once.",
+)
+@margin_option
+@click.option("--looks", metavar="N,...", callback=_read_looks, help="Pairs at which to judge.  [default: 8,16,24]")
+@strict_option
+def ab(**options: Any) -> None:
+    """Measure base against PR, and write a report for the PR description.
+
+    With only per-side options, both sides use the working tree and git is not needed.
+    """
+    from moebench.cli.measuring import find_target, measure
+    from moebench.cli.outcome import conclude, show
+    from moebench.cli.progress import ProgressDisplay
+    from moebench.compare.verdict import DEFAULT_LOOKS
+    from moebench.report.build import document_of
+    from moebench.results.records import Rule
+    from moebench.runner import execute, sides
+
+    dry_run, folder = options["dry_run"], (options["repo"] or Path.cwd()).resolve()
+    out, resume = None if dry_run else options["out"], options["resume"] and not dry_run
+    target = find_target("ab", options["scenarios"], options["overrides"], out, resume)
+    requests = _requests(options)
+    same_code = any(options[key] for key in _PER_SIDE) and not any(request.ref for request in requests.values())
+    with ExitStack() as held:
+        leave_out = [target.folder.resolve()] if target.folder else []
+        versions, working = sides.resolve_versions(folder, requests, same_code, leave_out, held)
+        order = execute.Order(
+            target.scenarios,
+            target.overrides,
+            {name: request.settings for name, request in requests.items()},
+            [*target.words, *_words(options, versions, same_code)],
+            sides.default_settings(working),
+            Rule(margin=options["margin"] / 100, looks=options["looks"] or DEFAULT_LOOKS, rows=0),
+            options["budget"],
+        )
+        order.check()
+        if dry_run:
+            return show(document_of(execute.dry_run(order, sides.in_place(versions, folder))), options["to"])
+        progress = held.enter_context(ProgressDisplay())
+        checked_out = sides.check_out(versions, working, folder, options["build"], held, progress.say)
+        document = measure(target, order, checked_out, progress)
+    conclude(document, options["to"], options["strict"])
+
+
+def _requests(options: dict[str, Any]) -> dict[str, "Request"]:
+    from dataclasses import replace
+
+    from moebench.privacy import hide_values
+    from moebench.runner.side import find_interpreter
+    from moebench.runner.sides import Request
+    from moebench.scenario.reader import parse_assignments
+
+    requests = {}
+    for side in SIDES:
+        own = options[f"{side}_python"]
+        python = find_interpreter(f"--{side}-python" if own else "--python", own or options["python"])
+        variables = dict(_variable(side, text) for text in options[f"{side}_env"])
+        hide_values(variables)
+        settings = parse_assignments(f"--{side}-set", options[f"{side}_set"])
+        requests[side] = Request(python, options[side], variables, settings)
+    refs = dict.fromkeys(options["also"])
+    return requests | {f"also-{number}": replace(requests["pr"], ref=ref) for number, ref in enumerate(refs, 1)}
+
+
+def _variable(side: str, text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise InputError(f"--{side}-env {text}: write it as NAME=VALUE.")
+    return name, value
+
+
+def _words(options: dict[str, Any], versions: list["Version"], same_code: bool) -> Iterator[str]:
+    """With commits in place of branch names, so that the line still means the same after they move."""
+    for record in (version.record for version in versions if not same_code):
+        if record.commit and not record.dirty:
+            yield from (f"--{record.name.partition('-')[0]}", record.commit[:12])
+    for key in ("python", "build", *_PER_SIDE):
+        for value in options[key] if isinstance(options[key], tuple) else filter(None, [options[key]]):
+            yield from (f"--{key.replace('_', '-')}", value)
+    if options["margin"] != 1:
+        yield from ("--margin", f"{options['margin']:g}")
+    if options["looks"]:
+        yield from ("--looks", ",".join(map(str, options["looks"])))

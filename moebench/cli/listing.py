@@ -1,0 +1,33 @@
+import click
+
+from moebench.errors import InputError
+
+
+@click.command("list")
+def listing() -> None:
+    """List shipped scenarios, presets, formats, backends and stored runs."""
+    from moebench.backends import MODULES
+    from moebench.formats.facts import NAMES
+    from moebench.results import store
+    from moebench.scenario.models import FIELDS, PRESETS
+    from moebench.scenario.source import shipped_scenarios
+
+    runs = {}
+    for folder in store.stored_runs():
+        try:
+            header = store.read_header(folder)
+            device = header.environment.device if header.environment else "no device"
+            runs[str(folder)] = (
+                f"{header.created[:10]}, {device}, {len(header.cases)} cases: {' '.join(header.command)}"
+            )
+        except InputError as error:
+            runs[str(folder)] = str(error)
+    presets = {name: ", ".join(map("{} {}".format, FIELDS, sizes)) for name, sizes in PRESETS.items()}
+    formatter = click.HelpFormatter(max_width=120)
+    for title, entries in (("Scenarios", shipped_scenarios()), ("Models", presets), ("Stored runs", runs)):
+        with formatter.section(title):
+            formatter.write_dl(list(entries.items()) or [("none", "")])
+    for title, names in (("Formats", NAMES), ("Backends", (*MODULES, "vllm-NAME", "FILE.py:NAME", "MODULE:NAME"))):
+        with formatter.section(title):
+            formatter.write_text(", ".join(names))
+    click.echo(formatter.getvalue(), nl=False)

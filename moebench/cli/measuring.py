@@ -1,0 +1,52 @@
+"""What `run` and `ab` share: finding the scenarios and the folder, measuring, and reporting."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from moebench.cli.progress import ProgressDisplay
+from moebench.compare.stopping import stopping_rule
+from moebench.report.build import document_of
+from moebench.report.document import Document
+from moebench.report.render import write_reports
+from moebench.results import store
+from moebench.runner.execute import Order, execute, existing_run
+from moebench.runner.side import Side
+from moebench.scenario.source import DEFAULT, Scenario, open_scenario
+
+
+@dataclass(frozen=True)
+class Target:
+    """What to measure, and where it goes."""
+
+    label: str  # the command's name
+    scenarios: list[Scenario]
+    overrides: tuple[str, ...]
+    folder: Path | None
+
+    @property
+    def words(self) -> list[str]:
+        """The start of the command line that repeats the run."""
+        settings = [word for override in self.overrides for word in ("--set", override)]
+        return ["moebench", self.label, *(scenario.name for scenario in self.scenarios), *settings]
+
+
+def find_target(
+    label: str, names: tuple[str, ...], overrides: tuple[str, ...], out: Path | None, resume: bool
+) -> Target:
+    continued = existing_run(out, resume, label)
+    if continued and not names:
+        header = store.read_header(continued)
+        names = tuple(str(Path(name).expanduser()) for name in header.scenarios)
+        overrides = overrides or tuple(header.overrides)
+    return Target(label, [open_scenario(name) for name in names or (DEFAULT,)], overrides, continued or out)
+
+
+def measure(target: Target, order: Order, sides: list[Side], progress: ProgressDisplay) -> Document:
+    folder, run = execute(
+        order, sides, lambda: target.folder or store.new_folder(target.label), stopping_rule, progress
+    )
+    progress.working_on("drawing the report")
+    document = document_of(run)
+    write_reports(document, folder)
+    progress.say(f"Report and plots: {folder / 'report.md'}")
+    return document

@@ -1,0 +1,30 @@
+"""How a command ends: its result on stdout, and its exit status."""
+
+from typing import NoReturn
+
+import click
+
+from moebench.report.document import Document
+from moebench.report.render import render
+
+
+def exit_status(document: Document, strict: bool) -> int:
+    if document.is_comparison:
+        verdicts = {row["verdict"] for row in document.rows}
+        failed = bool(verdicts & {"slower", "broke"})
+        ran = any(row["pr_status"] == "ok" and row["verdict"] != "unmatched" for row in document.rows)
+        return 3 if failed else 1 if not ran else 4 if strict and "unresolved" in verdicts else 0
+    statuses = {row["status"] for row in document.rows}
+    return 3 if statuses & {"wrong", "crashed", "timeout"} else 0 if "ok" in statuses else 1
+
+
+def show(document: Document, to: str) -> None:
+    click.echo(render(document, to).rstrip("\n"))
+
+
+def conclude(document: Document, to: str, strict: bool = False) -> NoReturn:
+    show(document, to)
+    if (status := exit_status(document, strict)) == 1:
+        what = "could be compared" if document.is_comparison else "ran"
+        click.echo(f"Error: no case {what}. Each row says why, and `moebench doctor` shows what works here.", err=True)
+    raise click.exceptions.Exit(status)

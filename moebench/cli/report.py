@@ -1,0 +1,37 @@
+from pathlib import Path
+
+import click
+
+from moebench.cli.options import to_option
+
+
+@click.command()
+@click.argument("run")
+@click.option(
+    "--out",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where to write report.md, report.html and the plots.  [default: the run's folder]",
+)
+@to_option
+def report(run: str, out: Path | None, to: str) -> None:
+    """Print a stored run, and draw its report and plots again.
+
+    With --to json or csv, files are written only if --out is given.
+    """
+    from moebench.cli.outcome import show
+    from moebench.report.build import read_document, run_folder
+    from moebench.report.render import write_reports
+
+    document = read_document(run)
+    show(document, to)
+    if out or to not in ("json", "csv"):
+        folder = out or run_folder(run)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_reports(document, folder)
+        except OSError as error:
+            message = f"cannot write the plots to {folder}: {error.strerror}. Name another folder with --out."
+            if out:
+                raise click.ClickException(message) from None
+            click.echo(f"Note: {message}", err=True)

@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import click
+
+from moebench.cli.options import measuring_options
+
+
+@click.command()
+@measuring_options
+def run(
+    scenarios: tuple[str, ...],
+    overrides: tuple[str, ...],
+    python: str | None,
+    out: Path | None,
+    resume: bool,
+    dry_run: bool,
+    to: str,
+) -> None:
+    """Check and time every case, store the run and print it.
+
+    A SCENARIO is a YAML file or a shipped name (see `moebench list`). The default is `quick`.
+    """
+    from moebench.cli.measuring import find_target, measure
+    from moebench.cli.outcome import conclude, show
+    from moebench.cli.progress import ProgressDisplay
+    from moebench.report.build import document_of
+    from moebench.results.records import ONLY
+    from moebench.runner import execute
+    from moebench.runner.side import find_interpreter
+    from moebench.runner.sides import only_side
+
+    target = find_target("run", scenarios, overrides, None if dry_run else out, resume and not dry_run)
+    command = [*target.words, *(["--python", python] if python else [])]
+    order = execute.Order(target.scenarios, target.overrides, {ONLY: {}}, command)
+    order.check()
+    sides = [only_side(find_interpreter("--python", python))]
+    if dry_run:
+        return show(document_of(execute.dry_run(order, sides)), to)
+    with ProgressDisplay() as progress:
+        document = measure(target, order, sides, progress)
+    conclude(document, to)

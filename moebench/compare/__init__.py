@@ -1,0 +1,1 @@
+"""Pairing, intervals and verdicts, as pure functions. docs/statistics.md explains the method."""

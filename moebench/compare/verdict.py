@@ -1,0 +1,67 @@
+"""From a change and its interval to a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from moebench.compare.interval import Change, deviation, half_width, paired
+from moebench.results.records import Rule
+
+DEFAULT_LOOKS = (8, 16, 24)
+_PAIR_COUNTS = (*range(2, 32), *range(32, 100, 4), *range(100, 1001, 50))
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: str
+    change: Change
+    pairs: int  # behind the change; pairs past the last look that was reached do not count
+
+
+def classify(change: Change, margin: float) -> str:
+    if change.bounds is not None:
+        low, high = change.bounds
+        if low > 0 and change.delta > margin:
+            return "slower"
+        if high < 0 and change.delta < -margin:
+            return "faster"
+        if -margin < low and high < margin:
+            return "same"
+    return "unresolved"
+
+
+def row_alpha(rule: Rule) -> float:
+    """Bonferroni's split, which holds however the rows and looks depend on each other."""
+    return rule.alpha / (len(rule.looks) * max(rule.rows, 1))
+
+
+def judge(log_ratios: Sequence[float], rule: Rule) -> Judgement:
+    """The first look that resolves the row settles it."""
+    judgement = None
+    for look in (look for look in rule.looks if look <= len(log_ratios)):
+        change = paired(log_ratios[:look], row_alpha(rule))
+        judgement = Judgement(classify(change, rule.margin), change, look)
+        if judgement.verdict != "unresolved":
+            break
+    return judgement or Judgement("unresolved", paired(log_ratios, row_alpha(rule)), len(log_ratios))
+
+
+def pairs_needed(log_ratios: Sequence[float], rule: Rule) -> int | None:
+    """How many would resolve the row if its estimate and noise held. None if no practical number would."""
+    if len(log_ratios) < 2:
+        return rule.looks[0]
+    centre, spread = paired(log_ratios, row_alpha(rule)).log_ratio, deviation(log_ratios)
+    for pairs in (pairs for pairs in _PAIR_COUNTS if pairs > len(log_ratios)):
+        if classify(Change(centre, half_width(spread, pairs, row_alpha(rule))), rule.margin) != "unresolved":
+            return next((look for look in rule.looks if look >= pairs), pairs)
+    return None
+
+
+def status_verdict(base: str | None, pr: str | None) -> str | None:
+    """The verdict that the sides' statuses force. None when both are `ok`, and the times decide."""
+    if base is None or pr is None:
+        return "unmatched"
+    if base == "ok":
+        return None if pr == "ok" else "broke"
+    if pr == "ok":
+        return "fixed"
+    return "skipped" if base == pr == "skipped" else "failed"

@@ -1,0 +1,75 @@
+"""Starts a worker under a side's own interpreter, where moebench is not installed: `python boot.py SETUP_JSON`.
+
+The package is loaded by path, so nothing else from the controller's environment becomes importable.
+"""
+
+import sys
+
+if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
+    del sys.path[0]  # this folder, whose modules could shadow those of the code under test
+
+import faulthandler
+import fcntl
+import importlib.util
+import json
+import os
+import signal
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+
+
+def _die_with_controller(lifeline: int) -> None:
+    """The kernel kills this process group when the pipe's other end closes, even during a hung GPU call."""
+    os.set_inheritable(lifeline, False)
+    try:
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    except (AttributeError, OSError):
+        pass  # outside Linux, the worker ends when it next reads a request
+
+
+def _load_harness() -> None:
+    folder = Path(__file__).resolve().parents[1]
+    spec = importlib.util.spec_from_file_location("moebench", folder / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["moebench"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["moebench"])
+
+
+class _KernelsOfCheckout:
+    """When the repository is moebench itself, its kernels are the code under test; the rest is the harness."""
+
+    def __init__(self, root: Path) -> None:
+        self.package = root / "moebench"
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
+        return PathFinder.find_spec(name, [str(self.package)]) if name == "moebench.kernels" else None
+
+
+def _prefer_checkout(root: Path, repository: "str | None", first: "list[str]") -> None:
+    """Puts the side's files ahead of installed ones, wherever an editable install points into the repository."""
+    entries = [Path(entry).resolve() for entry in sys.path if entry]
+    mirrored = [
+        root / entry.relative_to(repository) for entry in entries if repository and entry.is_relative_to(repository)
+    ]
+    folders = [*mirrored, root, root / "src", root / "python"]
+    sys.path[:0] = [*first, *dict.fromkeys(str(folder) for folder in folders if folder.is_dir())]
+    if (root / "moebench" / "kernels" / "__init__.py").is_file():
+        sys.meta_path.insert(0, _KernelsOfCheckout(root))
+
+
+def main() -> None:
+    setup = json.loads(sys.argv.pop(1))
+    _die_with_controller(setup["lifeline"])
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    _load_harness()
+    from moebench.layer.worker import serve
+
+    _prefer_checkout(Path.cwd(), setup["repository"], setup["first_on_path"])
+    serve(setup["requests"], setup["replies"])
+
+
+if __name__ == "__main__":
+    main()

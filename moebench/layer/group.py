@@ -1,0 +1,41 @@
+"""The weights that a group of cases shares, and the backend's layers built from them."""
+
+from collections.abc import Callable
+
+import torch
+
+from moebench.backends.base import Builder, Layer, Setting
+from moebench.formats.facts import format_named
+from moebench.formats.seeded import seeded_experts
+from moebench.layer.job import Job
+
+
+def allocated_bytes() -> int:
+    return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+
+
+class Group:
+    """Calls rotate through the copies, so that no call finds its weights in the cache."""
+
+    def __init__(self, build: Builder, job: Job, copies: int, device: str, enter_phase: Callable[[str], None]) -> None:
+        """`job` is the group's largest case."""
+        format = format_named(job.format)
+        self.experts = seeded_experts(format, job.experts, job.hidden, job.intermediate, job.seed, device)
+        self.tensors = [tensor for matrix in (self.experts.w1, self.experts.w2) for tensor in matrix.tensors().values()]
+        self.expert_bytes = sum(tensor.nbytes for tensor in self.tensors) / job.experts
+        setting = Setting(job.top_k, max(job.tokens, 1), job.tp, job.ep, enter_phase=enter_phase)
+        self.layers: list[Layer] = []
+        for _ in range(copies):
+            enter_phase("load")
+            before = allocated_bytes()
+            self.layers.append(build(self.experts.clone(), setting))
+            self._layer_bytes = allocated_bytes() - before
+
+    @property
+    def harness_bytes(self) -> int:
+        """Memory that serving one layer would not need: the reference's weights and the extra copies."""
+        return sum(tensor.nbytes for tensor in self.tensors) + (len(self.layers) - 1) * self._layer_bytes
+
+    def close(self) -> None:
+        for layer in self.layers:
+            layer.close()

@@ -1,0 +1,64 @@
+"""A case's seeded inputs, and a fingerprint that shows whether two processes got the same ones."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moebench.backends.base import Draw
+from moebench.formats.facts import format_named
+from moebench.layer.job import Job
+from moebench.layer.routing import route
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The fields of `Draw`, stacked on a first axis."""
+
+    x: Tensor
+    topk_weights: Tensor
+    topk_ids: Tensor
+    global_ids: Tensor
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return self.x, self.topk_weights, self.topk_ids, self.global_ids
+
+    def draw(self, index: int) -> Draw:
+        return Draw(*(tensor[index % len(self)] for tensor in self.tensors()))
+
+
+def seeded_draws(job: Job, device: str) -> Draws:
+    generator = torch.Generator(device).manual_seed(job.seed + 7919 * (job.tokens + 1))
+    shape = (job.draws, job.tokens)
+
+    def uniform(*rest: int) -> Tensor:
+        return torch.rand(*shape, *rest, generator=generator, device=device)
+
+    global_ids = route(job.routing, *shape, job.experts * job.ep, job.top_k, generator)
+    global_ids = global_ids.masked_fill(uniform(1) < job.padding, -1)
+    # Magnitudes differ by token and by run of 128 columns, so that a misplaced activation scale shows.
+    magnitudes = torch.exp2(uniform(1) + uniform(-(-job.hidden // 128)) - 1)
+    dtype = getattr(torch, format_named(job.format).dtype)
+    x = torch.randn(*shape, job.hidden, generator=generator, device=device, dtype=dtype)
+    x *= magnitudes.to(dtype).repeat_interleave(128, -1)[..., : job.hidden]
+    weights = (2 * uniform(job.top_k)).softmax(-1)
+    return Draws(x, weights, global_ids.masked_fill(global_ids >= job.experts, -1), global_ids)
+
+
+def routed_load(draws: Draws, experts: int) -> tuple[float, float]:
+    """Means over the draws: the experts that get a token, and the (token, expert) pairs on this rank."""
+    ids = draws.topk_ids.flatten(1).long()
+    used = torch.zeros(len(draws), experts + 1, device=ids.device).scatter_(1, ids + 1, 1.0)[:, 1:]
+    return used.sum().item() / len(draws), (ids >= 0).sum().item() / len(draws)
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """Hashes both ends of each tensor: seeded data that differs anywhere differs there."""
+    flat = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
+    ends = torch.cat([end for data in flat for end in (data[:256], data[-256:])])
+    return hashlib.sha256(bytes(ends.tolist())).hexdigest()[:16]

@@ -1,0 +1,22 @@
+"""Seeded choices of experts. A token's ids are always distinct."""
+
+import torch
+from torch import Tensor
+
+
+def route(routing: str, draws: int, tokens: int, experts: int, top_k: int, generator: torch.Generator) -> Tensor:
+    """int32 [draws, tokens, top_k]. Each draw has its own popular experts, as each layer of a model does."""
+
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator, device=generator.device)
+
+    slots = torch.arange(tokens * top_k, device=generator.device)
+    if routing == "last":
+        return (experts - 1 - slots % top_k).repeat(draws).view(draws, tokens, top_k).int()
+    order = uniform(draws, experts).argsort(dim=1, stable=True)
+    if routing == "balanced":
+        return order[:, slots % experts].view(draws, tokens, top_k).int()
+    exponent = 0.0 if routing == "uniform" else float(routing.removeprefix("zipf-"))
+    # The top k of log-weights plus Gumbel noise is a weighted sample without replacement.
+    gumbel = -torch.log(-torch.log(uniform(draws, tokens, experts).clamp_min(1e-20)))
+    return (gumbel - exponent * torch.log(order + 1.0)[:, None, :]).topk(top_k).indices.int()

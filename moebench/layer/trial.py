@@ -1,0 +1,144 @@
+"""One case in one worker: call it eagerly, capture it, sample it, and keep checking what it returns."""
+
+import math
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moebench.layer.check import Checker, WrongResult
+from moebench.layer.group import Group
+from moebench.layer.inputs import fingerprint, routed_load, seeded_draws
+from moebench.layer.job import Job
+from moebench.layer.launches import list_launches
+from moebench.layer.poison import PoisonedMemory
+from moebench.layer.provenance import AutotunerWatch
+from moebench.layer.replay import GraphReplay, Replay
+from moebench.layer.timing import Clock
+
+# A race that spoils 6% of calls survives 64 of them one time in 50, and 256 one time in 7 million.
+# Each step is (calls to have checked, seconds to spend on getting there).
+SOAK = ((64, 2.0), (256, 0.05))
+CPU_SOAK = ((64, 2.0), (256, 0.5))
+ARGUMENT_NAMES = ("x", "topk_weights", "topk_ids")
+
+
+class Trial:
+    def __init__(self, group: Group, job: Job, clock: Clock, harness_bytes: int) -> None:
+        """`harness_bytes` is the device memory that the worker held before it loaded any backend."""
+        self.job, self._group, self._clock = job, group, clock
+        self._gpu = clock.device == "cuda"
+        self._draws = seeded_draws(job, clock.device)
+        self._layers = [group.layers[index % len(group.layers)] for index in range(job.draws)]
+        # The kernel only ever sees these buffers, never the tensors that the reference reads.
+        self._buffers = [tuple(tensor.clone() for tensor in self._arguments(index)) for index in range(job.draws)]
+        self._checker = Checker(group.experts, self._draws, self._layers[0].declaration)
+        self._harness_bytes = harness_bytes
+        self._replay_seconds = math.inf
+        self._hot_before = clock.hot_samples
+        self.facts: dict[str, Any] = {"draws": job.draws, "weight_copies": len(group.layers)}
+
+    def first_call(self) -> None:
+        """Compiles whatever the backend compiles."""
+        layer = self._layers[0]
+        with layer.calling(self.job.tokens):
+            self._checker.check_form(layer(*self._buffers[0]))
+        self._clock.synchronize()
+
+    def check_eagerly(self, sketches: Path | None) -> None:
+        self.first_call()
+        self._check_inputs_kept()
+        self._describe()
+        with PoisonedMemory():
+            outputs = self._calls(keep=True)
+        self._check_inputs_kept()
+        if sketches:
+            self._checker.share(sketches, self.facts["inputs"])
+        self._checker.check(outputs)
+
+    def capture(self) -> None:
+        """Captures with each call on its neighbour's inputs, then checks a replay on its own."""
+        make = GraphReplay if self.job.timing == "graph" else Replay
+        self._load_inputs(shift=1)
+        self._timed = self._checked = make(self._calls)
+        self._timed.run()
+        if len({output.data_ptr() for output in self._timed.outputs}) < self.job.draws:
+            # The kernel reuses one output buffer, so only copies taken between its calls can be checked.
+            self._checked = make(lambda: self._calls(keep=True))
+        self._load_inputs(shift=0)
+        self._checked_replay()
+        self._check_inputs_kept()
+
+    def warm_up(self) -> None:
+        """Learns how many replays fill a sample."""
+        self._replay_seconds = self._clock.sample(self._timed, math.inf)
+
+    def sample(self) -> float:
+        """Microseconds per call."""
+        self._replay_seconds = self._clock.sample(self._timed, self._replay_seconds)
+        if self._checked is self._timed:
+            self._checker.check(self._timed.outputs)
+        return self._replay_seconds / self.job.draws * 1e6
+
+    def examine(self) -> None:
+        """Lists the launches and hunts for rare faults. It comes after the samples because it heats the GPU."""
+        self.facts["launches"] = list_launches(self._timed, self.job.draws, self._gpu)
+        start = time.monotonic()
+        for calls, seconds in SOAK if self._gpu else CPU_SOAK:
+            while self._checker.calls < calls and time.monotonic() - start + self._replay_seconds < seconds:
+                self._checked_replay()
+
+    def tally(self) -> dict[str, Any]:
+        hot_samples = self._clock.hot_samples - self._hot_before
+        return {"error": self._checker.largest_error, "checked_calls": self._checker.calls, "hot_samples": hot_samples}
+
+    def _arguments(self, index: int) -> tuple[Tensor, ...]:
+        return self._layers[0].arguments(self._draws.draw(index))
+
+    def _calls(self, keep: bool = False) -> list[Tensor]:
+        outputs = []
+        for layer, buffers in zip(self._layers, self._buffers, strict=True):
+            with layer.calling(self.job.tokens):
+                output = layer(*buffers)
+            outputs.append(output.clone() if keep else output)
+        return outputs
+
+    def _checked_replay(self) -> None:
+        self._checked.poison_outputs()
+        self._checked.run()
+        self._checker.check(self._checked.outputs)
+
+    def _load_inputs(self, shift: int) -> None:
+        for index, buffers in enumerate(self._buffers):
+            for buffer, value in zip(buffers, self._arguments(index + shift), strict=True):
+                buffer.copy_(value)
+
+    def _check_inputs_kept(self) -> None:
+        for position, (buffer, value) in enumerate(zip(self._buffers[0], self._arguments(0), strict=True)):
+            if not torch.equal(buffer, value):
+                name = ARGUMENT_NAMES[position] if len(self._buffers[0]) == 3 else f"argument {position}"
+                raise WrongResult(f"the call overwrote its input {name}; the caller still needs it")
+
+    def _describe(self) -> None:
+        job, layer, draws = self.job, self._layers[0], self._draws
+        own_bytes = sum(tensor.nbytes for tensors in (draws.tensors(), *self._buffers) for tensor in tensors)
+        if self._gpu:
+            torch.cuda.reset_peak_memory_stats()
+        with AutotunerWatch() as watch:
+            self.first_call()
+        if self._gpu:
+            others = self._harness_bytes + self._group.harness_bytes + own_bytes
+            self.facts["peak_memory_bytes"] = torch.cuda.max_memory_allocated() - others
+        active, pairs = routed_load(draws, job.experts)
+        self.facts |= asdict(layer.choice(job.tokens)) | {
+            "autotuned": watch.choices,
+            "declared": layer.declaration.text if layer.declaration else None,
+            "inputs": f"{job.format} {fingerprint([*self._group.tensors, *draws.tensors()])}",
+            "active_experts": active,
+            "bytes_moved": active * self._group.expert_bytes + 2 * draws.x[0].nbytes,
+            "flops": 6 * job.hidden * job.intermediate * pairs,
+            "quantizes_activations": self._checker.activations is not None,
+        }

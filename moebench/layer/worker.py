@@ -1,0 +1,170 @@
+"""The worker's loop: one JSON request a line in, phase notices and one reply out."""
+
+import gc
+import importlib
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+
+from moebench.backends import locate
+from moebench.backends.base import Builder
+from moebench.layer import device
+from moebench.layer.check import WrongResult
+from moebench.layer.group import Group, allocated_bytes
+from moebench.layer.job import Job
+from moebench.layer.provenance import Provenance
+from moebench.layer.replay import leave_default_stream
+from moebench.layer.timing import Clock, GpuClock
+from moebench.layer.trial import Trial
+
+Message = dict[str, Any]
+
+
+def serve(requests: int, replies: int) -> None:
+    for descriptor in (requests, replies):
+        os.set_inheritable(descriptor, False)
+    torch.set_grad_enabled(False)
+    worker = Worker(os.fdopen(replies, "w"))
+    for line in os.fdopen(requests):
+        worker.answer(json.loads(line))
+
+
+class Worker:
+    """Each public method below `answer` is a request."""
+
+    def __init__(self, replies: TextIO) -> None:
+        self._replies = replies
+        self._phase = "import"
+        self._provenance: Provenance | None = None
+        self._group: Group | None = None
+        self._trial: Trial | None = None
+
+    def answer(self, request: Message) -> None:
+        try:
+            message = {"reply": getattr(self, request.pop("do"))(**request) or {}}
+        except BaseException as error:  # code under test may even call sys.exit
+            message = {"failure": self._failure(error)}
+        sys.stdout.flush()
+        self._send(message)
+
+    def describe(self) -> Message:
+        return device.describe()
+
+    def roofline(self) -> Message:
+        roofline = device.measure_roofline()
+        _release_memory()
+        return roofline
+
+    def open(self, backend: str, watch: bool) -> None:
+        """Imports the backend. With `watch`, later replies say what was loaded."""
+        module, variant = locate(backend)
+        self._clock = GpuClock(device.cache_bytes()) if torch.cuda.is_available() else Clock()
+        if self._clock.device == "cuda":
+            # The reference's first matrix product allocates a workspace, which must not count as the backend's.
+            torch.ones(8, 8, device="cuda") @ torch.ones(8, 8, device="cuda")
+        self._harness_bytes = allocated_bytes()
+        if watch:
+            owner = backend.partition(":" if ":" in backend else "-")[0].partition(".")[0]
+            self._provenance = Provenance({owner} - {"torch", "triton"})
+        self._build: Builder = importlib.import_module(module).load(variant)
+        if self._clock.device == "cuda":
+            leave_default_stream()
+        gc.freeze()  # an engine imports millions of objects, which every collection would walk
+
+    def load(self, settings: Message, copies: int) -> None:
+        self.unload()
+        self._enter("load")
+        self._group = Group(self._build, Job.from_settings(settings), copies, self._clock.device, self._enter)
+        self._clock.synchronize()
+
+    def unload(self) -> None:
+        self._trial = None
+        if self._group:
+            self._group.close()
+            self._group = None
+            gc.collect()
+            _release_memory()
+
+    def compile(self, settings: Message) -> None:
+        self._start(settings).first_call()
+        self._trial = None
+
+    def check(self, settings: Message, sketches: str | None) -> Message:
+        trial = self._start(settings)
+        trial.check_eagerly(Path(sketches) if sketches else None)
+        return trial.facts
+
+    def capture(self) -> None:
+        assert self._trial
+        self._enter("capture" if self._trial.job.timing == "graph" else "eager")
+        self._trial.capture()
+        self._trial.warm_up()
+
+    def sample(self) -> Message:
+        assert self._trial
+        return {"time_us": self._trial.sample()}
+
+    def finish(self, examine: bool) -> Message:
+        assert self._trial
+        if examine:
+            self._trial.examine()
+        facts = self._facts()
+        self._trial = None
+        _release_memory()
+        return facts
+
+    def _start(self, settings: Message) -> Trial:
+        assert self._group
+        self._trial = None
+        self._enter("eager")
+        job = Job.from_settings(settings)
+        if job.timing == "graph" and self._clock.device == "cpu":
+            raise NotImplementedError("timing: graph needs a GPU")
+        self._trial = Trial(self._group, job, self._clock, self._harness_bytes)
+        return self._trial
+
+    def _facts(self) -> Message:
+        facts = self._trial.facts | self._trial.tally() if self._trial else {}
+        return facts | ({"loaded": self._provenance.report()} if self._provenance else {})
+
+    def _failure(self, error: BaseException) -> Message:
+        failure = self._facts() | {"phase": self._phase}
+        if isinstance(error, WrongResult):
+            return failure | {"status": "wrong", "reason": str(error), "error": error.error}
+        # Once a kernel has run eagerly, what it lacks in a capture is a failure.
+        if isinstance(error, NotImplementedError) and self._phase != "capture":
+            return failure | {"status": "skipped", "reason": str(error) or "not supported", "error": None}
+        traceback.print_exception(error)
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        # A failed capture leaves the allocator half-way through it, and a device fault lasts as long as the process.
+        spoiled = self._phase == "capture" or not _device_answers()
+        return failure | {"status": "crashed", "reason": reason.removesuffix(":"), "error": None, "spoiled": spoiled}
+
+    def _enter(self, phase: str) -> None:
+        """Tells the controller too, which must know the phase if this process dies."""
+        if phase != self._phase:
+            self._phase = phase
+            self._send({"phase": phase})
+
+    def _send(self, message: Message) -> None:
+        self._replies.write(json.dumps(message, default=str) + "\n")
+        self._replies.flush()
+
+
+def _device_answers() -> bool:
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _release_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,0 +1,125 @@
+"""The sentences around a table: its headline, what must be known to read it, and its method."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from moebench.compare.differences import all_loaded, changed_files, changed_packages, environment_differences
+from moebench.report.document import Row
+from moebench.results.records import Environment, Outcome, Rule, SideRecord
+
+_VERDICTS = ("broke", "slower", "faster", "fixed", "same", "unresolved", "failed", "skipped", "unmatched")
+_STATUSES = {"ok": "ok", "wrong": "wrong", "crashed": "crashed", "timeout": "timed out", "skipped": "skipped"}
+_NAMED_FILES = 8
+
+
+def run_headline(rows: Sequence[Row]) -> str:
+    counts = Counter(row["status"] for row in rows)
+    parts = [f"{counts[status]} {word}" for status, word in (*_STATUSES.items(), (None, "not run")) if counts[status]]
+    return f"{_count(len(rows), 'case')}: {', '.join(parts)}"
+
+
+def comparison_headline(rows: Sequence[Row], margin: float) -> str:
+    counts = Counter(row["verdict"] for row in rows)
+    words = {verdict: verdict for verdict in _VERDICTS} | {"same": f"same within {margin * 100:g}%"}
+    parts = ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items() if counts[verdict])
+    if counts["broke"]:
+        lead = "Broken"
+    elif counts["slower"]:
+        lead = "Mixed" if counts["faster"] else "Slower"
+    elif counts["faster"] or counts["fixed"]:
+        lead = "Faster" if counts["faster"] else "Fixed"
+    elif counts["unresolved"]:
+        lead = "Unresolved"
+    else:
+        lead = "No change" if counts["same"] else "Nothing compared"
+    return f"{lead}: of {_count(len(rows), 'case')}, {parts}"
+
+
+def side_warnings(base: SideRecord, pr: SideRecord) -> Iterator[str]:
+    if differences := environment_differences(base.environment, pr.environment):
+        yield f"The sides ran on different software or hardware: {'; '.join(differences)}."
+    yield from dict.fromkeys([*base.notes, *pr.notes])
+
+
+def code_findings(
+    base: SideRecord, pr: SideRecord, base_outcomes: Sequence[Outcome], pr_outcomes: Sequence[Outcome]
+) -> tuple[list[str], list[str]]:
+    """Warnings and notes on what each side really loaded."""
+    old, new = all_loaded(base_outcomes), all_loaded(pr_outcomes)
+    if old is None or new is None:
+        return [], []
+    warnings, notes, files = [], [], changed_files(old, new)
+    if packages := changed_packages(old, new):
+        warnings.append(f"Installed packages differ: {_some(packages)}.")
+    for name, loaded in (("base", old), ("PR", new)):
+        if live := [file.partition(":")[2] for file in loaded.files if file.startswith("working-tree:")]:
+            warnings.append(f"The {name} has no {_some(live)} of its own, and used the working tree's.")
+    # A worker that died reported nothing of what it loaded last.
+    all_reported = all(
+        outcome.loaded or outcome.status in ("ok", "skipped") for outcome in (*base_outcomes, *pr_outcomes)
+    )
+    same_stack = not (packages or environment_differences(base.environment, pr.environment))
+    if files:
+        notes.append(f"Loaded files that differ between the sides: {_some(files)}.")
+    elif all_reported and same_stack and base.settings == pr.settings:
+        warnings.append(_identical(base, pr, len(new.files), any(file.startswith("checkout:") for file in new.files)))
+    return warnings, notes
+
+
+def _identical(base: SideRecord, pr: SideRecord, files: int, from_checkout: bool) -> str:
+    text = "Both sides ran identical code"
+    text += f": all loaded modules, binaries and configs ({files}) have the same hashes." if files else "."
+    if variables := sorted(key for key in base.env | pr.env if base.env.get(key) != pr.env.get(key)):
+        return f"{text} Only their environment differs: {_some(variables)}."
+    if base.tree == pr.tree:
+        return text
+    return f"{text} " + (
+        "These cases never reach the changed files."
+        if from_checkout
+        else "Nothing was loaded from the repository: check that `backend` names your kernel."
+    )
+
+
+def input_warnings(pairs: Sequence[tuple[Outcome, Outcome]]) -> Iterator[str]:
+    """From the first replicate of each case whose keys are the same on both sides."""
+    if unlike := sum(bool(base.inputs and pr.inputs and base.inputs != pr.inputs) for base, pr in pairs):
+        yield f"In {_count(unlike, 'case')} the sides' torch builds drew different inputs from the same seed."
+
+
+def condition_warnings(rows: Sequence[Row]) -> Iterator[str]:
+    if shared := sum("another process was using the GPU" in row["notes"] for row in rows):
+        yield f"Another process was using the GPU during {_count(shared, 'case')}; those times may be too high."
+
+
+def method_notes(rows: Sequence[Row], environment: Environment | None) -> Iterator[str]:
+    if environment is None:
+        return
+    if not environment.gpu:
+        yield "Timed on a CPU, eagerly, with seeded inputs and warm caches: these times say nothing about a GPU."
+        return
+    modes = {row.get("timing") for row in rows}
+    how = (
+        "in a CUDA graph" if "eager" not in modes else "eagerly, host time included" if len(modes) == 1 else "as marked"
+    )
+    yield (
+        f"Times are per call, from expert ids to summed output, {how}, over several routing draws with weights cold in "
+        "the cache. Weights are seeded unless the model is a checkpoint. Every timed case matched an fp32 reference."
+    )
+
+
+def rule_note(rule: Rule) -> str:
+    looks = ", ".join(map(str, rule.looks))
+    return (
+        f"Each replicate is a fresh pair of processes taking turns (ABBA). Intervals hold for the whole table at "
+        f"{100 * (1 - rule.alpha):g}%, with looks at {looks} pairs. A change must exceed the margin of "
+        f"{rule.margin * 100:g}%; 'same' means that the whole interval lies inside it."
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMED_FILES} more" if len(names) > _NAMED_FILES else ""
+    return ", ".join(names[:_NAMED_FILES]) + more

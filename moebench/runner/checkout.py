@@ -1,0 +1,139 @@
+"""A side's cached copy of the repository, with the built files that it needs to run."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from moebench.errors import InputError, JobError
+from moebench.runner.cache import cached, digest
+from moebench.runner.git import Snapshot
+
+_NATIVE_SUFFIXES = {
+    *(".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".rs", ".pyx", ".pxd", ".ptx", ".s"),
+    *(".h", ".hh", ".hpp", ".cuh", ".inc", ".inl", ".cmake"),
+}
+_NATIVE_NAMES = {"CMakeLists.txt", "Makefile", "meson.build", "setup.py", "Cargo.toml", "Cargo.lock"}
+_BINARY_SUFFIXES = (".so", ".pyd", ".dylib", ".cubin", ".hsaco")
+
+
+def native_sources(snapshot: Snapshot) -> dict[str, str]:
+    def is_native(path: PurePosixPath) -> bool:  # csrc also holds the scripts that generate kernels
+        return path.suffix.lower() in _NATIVE_SUFFIXES or path.name in _NATIVE_NAMES or "csrc" in path.parts
+
+    return {path: content for path, content in snapshot.files.items() if is_native(PurePosixPath(path))}
+
+
+@dataclass(frozen=True)
+class Checkouts:
+    """Makes the checkouts of one command."""
+
+    working: Snapshot  # the user's own tree, to which the ignored built files belong
+    build: str | None
+    held: ExitStack
+    say: Callable[[str], None]
+
+    def make(self, side: str, snapshot: Snapshot, python: str, environment: dict[str, str]) -> Path:
+        built = self._build(side, snapshot, python, environment) if self.build else self._reuse(side, snapshot)
+
+        def fill(folder: Path) -> None:
+            snapshot.export(folder)
+            for path in _files_under(built):
+                target = folder / path
+                if not target.exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    target.hardlink_to(built / path)
+
+        return cached("checkouts", f"{side}-{digest(snapshot.files, built.name)}", fill, self.held)
+
+    def _reuse(self, side: str, snapshot: Snapshot) -> Path:
+        root, files = self.working.repository.root, self._ignored_built_files
+        ours, theirs = native_sources(self.working), native_sources(snapshot)
+        changed = sorted(path for path in ours.keys() | theirs.keys() if ours.get(path) != theirs.get(path))
+        binaries = [path for path in files if path.endswith(_BINARY_SUFFIXES)]
+        if changed and binaries:
+            raise InputError(
+                f"native sources of the {side} side differ from your working tree ({_some(changed)}), so its built "
+                f"files ({_some(binaries)}) do not belong to that side. Say how to build a side, such as "
+                "--build 'python setup.py build_ext --inplace'; each build is cached."
+            )
+
+        def fill(folder: Path) -> None:
+            for path in files:
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(root / path, folder / path)
+
+        stamps = [(path, (status := (root / path).stat()).st_size, status.st_mtime_ns) for path in files]
+        return cached("built", digest(root, stamps), fill, self.held)
+
+    @cached_property
+    def _ignored_built_files(self) -> list[str]:
+        """What git ignores inside a Python package or as package metadata, and binaries beside tracked files."""
+        root = self.working.repository.root
+        inits = (PurePosixPath(path) for path in self.working.files if path.endswith("/__init__.py"))
+        packages = {path.parent for path in inits}
+        found: list[str] = []
+        for listed in self.working.repository.ignored():
+            path = PurePosixPath(listed)
+            if packages.intersection(path.parents) or path.suffix in (".egg-info", *_BINARY_SUFFIXES):
+                found += [f"{path}/{inner}" for inner in _files_under(root / path)] if listed[-1] == "/" else [listed]
+        return sorted({path for path in found if (root / path).is_file() and not path.endswith(".pyc")})
+
+    def _build(self, side: str, snapshot: Snapshot, python: str, environment: dict[str, str]) -> Path:
+        command = self.build or ""
+
+        def fill(folder: Path) -> None:
+            self.say(f"Building the {side} side: {command}")
+            snapshot.export(folder)
+            _run_build(side, command, folder, environment)
+            for path in snapshot.files:  # what is left is the build's own output, for any side with these sources
+                with suppress(OSError):
+                    (folder / path).unlink()
+
+        try:
+            scripts = [snapshot.files.get(word.removeprefix("./")) for word in shlex.split(command)]
+        except ValueError as error:
+            raise InputError(f"--build {command}: {error}. Check its quotes.") from None
+        own_variables = sorted(environment.items() - os.environ.items())
+        key = digest(self.working.repository.root, native_sources(snapshot), command, scripts, python, own_variables)
+        return cached("built", key, fill, self.held)
+
+
+def _run_build(side: str, command: str, folder: Path, environment: dict[str, str]) -> None:
+    with tempfile.TemporaryFile() as log:
+        build = subprocess.Popen(
+            command,
+            shell=True,
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            build.wait()
+        except BaseException:
+            os.killpg(build.pid, signal.SIGKILL)
+            raise
+        if build.returncode:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - 3000))
+            tail = log.read().decode(errors="replace").strip()
+            raise JobError(f"--build failed on the {side} side with status {build.returncode}. It ended with:\n{tail}")
+
+
+def _files_under(folder: Path) -> Iterator[str]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name not in ("__pycache__", ".git")]
+        yield from (str(Path(parent, name).relative_to(folder)) for name in names if Path(parent, name).is_file())
+
+
+def _some(paths: list[str]) -> str:
+    return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")

@@ -1,0 +1,159 @@
+"""Reads a repository without changing it: every index and every new object goes to a scratch folder."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from moebench.errors import InputError, JobError, suggest
+
+MAIN_BRANCHES = ("main", "master", "origin/HEAD", "origin/main", "origin/master", "upstream/main", "upstream/master")
+_SUBMODULE_MODE = "160000"
+# Under `git bisect run` or a hook, these would point our commands at the user's own index.
+_INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+_SETTINGS = ("core.splitIndex=false", "core.fsmonitor=false", "core.hooksPath=/dev/null", "core.safecrlf=false")
+
+
+class GitError(JobError):
+    pass
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    repository: "Repository"
+    tree: str
+    submodules: dict[str, "Snapshot"]
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        """Each path, to its content's hash."""
+        files = {path: name for path, (_, name) in self.repository.entries(self.tree).items()}
+        for folder, inner in self.submodules.items():
+            files |= {f"{folder}/{path}": name for path, name in inner.files.items()}
+        return files
+
+    def export(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.repository.export(self.tree, folder)
+        for path, inner in self.submodules.items():
+            inner.export(folder / path)
+
+
+class Repository:
+    def __init__(self, root: Path, scratch: Path) -> None:
+        self.root, self._scratch = root, Path(tempfile.mkdtemp(dir=scratch))
+        self._variables: dict[str, str] = {}
+        objects = self._git_path("objects")
+        (self._scratch / "objects" / "info").mkdir(parents=True)
+        (self._scratch / "objects" / "info" / "alternates").write_bytes(os.fsencode(objects) + b"\n")
+        self._variables = {"GIT_OBJECT_DIRECTORY": str(self._scratch / "objects")}
+
+    @classmethod
+    def around(cls, folder: Path, scratch: Path) -> "Repository | None":
+        try:
+            return cls(Path(_git(folder, {}, "rev-parse", "--show-toplevel").rstrip("\n")).resolve(), scratch)
+        except GitError as error:
+            if "not a git repository" in str(error) or not shutil.which("git"):
+                return None
+            raise
+
+    def commit(self, ref: str) -> str | None:
+        try:
+            return self._git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}").strip()
+        except GitError:
+            return None
+
+    def require_commit(self, option: str, ref: str) -> str:
+        if commit := self.commit(ref):
+            return commit
+        names = self._git("for-each-ref", "--count=2000", "--format=%(refname:short)").split()
+        hint = suggest(ref, names) if len(names) < 12 or "Did you" in suggest(ref, names) else "Fetch it first."
+        raise InputError(f"{option} {ref}: the repository has no such commit, branch or tag. {hint}")
+
+    def merge_base(self, commit: str) -> str:
+        """The newest merge base with any copy of the main branch, since the local copy is often stale."""
+        mains = [found for name in MAIN_BRANCHES if (found := self.commit(name))]
+        if not mains:
+            raise InputError("the repository has no branch called main or master. Name the base with --base REF.")
+        try:
+            return self._git("merge-base", commit, *mains).strip()
+        except GitError:
+            raise InputError(
+                "the PR shares no history with the main branch. Fetch more of a shallow clone, or use --base REF."
+            ) from None
+
+    def snapshot_of_commit(self, commit: str) -> Snapshot:
+        tree = self._git("rev-parse", f"{commit}^{{tree}}").strip()
+        submodules = {}
+        for path, (inner, name) in self._submodules(tree).items():
+            if not inner.commit(name):
+                raise InputError(f"submodule {path} lacks commit {name[:10]}. Run `git fetch` inside it.")
+            submodules[path] = inner.snapshot_of_commit(name)
+        return Snapshot(self, tree, submodules)
+
+    def snapshot_of_working_tree(self, leave_out: list[Path]) -> Snapshot:
+        """Tracked and untracked files as they are now, without those that git ignores."""
+        index = self._scratch / "working-index"
+        if (own := self._git_path("index")).exists():
+            shutil.copy2(own, index)  # with its time, which git needs to tell changed files from unchanged ones
+        untracked = self._git("ls-files", "-z", "--others", "--exclude-standard").split("\0")
+        environments = [self.root / Path(path).parent for path in untracked if Path(path).name == "pyvenv.cfg"]
+        runs = [self.root / Path(path).parent for path in untracked if Path(path).name == "records.jsonl"]
+        excluded = [folder for folder in (*leave_out, *environments, *runs) if folder != self.root]
+        added = [path for path in untracked if path and not any((self.root / path).is_relative_to(f) for f in excluded)]
+        self._git("add", "--update", index=index)
+        listing = "".join(f"{path}\0" for path in added if not path.endswith("/"))  # those are nested repositories
+        self._git("update-index", "--add", "-z", "--stdin", index=index, feed=listing)
+        tree = self._git("write-tree", index=index).strip()
+        inner = {path: found.snapshot_of_working_tree([]) for path, (found, _) in self._submodules(tree).items()}
+        return Snapshot(self, tree, inner)
+
+    def entries(self, tree: str) -> dict[str, tuple[str, str]]:
+        """Each path, to its mode and hash."""
+        lines = (line.split("\t", 1) for line in self._git("ls-tree", "-r", "-z", tree).split("\0") if line)
+        return {path: (head.split()[0], head.split()[2]) for head, path in lines}
+
+    def export(self, tree: str, folder: Path) -> None:
+        index = self._scratch / "export-index"
+        self._git("-c", "core.sparseCheckout=false", "read-tree", tree, index=index)
+        self._git("checkout-index", "--all", "--force", f"--prefix={folder}/", index=index)
+
+    def ignored(self) -> list[str]:
+        """Paths that git ignores. A folder that is ignored as a whole ends in a slash."""
+        listing = self._git("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        return [path for path in listing.split("\0") if path]
+
+    def _submodules(self, tree: str) -> dict[str, tuple["Repository", str]]:
+        return {
+            path: (Repository(self.root / path, self._scratch), name)
+            for path, (mode, name) in self.entries(tree).items()
+            if mode == _SUBMODULE_MODE and (self.root / path / ".git").exists()
+        }
+
+    def _git_path(self, name: str) -> Path:
+        return self.root / self._git("rev-parse", "--git-path", name).rstrip("\n")
+
+    def _git(self, *arguments: str, index: Path | None = None, feed: str = "") -> str:
+        variables = self._variables | ({"GIT_INDEX_FILE": str(index)} if index else {})
+        return _git(self.root, variables, *arguments, feed=feed)
+
+
+def _git(folder: Path, variables: dict[str, str], *arguments: str, feed: str = "") -> str:
+    inherited = {name: value for name, value in os.environ.items() if name not in _INHERITED}
+    settings = [word for setting in _SETTINGS for word in ("-c", setting)]
+    try:
+        done = subprocess.run(
+            ["git", "-C", str(folder), *settings, *arguments],
+            env=inherited | variables | {"GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C"},
+            input=os.fsencode(feed),
+            capture_output=True,
+            check=False,
+        )
+    except FileNotFoundError:
+        raise GitError("git is not installed. Install it, or compare with per-side options only.") from None
+    if done.returncode:
+        raise GitError(f"git {arguments[0]} failed in {folder}: {done.stderr.decode(errors='replace').strip()}")
+    return os.fsdecode(done.stdout)

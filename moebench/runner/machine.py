@@ -1,0 +1,84 @@
+"""Asks each side's interpreter what it runs on."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from moebench.errors import InputError, JobError
+from moebench.results.records import Environment, Roofline
+from moebench.runner.process import Failed, WorkerProcess
+from moebench.runner.side import Side
+
+START_SECONDS = 300.0
+_GPU_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+@dataclass(frozen=True)
+class Machine:
+    environments: dict[str, Environment]
+    free_bytes: int  # of the GPU, or without one of the host
+    host_bytes: int
+    cores: int
+    uuid: str | None = None
+    bus_id: str | None = None
+
+    @property
+    def first(self) -> Environment:
+        return next(iter(self.environments.values()))
+
+
+def may_have_gpu() -> bool:
+    """A quick no, for commands that would rather not start torch to find out."""
+    return any(Path(node).exists() for node in _GPU_NODES)
+
+
+def start_workers(sides: Sequence[Side], held: ExitStack) -> dict[str, WorkerProcess]:
+    workers = {}
+    for side in sides:
+        workers[side.name] = WorkerProcess(side)
+        held.callback(workers[side.name].stop)
+    return workers
+
+
+def probe(workers: dict[str, WorkerProcess]) -> Machine:
+    pool = ThreadPoolExecutor(len(workers))
+    try:
+        replies = dict(zip(workers, pool.map(_describe, workers, workers.values()), strict=True))
+    finally:
+        pool.shutdown(wait=False)
+    if len({reply["gpu"] for reply in replies.values()}) > 1:
+        devices = ", ".join(f"{name}: {reply['device']}" for name, reply in replies.items())
+        raise InputError(f"only some sides see a GPU ({devices}). Install a GPU build of torch for each interpreter.")
+    first, host_bytes = next(iter(replies.values())), psutil.virtual_memory().available
+    return Machine(
+        {name: Environment.model_validate(reply) for name, reply in replies.items()},
+        min(reply.get("free_bytes", host_bytes) for reply in replies.values()),
+        host_bytes,
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        first.get("uuid"),
+        first.get("bus_id"),
+    )
+
+
+def measure_roofline(worker: WorkerProcess) -> Roofline | None:
+    """None if the device has no room for it: the cases may still fit."""
+    try:
+        return Roofline.model_validate(worker.ask({"do": "roofline"}, START_SECONDS, "no roofline in time"))
+    except Failed:
+        return None
+
+
+def _describe(side: str, worker: WorkerProcess) -> dict[str, Any]:
+    try:
+        return worker.ask({"do": "describe"}, START_SECONDS, f"no answer within {START_SECONDS:g} s")
+    except Failed as failure:
+        raise JobError(
+            f"the interpreter of the {side} side cannot run a worker: {failure}. "
+            f"It needs Python 3.10 and torch 2.11, or later. Its output ended with:\n{failure.facts.get('log', '')}"
+        ) from None

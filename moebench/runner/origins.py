@@ -1,0 +1,61 @@
+"""Names the files that a worker loaded by where they came from, and refuses those of another side."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from moebench.errors import JobError
+from moebench.privacy import scrub
+from moebench.results.records import Loaded
+from moebench.runner.cache import cache_folder
+from moebench.runner.side import Side
+
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.+)")
+
+
+def origin(side: Side, path: str) -> str:
+    file = Path(path).resolve()
+    if match := _INSTALLED.fullmatch(str(file)):
+        return f"installed:{match[1]}"
+    if file.is_relative_to(side.harness):
+        return f"installed:{file.relative_to(side.harness.parent)}"
+    if file.is_relative_to(side.root):
+        return scrub(f"checkout:{file.relative_to(side.root)}")
+    if side.repository and file.is_relative_to(side.repository):
+        return scrub(f"working-tree:{file.relative_to(side.repository)}")
+    return f"outside:{scrub(str(file))}"
+
+
+def name_loaded(side: Side, report: dict[str, Any], backend: str) -> Loaded:
+    """`backend` is the kernel as the worker got it. A side that lacks its file may take it from beside the scenario."""
+    for path in report["code"]:
+        if _is_foreign(side, Path(path)) and path != backend.rpartition(":")[0]:
+            raise JobError(
+                f"the {side.name} side loaded {path}, which is not its own copy, so the comparison would be false. "
+                "An editable install or PYTHONPATH supplies modules that a side lacks: add the module to that side, "
+                "or use --python with an environment that has only the package's dependencies."
+            )
+    files = {
+        origin(side, path): content
+        for path, content in (report["code"] | report["data"]).items()
+        if not (side.caches and Path(path).is_relative_to(side.caches))  # generated from the other files
+    }
+    return Loaded(files=files, packages=report["packages"])
+
+
+def scrub_log(side: Side, text: str) -> str:
+    """With the side's folders taken out of paths, which also lets two sides' logs be compared."""
+    for folder, stand_in in ((side.harness.parent, ""), (side.root, ""), (cache_folder(), "<cache>/")):
+        if folder != folder.parent:
+            text = text.replace(f"{folder}/", stand_in)
+    return scrub(text)
+
+
+def _is_foreign(side: Side, file: Path) -> bool:
+    if any(file.is_relative_to(root) for root in side.foreign):
+        return True
+    if not (side.foreign and side.repository and file.is_relative_to(side.repository)):
+        return False
+    if file.is_relative_to(side.root):
+        return False  # the cache lies inside the repository
+    return any((root / file.relative_to(side.repository)).exists() for root in (side.root, *side.foreign))

@@ -1,0 +1,44 @@
+"""A run may be continued only with the cases, code and environment that it began with."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from moebench.errors import InputError
+from moebench.results.records import Header
+
+
+def check_resumable(folder: Path, stored: Header, now: Header) -> None:
+    if differences := list(_differences(stored, now)):
+        more = f" (and {len(differences) - 3} more differences)" if len(differences) > 3 else ""
+        raise InputError(
+            f"cannot resume {folder}: {'; '.join(differences[:3])}{more}. "
+            f"It was started as: {' '.join(stored.command)}. Undo the change, or start a new run without --resume."
+        )
+
+
+def _differences(stored: Header, now: Header) -> Iterator[str]:
+    if [side.name for side in stored.sides] != [side.name for side in now.sides]:
+        yield f"its sides were {', '.join(side.name for side in stored.sides)}"
+        return
+    before, after = ({case.name: case for case in header.cases} for header in (stored, now))
+    yield from (f"case '{name}' is gone" for name in before if name not in after)
+    yield from (f"case '{name}' is new" for name in after if name not in before)
+    for name in (name for name in before if name in after):
+        for side, settings in before[name].sides.items():
+            # A longer timeout changes no number.
+            yield from _changes(f"of case '{name}'", settings, after[name].sides.get(side, {}), "timeout")
+    for old, new in zip(stored.sides, now.sides, strict=True):
+        if old.tree != new.tree:
+            yield f"the code of the {old.name} side changed"
+        yield from _changes(f"of the {old.name} side", old.env, new.env)
+        if old.environment and new.environment:
+            yield from _changes(f"of the {old.name} side", dict(old.environment), dict(new.environment))
+    if stored.rule and now.rule:
+        yield from _changes("of the verdict rule", dict(stored.rule), dict(now.rule), "rows")
+
+
+def _changes(owner: str, old: dict[str, Any], new: dict[str, Any], free: str | None = None) -> Iterator[str]:
+    for key in sorted((old.keys() | new.keys()) - {free}):
+        if old.get(key) != new.get(key):
+            yield f"{key} {owner} was {old.get(key)} and is {new.get(key)}"

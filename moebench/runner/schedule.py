@@ -1,0 +1,120 @@
+"""Decides what to measure next, until the stopping rule is content or the budget is spent."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from moebench.results.records import Outcome, Record
+from moebench.results.store import Recorder
+from moebench.runner import sizing
+from moebench.runner.grouping import Lane, lanes_of
+from moebench.runner.machine import Machine
+from moebench.runner.process import WorkerProcess
+from moebench.runner.seat import Seat
+from moebench.runner.side import Side
+from moebench.runner.telemetry import Monitor
+from moebench.runner.warm import warm_caches
+from moebench.runner.wave import TIMED_SIDES, Crew, Crowded, StoppingRule, Wave
+from moebench.scenario.plan import Planned
+
+
+class Progress(Protocol):
+    def say(self, text: str) -> None: ...
+    def plan(self, replicates: int) -> None: ...
+    def working_on(self, text: str) -> None: ...
+    def recorded(self, record: Record) -> None: ...
+
+
+@dataclass
+class Schedule:
+    sides: list[Side]
+    machine: Machine
+    rule: StoppingRule
+    recorder: Recorder
+    progress: Progress
+    monitor: Monitor | None = None
+    sketches: str | None = None  # a scratch folder through which workers share references
+    deadline: float = math.inf  # on time.monotonic(); a case gets its first replicate, the check, regardless
+    spare: dict[str, WorkerProcess] = field(default_factory=dict)  # started, and not yet given a backend
+    _most_pairs: float = math.inf
+
+    def measure(self, cases: list[Planned]) -> None:
+        """Each round takes every open case to its next look, so that a short budget is spread over all lanes."""
+        cases = [self._fitted(case) for case in cases]
+        while open_cases := [case for case in cases if self._missing(case)]:
+            self.progress.plan(sum(len(self._missing(case)) for case in open_cases))
+            for case in open_cases:
+                self._record_if_impossible(case)
+            for lane in lanes_of((case for case in open_cases if self._missing(case)), self.sides):
+                self._measure_lane(lane)
+
+    def _measure_lane(self, lane: Lane) -> None:
+        if not any(case.name in self.recorder.run.records for case in lane.cases):
+            warm_caches(lane, self._sides_of(lane, 0), self.machine, self.progress.say)
+        wanted = sorted({index for case in lane.cases for index in self._missing(case)})
+        for indices in self._waves(lane, wanted):
+            needed = {index for case in lane.cases for index in self._missing(case)}
+            try:
+                if indices := [index for index in indices if index in needed]:
+                    self._run_wave(lane, indices)
+            except Crowded:
+                self._most_pairs = max(1, len(indices) // 2)
+                self.progress.say(f"The device is crowded; going on with {self._most_pairs} replicates at a time")
+                return
+
+    def _waves(self, lane: Lane, wanted: list[int]) -> Iterator[list[int]]:
+        workers = sizing.most_workers(
+            (own.settings for case in lane.cases for own in case.sides.values()), self.machine
+        )
+        pairs = min(self._most_pairs, max(1, workers // len(self._sides_of(lane, 1))))
+        size = math.ceil(len(wanted) / math.ceil(len(wanted) / pairs)) if wanted else 1
+        return (wanted[start : start + size] for start in range(0, len(wanted), size))
+
+    def _run_wave(self, lane: Lane, indices: list[int]) -> None:
+        replicates = {
+            index: [
+                Seat(side, lane.backends[side.name], self.machine, self._start, leads=index == 0)
+                for side in self._sides_of(lane, index)
+            ]
+            for index in indices
+        }
+        with Crew([seat for pair in replicates.values() for seat in pair]) as crew:
+            wave = Wave(crew, self.rule, self.monitor, self.sketches)
+            for group in lane.groups:
+                for case in group:
+                    missing = self._missing(case)
+                    if needed := {index: pair for index, pair in replicates.items() if index in missing}:
+                        self.progress.working_on(case.name)
+                        for record in wave.measure(case, group, needed):
+                            self._keep(record)
+
+    def _missing(self, case: Planned) -> list[int]:
+        records = self.recorder.run.records.get(case.name, [])
+        wanted = self.rule.replicates_wanted(records) if time.monotonic() < self.deadline else 1
+        return sorted(set(range(wanted)) - {record.replicate for record in records})
+
+    def _sides_of(self, lane: Lane, replicate: int) -> list[Side]:
+        """A side that gives only a status sits in the first replicate alone."""
+        present = [side for side in self.sides if side.name in lane.backends]
+        return [side for side in present if replicate == 0 or side.name in TIMED_SIDES]
+
+    def _start(self, side: Side) -> WorkerProcess:
+        worker = self.spare.pop(side.name, None)
+        return worker if worker and worker.alive else WorkerProcess(side)
+
+    def _fitted(self, case: Planned) -> Planned:
+        """Memory is every side's lack, so that it never reads as one side's fault."""
+        reasons = (sizing.too_big(own.settings, self.machine, len(case.sides)) for own in case.sides.values())
+        reason = next(filter(None, reasons), None)
+        return replace(case, sides={name: replace(own, skip=own.skip or reason) for name, own in case.sides.items()})
+
+    def _record_if_impossible(self, case: Planned) -> None:
+        if all(own.skip for own in case.sides.values()):
+            outcomes = {name: Outcome(status="skipped", reason=own.skip) for name, own in case.sides.items()}
+            self._keep(Record(case=case.name, replicate=0, sides=outcomes))
+
+    def _keep(self, record: Record) -> None:
+        self.recorder.append(record)
+        self.progress.recorded(record)

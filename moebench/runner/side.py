@@ -1,0 +1,80 @@
+"""A side: the code, interpreter and environment that one column of a result was measured with."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from moebench.errors import InputError
+from moebench.results.records import SideRecord
+from moebench.runner.cache import cache_folder, digest
+
+HARNESS = Path(__file__).resolve().parents[1]
+# These caches are keyed by version or by path, so one checkout must never see another's.
+_CACHES = (
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "VLLM_CACHE_ROOT",
+    "FLASHINFER_WORKSPACE_BASE",
+    "DG_JIT_CACHE_DIR",
+    "AITER_JIT_DIR",
+)
+
+
+@dataclass(frozen=True)
+class Side:
+    record: SideRecord
+    python: str
+    root: Path  # the worker's folder, first on its path
+    variables: dict[str, str] = field(default_factory=dict)  # on top of the controller's own
+    repository: Path | None = None  # the user's checkout, when `root` is a copy of it
+    foreign: tuple[Path, ...] = ()  # checkouts of the other sides
+    caches: Path | None = None
+    harness: Path = HARNESS
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    def backend(self, written: str, folder: Path | None) -> str:
+        """With the side's own copy of a kernel file. `folder` is the scenario's."""
+        source, _, name = written.rpartition(":")
+        if not source.endswith(".py"):
+            return written
+        path = Path(source).expanduser()
+        originals = [(start / path).resolve() for start in (folder or Path.cwd(), Path.cwd())]
+        users = self.repository
+        copies = [self.root / file.relative_to(users) for file in originals if users and file.is_relative_to(users)]
+        own = [] if path.is_absolute() else [self.root / path]
+        return next((f"{file}:{name}" for file in (*own, *copies, *originals) if file.is_file()), written)
+
+
+def find_interpreter(option: str, given: str | None) -> str:
+    """Links are not followed: a virtual environment's python is one."""
+    if given is None:
+        return sys.executable
+    path = Path(given).expanduser()
+    found = shutil.which(str(path / "bin" / "python") if path.is_dir() else os.path.expanduser(given))  # noqa: PTH111
+    if found is None:
+        raise InputError(f"{option} {given}: no such interpreter. Give a python executable or a virtual environment.")
+    return str(Path(found).absolute())
+
+
+def process_environment(python: str, variables: dict[str, str]) -> dict[str, str]:
+    inherited = dict(os.environ)
+    inherited["PATH"] = os.pathsep.join([str(Path(python).parent), inherited.get("PATH", os.defpath)])
+    if inherited.get("PYTHONPATH"):  # workers start in another folder
+        entries = inherited["PYTHONPATH"].split(os.pathsep)
+        inherited["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in entries)
+    return inherited | variables
+
+
+def own_caches(side: str, place: Path, python: str, per_checkout: Path) -> dict[str, str]:
+    """Triton's cache is keyed by content, so a side keeps it from one edit to the next."""
+    variables = {name: str(per_checkout / name.lower()) for name in _CACHES}
+    return variables | {
+        "TRITON_CACHE_DIR": str(cache_folder("triton", f"{side}-{digest(place, python)}")),
+        # A remembered winner would hide the autotuner's own variance from the replicates.
+        "TRITON_CACHE_AUTOTUNING": "0",
+    }
