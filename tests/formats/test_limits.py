@@ -89,13 +89,16 @@ def twice_with_scale_one(values, scale):
     return round_activations("nvfp4", round_activations("nvfp4", values, scale), torch.ones_like(scale))
 
 
-def by_floor(values, scale):
-    return round_activations("mxfp4-floor", values)
+def by_floor(name):
+    return lambda values, scale: round_activations(f"{name}-floor", values)
 
 
 FAULTS = [
     ("nvfp4", "a1 twice, the second time with scale 1", quantizers(a1=twice_with_scale_one)),
-    *((name, "a2 not quantized", quantizers(a2=unquantized)) for name in ("nvfp4", "mxfp4", "mxfp6-e3m2")),
+    *(
+        (name, "a2 not quantized", quantizers(a2=unquantized))
+        for name in ("nvfp4", "mxfp4", "mxfp6-e2m3", "mxfp6-e3m2")
+    ),
     *(
         (name, "neither quantized", quantizers(unquantized, unquantized))
         for name in ("nvfp4", "mxfp4", "mxfp6-e2m3", "mxfp8", "fp8-tensor", "fp8-channel", "fp8-block")
@@ -112,7 +115,7 @@ FAULTS = [
             "another expert's a1 scale": lambda a1, a2: {"a1_scales": a1.roll(1)},
         }.items()
     ),
-    ("mxfp4", "floor for even", quantizers(by_floor, by_floor)),
+    *((name, "the floor rule", quantizers(by_floor(name), by_floor(name))) for name in ("mxfp4", "mxfp8")),
     *((name, "up 10% too large", larger_up) for name in NAMES),
     *((name, "gate's and up's scales swapped", misplaced("global_scales", 1)) for name in ("nvfp4", "fp8-tensor")),
     *((name, "another expert's global scale", misplaced("global_scales", 0)) for name in ("nvfp4", "fp8-tensor")),
