@@ -28,10 +28,6 @@ class Column:
     status: bool = False  # its cells may be verdicts or statuses, to be coloured
     prose: bool = False  # a last column of sentences, which a terminal puts on lines of their own
 
-    @property
-    def heading(self) -> str:
-        return f"{self.title} {self.subtitle}".strip()
-
 
 @dataclass(frozen=True)
 class Table:
@@ -93,13 +89,17 @@ class Footnotes:
     """Gives each distinct note one number."""
 
     numbers: dict[str, int] = field(default_factory=dict)
+    listed: int = 0
 
     def marks(self, notes: Iterable[str]) -> str:
         numbers = {self.numbers.setdefault(note, len(self.numbers) + 1) for note in notes}
         return " ".join(f"({number})" for number in sorted(numbers))
 
     def blocks(self) -> list[Block]:
-        return [Bullets([f"({number}) {note}" for note, number in self.numbers.items()])] if self.numbers else []
+        """Lists the notes that are new since the last call."""
+        items = [f"({number}) {note}" for note, number in self.numbers.items() if number > self.listed]
+        self.listed = len(self.numbers)
+        return [Bullets(items)] if items else []
 
 
 TONES = {

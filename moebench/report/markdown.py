@@ -51,6 +51,11 @@ def _fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}\n"
 
 
+def _heading(column: Column) -> str:
+    words = [escape(text, 80) for text in (column.title, column.subtitle) if text]
+    return "<br>".join(words).replace("|", "\\|")
+
+
 def _cell(text: str, column: Column) -> str:
     if column.status and TONES.get(text) in ("good", "bad"):
         return f"**{text}**"
@@ -73,16 +78,15 @@ def _pieces(block: Block) -> Iterator[str]:
                 yield f"{opening}{'> ' if block.warning else ''}- {_sentence(item)}\n"
                 opening = ""
         case Table():
-            opening += _row([_cell(column.heading, Column("", numeric=False)) for column in block.columns])
+            opening += _row([_heading(column) for column in block.columns])
             opening += _row(["--:" if column.numeric else ":--" for column in block.columns])
             for row in block.rows:
                 yield opening + _row([_cell(*pair) for pair in zip(row, block.columns, strict=True)])
                 opening = ""
         case Chart():
             source, key = mermaid(block)
-            entries = " · ".join(f"{mark}\u00a0{escape(name, 120)}" for mark, name in key)
-            note = f"<br>{escape(block.note)}" if block.note else ""
-            yield f"\n{_fenced(source, 'mermaid')}\n{entries}{note}\n"
+            entries = [*(f"{mark}: {escape(name, 120)}" for mark, name in key), escape(block.note)]
+            yield f"\n{_fenced(source, 'mermaid')}\n{'<br>'.join(filter(None, entries))}\n"
 
 
 def _row(cells: list[str]) -> str:
@@ -120,7 +124,7 @@ def to_markdown(document: Document) -> str:
     ranked = sorted(drafts, key=lambda draft: draft.part.rank)
     room = LIMIT - _ROOM_FOR_NOTICE - len(headline.encode())
     for draft in ranked:
-        if draft.part.rank <= Rank.CHART:  # so that a thousand broken cases do not hide every slower one
+        if draft.part.rank <= Rank.LOGS:  # so that a thousand broken cases do not hide every slower one
             room = draft.take(room, _FIRST_HELPING)
     for draft in ranked:
         room = draft.take(room)

@@ -5,8 +5,8 @@ import json
 from moebench.report.blocks import Chart
 from moebench.report.text import number
 
-# Told apart by lightness as well as hue, on white and on black; each has an emoji to stand for it in the key.
-_COLOURS = {"🟦": "#3b9be8", "🟧": "#f0900c", "🟪": "#9a4fc4", "🟫": "#96573c"}
+# Told apart by lightness as well as hue, on white and on black; the key gives each an emoji and a word.
+_COLOURS = {"🟦 Blue": "#55acee", "🟧 Orange": "#f4900c", "🟪 Purple": "#9a55c8", "🟫 Brown": "#96573c"}
 _GREY = "#8b949e"
 
 
@@ -29,7 +29,7 @@ def mermaid(chart: Chart) -> tuple[str, list[tuple[str, str]]]:
     body = [f'title "{chart.title}"', axis, f'y-axis "{chart.y_label}" {bottom:.3f} --> {high + room:.3f}', *plots]
     source = "\n".join([f"%%{{init: {json.dumps(settings)}}}%%", "xychart-beta", *(f"  {line}" for line in body)])
     key = [
-        (mark, f"{name}: {number(line[0], 4)}" if bars else name)
+        (mark, f"{name} ({number(line[0], 4)})" if bars else name)
         for mark, (name, line) in zip(marks, chart.lines.items(), strict=False)
     ]
     return source, key

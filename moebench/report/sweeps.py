@@ -41,10 +41,13 @@ class Sweep:
 
     @property
     def interest(self) -> tuple[bool, float]:
-        """Sorts first what a plot with little room should show."""
-        rows = self.cells.values()
-        sizes = [abs(row["delta"]) for row in rows if row.get("verdict") in CHANGED and known(row.get("delta"))]
-        return not any(row.get("verdict") == "broke" for row in rows), -max(sizes, default=0.0)
+        return min(map(interest, self.cells.values()))
+
+
+def interest(row: Row) -> tuple[bool, float]:
+    """Sorts first what a plot with little room should show: what broke, then the largest changes."""
+    changed = row.get("verdict") in CHANGED and known(row.get("delta"))
+    return row.get("verdict") != "broke", -abs(row["delta"]) if changed else 0.0
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -91,14 +94,17 @@ def rivals(sweeps: list[Sweep]) -> tuple[str, str, list[tuple[str, Sweep, str]]]
 def without(name: str, *phrases: str) -> str:
     padded = f" {name} "
     for phrase in filter(None, phrases):
-        padded = padded.replace(f" {phrase} ", " ", 1)
+        padded = " ".join(padded.rsplit(f" {phrase} ", 1))  # the last, since a model may be named like a backend
     return padded.strip()
 
 
 def shared_words(sweeps: list[Sweep]) -> list[str]:
-    """Words after the first that every name has, which a plot need say only once. The format has its own place."""
-    names = [set(sweep.name.split()[1:]) - {sweep.format} for sweep in sweeps]
-    return [word for word in sweeps[0].name.split() if all(word in name for name in names)] if sweeps else []
+    """Words that every name has, which a plot need say only once. The format has its own place."""
+    if len(sweeps) < 2:
+        return []
+    names = [set(sweep.name.split()) - {sweep.format} for sweep in sweeps]
+    shared = [word for word in sweeps[0].name.split() if all(word in name for name in names)]
+    return shared if all(name.difference(shared) for name in names) else shared[1:]  # no name is left empty
 
 
 def tokens_text(tokens: int | None) -> str:

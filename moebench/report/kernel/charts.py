@@ -2,7 +2,7 @@
 
 from moebench.report.blocks import Block, Chart
 from moebench.report.document import Document
-from moebench.report.sweeps import Sweep, find_sweeps
+from moebench.report.sweeps import Sweep, find_sweeps, interest
 from moebench.report.text import counted, known
 
 _MOST_LINES, _MOST_BARS, _MOST_STEPS = 4, 12, 16
@@ -10,7 +10,7 @@ Lines = list[tuple[str, dict[int | None, float | None]]]
 
 
 def change_chart(document: Document) -> list[Block]:
-    sweeps = sorted(find_sweeps(document.rows, is_comparison=True), key=lambda sweep: sweep.interest[1])
+    sweeps = sorted(find_sweeps(document.rows, is_comparison=True), key=_largest_change)
     lines: Lines = [
         (sweep.name, {t: 100 * delta for t in sweep.tokens if known(delta := sweep.at(t).get("delta"))})
         for sweep in sweeps
@@ -21,6 +21,10 @@ def change_chart(document: Document) -> list[Block]:
     margin = 100 * (document.margin or 0)
     note = "Estimates only; the tables have the intervals." + (f" Grey: the ±{margin:g}% margin." if margin else "")
     return _chart("Change in time (lower is faster)", "Change, %", lines, sorted({-margin, margin}), note)
+
+
+def _largest_change(sweep: Sweep) -> float:
+    return min(interest(row)[1] for row in sweep.cells.values())
 
 
 def run_chart(sweeps: list[Sweep]) -> list[Block]:

@@ -29,18 +29,19 @@ def _for_page(document: Document) -> list[Part]:
     rest.sort(key=lambda row: row.get("verdict") == "same")
     tally = Counter(row.get("verdict") or "not run" for row in rest)
     footnotes = Footnotes()
-    changed_table, rest_table = (_table(some, refs, footnotes) for some in (changed, rest))
+    changed_blocks: list[Block] = [_table(changed, refs, footnotes)] if changed else []
+    changed_notes = footnotes.blocks()
+    rest_blocks = [_table(rest, refs, footnotes), *footnotes.blocks()] if rest else []
     summary = ", ".join(f"{count:,} {verdict}" for verdict, count in tally.items())
     explained = changed + [row for row in rows if row.get("verdict") not in _LEADING and row.get("differences")]
     return [
-        Part(f"Changed: {counted(len(changed), 'case')}", Rank.RESULTS, [changed_table] if changed else []),
+        Part(f"Changed: {counted(len(changed), 'case')}", Rank.RESULTS, changed_blocks),
+        Part("Footnotes", Rank.NOTES, changed_notes, titled=False),
         Part("Geometric mean", Rank.CONTEXT, _geomean(document), titled=False),
         Part("Chart", Rank.CHART, change_chart(document), titled=False),
-        Part("What differs in the launches", Rank.EXPLANATION, _explanations(explained), folded=True),
-        Part(f"{'Other cases' if len(rest) < len(rows) else 'All cases'}: {summary}", Rank.REST,
-             [rest_table] if rest else [], folded=True),
-        Part("Footnotes", Rank.NOTES, footnotes.blocks(), titled=False),
-    ]  # fmt: skip
+        Part("What differs: launches, kernels and configs", Rank.EXPLANATION, _explanations(explained), folded=True),
+        Part(f"{'Other' if len(rest) < len(rows) else 'All'} cases: {summary}", Rank.REST, rest_blocks, folded=True),
+    ]
 
 
 def _for_terminal(document: Document) -> list[Part]:

@@ -47,7 +47,7 @@ def run_parts(document: Document, terminal: bool) -> list[Part]:
         if choices := _choices(group):
             tables.append(Bullets(choices))
     results = Part("Results", Rank.RESULTS, tables, titled=False)
-    notes = Part("Footnotes", Rank.NOTES, footnotes.blocks(), titled=False)
+    notes = Part("Notes", Rank.NOTES, footnotes.blocks())
     if terminal:
         return [results, notes]
     launches: list[Block] = [launch_table(row) for row in document.rows if row.get("launches")]
@@ -109,7 +109,7 @@ def _choices(group: list[Sweep]) -> list[str]:
             (_choice(row), tokens_text(tokens) if len(group) == 1 else sweep.name)
             for sweep in group
             for tokens in sweep.tokens
-            if (row := sweep.at(tokens, backend))
+            if (row := sweep.at(tokens, backend)) and (row.get("status") == "ok" or _choice(row))
         ]
         for choice, found in grouped(used, lambda pair: pair[0]).items():
             places = ", ".join(place for _, place in found)

@@ -17,11 +17,11 @@ from matplotlib.figure import Figure
 from moebench.report.text import clip, line
 
 WIDTH = 8.0  # inches; shown 800 pixels wide, 9 points are 12.5 pixels
-PAPER, INK, MUTED, GRID, BAND = "#ffffff", "#1f2328", "#59636e", "#e6e9ed", "#dde3ea"
+PAPER, INK, MUTED, GRID, BAND = "#ffffff", "#1f2328", "#59636e", "#e6e9ed", "#e4e4e4"
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's, for any eyes
 MARKERS = ("o", "s", "^", "D", "v", "P")
 _IN_THE_DARK = {
-    PAPER: "#0d1117", INK: "#e6edf3", MUTED: "#9aa4af", GRID: "#21262d", BAND: "#2b333d", COLOURS[0]: "#2f96d8",
+    PAPER: "#0d1117", INK: "#e6edf3", MUTED: "#9aa4af", GRID: "#21262d", BAND: "#303236", COLOURS[0]: "#2f96d8",
 }  # fmt: skip
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -41,8 +41,6 @@ _STYLE: dict[Any, Any] = {
     "grid.color": GRID,
     "xtick.color": MUTED,
     "ytick.color": MUTED,
-    "xtick.labelsize": 8.5,
-    "ytick.labelsize": 8.5,
     "ytick.major.size": 0,
     "legend.frameon": False,
     "lines.linewidth": 1.4,
@@ -94,15 +92,15 @@ class Sheet:
     TOP = 0.72  # where the heading ends
 
     def __init__(self, title: str, subtitle: str, height: float, footer: str = "") -> None:
-        footer = textwrap.fill(footer, 130)
+        footer = label(footer, 130, 3)
         self.height = height + (0.15 * (footer.count("\n") + 1) + 0.05 if footer else 0)
         self.figure = Figure(figsize=(WIDTH, self.height))
         self.write(0.15, 0.14, label(title, 72), size=12, weight="bold")
         self.write(0.15, 0.40, label(subtitle, 118), size=8.5, color=MUTED)
         self.write(0.15, height - 0.03, footer, size=8, color=MUTED)
 
-    def write(self, left: float, top: float, text: str, **font: Any) -> None:
-        self.figure.text(left / WIDTH, 1 - top / self.height, text, **{"va": "top"} | font)
+    def write(self, left: float, top: float, text: str, va: str = "top", **font: Any) -> None:
+        self.figure.text(left / WIDTH, 1 - top / self.height, text, va=va, **font)
 
     def axes(self, left: float, top: float, width: float, height: float) -> Axes:
         return self.figure.add_axes(
@@ -137,13 +135,15 @@ def token_axis(axes: Axes, counts: Iterable[int], inches: float) -> dict[int, fl
     first = next((math.log2(count) for count in ordered if count > 0), 0.0)
     places = {count: math.log2(count) if count > 0 else first - 1 for count in ordered}
     low, high = places[ordered[0]] - 0.6, places[ordered[-1]] + 0.6
-    ticks: list[int] = []
-    for count in ordered:
-        needed = 0.038 * (len(short_count(count)) + len(short_count(ticks[-1]))) + 0.06 if ticks else 0
-        if not ticks or (places[count] - places[ticks[-1]]) * inches / (high - low) >= needed:
+    size, ticks = 8.5 if inches > 3 else 7.5, ordered[:1]
+    for count in ordered[1:]:
+        gap = (places[count] - places[ticks[-1]]) * inches / (high - low)
+        digits = len(short_count(count)) + len(short_count(ticks[-1]))
+        if gap >= 0.0044 * size * digits + 0.04:  # half of each label, and a space
             ticks.append(count)
     axes.set_xticks([places[count] for count in ticks], [short_count(count) for count in ticks])
     axes.set_xlim(low, high)
+    axes.tick_params(labelsize=size)
     axes.grid(axis="y")
     return places
 

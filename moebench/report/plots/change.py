@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -10,9 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from moebench.report.document import Document
-from moebench.report.plots.canvas import (
-    BAND, COLOURS, MARKERS, MUTED, PAPER, Plot, Sheet, label, left_out, token_axis,
-)  # fmt: skip
+from moebench.report.plots.canvas import BAND, COLOURS, MARKERS, MUTED, PAPER, Plot, Sheet, label, left_out, token_axis
 from moebench.report.sweeps import CHANGED, Sweep, grouped, rivals
 from moebench.report.text import known
 
@@ -108,10 +107,9 @@ def _draw(
         sheet.write(_LEFT, top - 0.22, label(panel[0].sweep.format, 60), weight="bold")
         axes = sheet.axes(_LEFT, top, _PANEL_WIDTH, height)
         places = token_axis(axes, counts, _PANEL_WIDTH)
-        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(6 if len(panels) > 1 else 9, steps=[1, 2, 5, 10]))
         entries: list[tuple[Artist, str]] = []
-        # Side by side, so that one interval does not hide another.
-        step = 0.011 * (axes.get_xlim()[1] - axes.get_xlim()[0]) if paint is _paint_change else 0
+        step = _stagger(list(places.values()), len(panel)) if paint is _paint_change else 0
         for index, line in enumerate(panel):
             pen = names.index(line.name) if len(names) <= len(COLOURS) else index
             paint(axes, line, [places[tokens] + step * (index - (len(panel) - 1) / 2) for tokens in line.tokens], pen)
@@ -121,6 +119,12 @@ def _draw(
         all_axes.append(axes)
     all_axes[-1].set_xlabel("Tokens")
     return sheet, all_axes
+
+
+def _stagger(places: list[float], lines: int) -> float:
+    """How far apart lines stand, so that one interval hides no other, yet each stays nearest its own token count."""
+    least_gap = min((right - left for left, right in pairwise(places)), default=1.0)
+    return min(0.016 * (places[-1] - places[0] + 1.2), 0.9 * min(least_gap, 1.0) / lines)
 
 
 def _paint_change(axes: Axes, line: _Line, places: list[float], pen: int) -> None:

@@ -4,20 +4,21 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import matplotlib
 from matplotlib.collections import PatchCollection
 from matplotlib.colors import Colormap, LinearSegmentedColormap, to_hex
 from matplotlib.patches import Rectangle
 
+from moebench.report.blocks import TONES
 from moebench.report.document import Document, Row
-from moebench.report.plots.canvas import BAND, COLOURS, INK, MUTED, WIDTH, Plot, Sheet, label, left_out, short_count
-from moebench.report.sweeps import CHANGED, Sweep, grouped, rivals
+from moebench.report.plots.canvas import BAND, INK, MUTED, PAPER, WIDTH, Plot, Sheet, label, left_out, short_count
+from moebench.report.sweeps import CHANGED, Sweep, grouped, interest, rivals
 from moebench.report.text import change, known, number, share, times
 
 _MOST_PANELS, _MOST_ROWS, _MOST_COLUMNS = 8, 32, 14
 _LEFT, _ROW_HEIGHT = 2.35, 0.32
 _CENTRED = {"ha": "center", "va": "center"}
-_BETTER_TO_WORSE = LinearSegmentedColormap.from_list("change", [COLOURS[0], "#f2f2f2", COLOURS[1]])
+_BETTER_TO_WORSE = LinearSegmentedColormap.from_list("change", ["#0069a6", "#fafafa", "#c85400"])
+_LOW_TO_HIGH = LinearSegmentedColormap.from_list("level", ["#f4faf7", "#9ad6c0", "#00684d"])
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,12 @@ def heatmap(document: Document, sweeps: list[Sweep], setting: str) -> Plot | Non
             sheet.write(_LEFT - 0.08, middle, f"E={strip.sweep.experts or '?'}", size=8.5, va="center", ha="right")
             for column, count in enumerate(counts):
                 if cell := strip.cells.get(count):
-                    fill, ink = _paints(content.colours, cell.value, low, high)
+                    fill, ink = _paints(content.colours, cell, low, high)
                     left = _LEFT + width * column
                     corner = ((left + 0.012) / WIDTH, 1 - (top + _ROW_HEIGHT - 0.012) / sheet.height)
                     extent = ((width - 0.024) / WIDTH, (_ROW_HEIGHT - 0.024) / sheet.height)
                     boxes.append(Rectangle(corner, *extent, facecolor=fill, linewidth=0))
-                    fitting = min(size, 112 * width / max(1, len(cell.text)))
+                    fitting = min(size, 104 * width / max(1, len(cell.text)))
                     sheet.write(left + width / 2, middle, cell.text, color=ink, size=fitting, **_CENTRED)
             top += _ROW_HEIGHT
         top += 0.16
@@ -85,12 +86,12 @@ def heatmap(document: Document, sweeps: list[Sweep], setting: str) -> Plot | Non
     return Plot("heatmap", f"{content.title}, by tokens and experts", sheet.figure)
 
 
-def _paints(colours: Colormap, value: float | None, low: float, high: float) -> tuple[str, str]:
+def _paints(colours: Colormap, cell: _Cell, low: float, high: float) -> tuple[str, str]:
     """A cell's fill and ink. A coloured cell keeps both in the dark, so its ink is neither INK nor PAPER."""
-    if value is None:
-        return BAND, INK
-    fill = colours((value - low) / (high - low) if high > low else 0.5)
-    return to_hex(fill), "#111111" if 0.3 * fill[0] + 0.59 * fill[1] + 0.11 * fill[2] > 0.47 else "#fefefe"
+    if cell.value is None:
+        return (INK, PAPER) if TONES.get(cell.text) == "bad" else (BAND, INK)
+    fill = colours((cell.value - low) / (high - low) if high > low else 0.5)
+    return to_hex(fill), "#111111" if 0.3 * fill[0] + 0.59 * fill[1] + 0.11 * fill[2] > 0.5 else "#fefefe"
 
 
 def _chosen(strips: list[_Strip]) -> list[_Strip]:
@@ -104,7 +105,9 @@ def _columns(strips: list[_Strip]) -> list[int]:
     counts = sorted({count for strip in strips for count in strip.cells})
     if len(counts) <= _MOST_COLUMNS:
         return counts
-    return [counts[round(index * (len(counts) - 1) / (_MOST_COLUMNS - 1))] for index in range(_MOST_COLUMNS)]
+    spread = {counts[round(index * (len(counts) - 1) / (_MOST_COLUMNS - 1))] for index in range(_MOST_COLUMNS)}
+    counts.sort(key=lambda count: (min(interest(strip.sweep.at(count)) for strip in strips), count not in spread))
+    return sorted(counts[:_MOST_COLUMNS])
 
 
 def _around_zero(least: float) -> Callable[[list[float]], tuple[float, float]]:
@@ -164,12 +167,10 @@ def _single(sweeps: list[Sweep]) -> _Map:
         for backend in sweep.backends
     ]
     of = "" if several else f", {sweeps[0].backends[0]}".rstrip(", ")
-    colours = matplotlib.colormaps["cividis"]
+    colours = _LOW_TO_HIGH
     if shares:
-        return _Map(
-            f"Share of the measured roofline{of}", "Lighter is closer to it.", strips, colours, lambda _: (0, 1)
-        )
-    return _Map(f"Microseconds per call{of}", "Lighter is slower.", strips, colours, lambda ys: (min(ys), max(ys)))
+        return _Map(f"Share of the measured roofline{of}", "Darker is closer to it.", strips, colours, lambda _: (0, 1))
+    return _Map(f"Microseconds per call{of}", "Darker is slower.", strips, colours, lambda ys: (min(ys), max(ys)))
 
 
 def _measured(row: Row, shares: bool) -> _Cell:

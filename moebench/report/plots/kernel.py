@@ -19,7 +19,8 @@ def plots(document: Document) -> list[Plot]:
         return []
     shared = shared_words(sweeps)
     sweeps = [replace(sweep, name=without(sweep.name, sweep.format, *shared)) for sweep in sweeps]
-    setting = ", ".join(filter(None, [document.environment and document.environment.device, " ".join(shared)]))
+    device = document.environment.device if document.environment else ""
+    setting = ", ".join(filter(None, [device, " ".join(shared)]))
     with style():
         painters = (change_plot if document.is_comparison else speedup_plot, latency_plot, heatmap)
         return [plot for paint in painters if (plot := paint(document, sweeps, setting))]

@@ -12,6 +12,7 @@ from moebench.report.sweeps import Sweep, grouped
 from moebench.report.text import known
 
 _MOST_PANELS = 9
+_TICKS = ((3.2, (1,)), (1.8, (1, 3)), (0.9, (1, 2, 5)), (0, (1, 1.5, 2, 3, 5, 7)))  # by the decades that an axis spans
 _Source = tuple[str, str]  # a backend, and the key of its rows that holds the time
 
 
@@ -44,7 +45,7 @@ def latency_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot 
         axes = sheet.axes(left, top, pitch - 0.65, height)
         has_floor |= _paint(axes, sweep, list(sources.values()), pitch - 0.65)
         axes.set_xlabel("Tokens" if number + columns >= len(sweeps) else "")
-        axes.set_ylabel("µs" if number % columns == 0 else "", labelpad=1)
+        axes.set_ylabel("µs" if number % columns == 0 else "", labelpad=3)
     entries: list[tuple[Artist, str]] = [
         (Line2D([], [], color=COLOURS[pen], marker=MARKERS[pen]), label(name, 22)) for pen, name in enumerate(sources)
     ]
@@ -68,18 +69,12 @@ def _paint(axes: Axes, sweep: Sweep, sources: list[_Source], inches: float) -> b
         marker = "_" if len(floor) == 1 else ""
         axes.plot(*zip(*floor, strict=True), color=MUTED, linestyle="--", linewidth=1, marker=marker, markersize=16)
     for pen, source in enumerate(sources):
-        size = 5 if pen == 0 else 3.2  # the first stays in sight under an equal second
-        axes.plot(places, _logs(sweep, source), color=COLOURS[pen], marker=MARKERS[pen], markersize=size, linewidth=1.2)
+        size, weight = (5.5, 2.0) if pen == 0 else (3.0, 1.0)  # the first stays in sight under an equal second
+        axes.plot(
+            places, _logs(sweep, source), color=COLOURS[pen], marker=MARKERS[pen], markersize=size, linewidth=weight
+        )
     low, high = axes.dataLim.ymin - 0.15, axes.dataLim.ymax + 0.15
-    multiples = (
-        (1,)
-        if high - low > 3.2
-        else (1, 3)
-        if high - low > 1.8
-        else (1, 2, 5)
-        if high - low > 0.9
-        else (1, 1.5, 2, 3, 5, 7)
-    )
+    multiples = next(multiples for decades, multiples in _TICKS if high - low > decades)
     ticks = [multiple * 10.0**power for power in range(math.floor(low), math.ceil(high)) for multiple in multiples]
     ticks = [tick for tick in ticks if low <= math.log10(tick) <= high]
     axes.set_yticks([math.log10(tick) for tick in ticks], [_tick(tick) for tick in ticks])

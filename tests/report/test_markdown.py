@@ -1,0 +1,112 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from report.awkward import TEXT, full_of
+from report.documents import broken, compared, comparison_of, measured, run_of, typical_comparison, typical_run
+
+from moebench.report.render import render
+from moebench.report.text import line
+
+PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+@pytest.mark.parametrize("make", [typical_run, typical_comparison])
+def test_golden(make):
+    """To accept a change, run with MOEBENCH_UPDATE_GOLDEN=1 and read the diff."""
+    path, text = Path(__file__).parent / "golden" / f"{make.__name__}.md", render(make(), "markdown")
+    if os.environ.get("MOEBENCH_UPDATE_GOLDEN"):
+        path.write_text(text, encoding="utf-8")
+    assert text == path.read_text(encoding="utf-8")
+
+
+def structure(markdown):
+    """Every element that is not text or a code span."""
+    tokens = [token for block in PARSER.parse(markdown) for token in [block, *(block.children or [])]]
+    kept = [token for token in tokens if token.type not in ("text", "code_inline")]
+    return [(token.type, token.content if token.type.startswith("html") else token.info) for token in kept]
+
+
+@pytest.mark.parametrize("is_comparison", [False, True])
+def test_awkward_text_adds_no_element_and_notifies_nobody(is_comparison):
+    markdown = render(full_of(TEXT, is_comparison), "markdown")
+    assert structure(markdown) == structure(render(full_of("plain", is_comparison), "markdown"))
+    blocks = PARSER.parse(markdown)
+    prose = " ".join(child.content for block in blocks for child in block.children or [] if child.type == "text")
+    assert not re.search(r"@|#12|GH-3|://|www\.|\$|:tada:", prose)
+    (chart,) = [block.content for block in blocks if block.info == "mermaid"]
+    assert "octocat" not in chart
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from([*"\\`|*_-+=#<>[]()!&~.:1a \n", "```", "1.", "&lt;", "<b>"]), min_size=1).map("".join))
+def test_any_text_reads_back_from_a_cell_and_a_list(text):
+    expected = line(text)
+    blocks = PARSER.parse(render(comparison_of([broken(text)], notes=[text]), "markdown"))
+    inlines = [block.children for block in blocks if block.type == "inline"]
+    read = ["".join(child.content for child in children) for children in inlines]
+    assert not expected or read.count(expected) >= 2
+
+
+def test_ten_thousand_rows_shed_the_least_important_first():
+    rows = [compared(0.02 + n * 1e-5 if n % 2 else 0.0, tokens=n) for n in range(10_000)] + [broken(model="last")]
+    markdown = render(comparison_of(rows, warnings=["a warning"], notes=["the method"]), "markdown")
+    assert 60_000 < len(markdown) <= 65_536
+    kept = (
+        "illegal memory",
+        "CUDA error",
+        "tokens=9999 ",
+        "a warning",
+        "the method",
+        "```mermaid",
+        "moebench ab quick",
+    )
+    assert [text for text in kept if text not in markdown] == []
+    assert 'Left out: the end of "Changed: 5,000 cases"; all of "What differs' in markdown
+    assert "| same |" not in markdown
+
+
+def test_unchanged_rows_go_before_any_explanation():
+    rows = [compared(0.05 if n < 40 else 0.0, tokens=n) | {"notes": [f"note {n} " * 9]} for n in range(2_000)]
+    markdown = render(comparison_of(rows), "markdown")
+    assert markdown.count(": slower**") == 40
+    assert 'Left out: the end of "Other cases: 1,960 same".' in markdown
+    assert markdown.count("<details>") == markdown.count("</details>") == 2
+
+
+def test_many_broken_cases_do_not_hide_a_slower_one():
+    markdown = render(comparison_of([broken(tokens=n) for n in range(3_000)] + [compared(0.5, model="x")]), "markdown")
+    assert len(markdown) <= 65_536
+    assert "| +50.00% |" in markdown
+
+
+@pytest.mark.parametrize("is_comparison", [False, True])
+@pytest.mark.parametrize("unit", ["🙂", "` ", "|@"])
+def test_huge_text_fits(unit, is_comparison):
+    markdown = render(full_of(unit * 70_000, is_comparison), "markdown")
+    assert len(markdown.encode("utf-16-le")) // 2 <= 65_536
+    assert "**crashed**" in markdown
+
+
+def test_a_huge_run_sheds_launches_before_times():
+    markdown = render(run_of([measured(tokens=n) for n in range(600)]), "markdown")
+    assert len(markdown) <= 65_536
+    assert "| 599 | 21.30 |" in markdown
+    assert 'Left out: the end of "Launches of each call".' in markdown
+
+
+def test_the_chart_never_fills_a_gap_with_another_case():
+    rows = [compared(0.2, tokens=1), compared(0.3, tokens=8), compared(0.05, model="other", tokens=1)]
+    markdown = render(comparison_of([*rows, broken(model="other", tokens=8)], margin=None), "markdown")
+    assert re.findall(r"line \[(.*)\]", markdown) == ["0.000, 0.000", "20.000, 30.000"]
+    assert "room for 2 of 3 points" in markdown
+
+
+def test_one_token_count_gets_bars_from_zero():
+    markdown = render(comparison_of([compared(-0.2), compared(0.1, model="other")]), "markdown")
+    assert "bar [80.000, 110.000]" in markdown
+    assert '"% of base time" 0.000 -->' in markdown

@@ -1,0 +1,124 @@
+import math
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import matplotlib
+import pytest
+from matplotlib.text import Text
+from PIL import Image
+from report.awkward import TEXT, full_of
+from report.documents import (
+    broken,
+    compared,
+    comparison_of,
+    measured,
+    run_of,
+    typical_comparison,
+    typical_run,
+    unmeasured,
+)
+
+from moebench.report.render import render, write_reports
+from moebench.report.sections import section_plots
+
+
+def figures(document):
+    return {plot.name: plot.figure for plot in section_plots(document)}
+
+
+def texts(figure):
+    return [text.get_text() for text in figure.findobj(Text)]
+
+
+def curves(axes):
+    """The heights of each solid or dashed line; None is a gap."""
+    drawn = [line for line in axes.lines if line.get_linestyle() != "None"]
+    return [[None if math.isnan(y) else round(y, 6) for y in line.get_ydata()] for line in drawn]
+
+
+def test_the_files_are_whole_and_the_same_every_time(tmp_path):
+    first = write_reports(typical_comparison(), tmp_path / "first")
+    with matplotlib.rc_context({"font.size": 30, "savefig.bbox": "tight", "text.usetex": True}):
+        second = write_reports(typical_comparison(), tmp_path / "second")
+    plots = [f"{name}.{ending}" for name in ("change", "latency", "heatmap") for ending in ("png", "svg")]
+    assert [path.name for path in first] == ["report.md", "report.html", *plots]
+    assert sorted(first) == sorted((tmp_path / "first").iterdir())
+    assert [path.read_bytes() for path in first] == [path.read_bytes() for path in second]
+    assert first[0].read_text(encoding="utf-8") == render(typical_comparison(), "markdown")
+    with Image.open(first[2]) as image:
+        assert (image.width, image.getpixel((0, 0))) == (1600, (255, 255, 255, 255))
+    assert '[style*="fill: #ffffff"]{fill:#0d1117' in first[3].read_text(encoding="utf-8")
+    assert 'style="fill: #ffffff"' in first[3].read_text(encoding="utf-8")
+
+
+def test_a_dry_run_has_no_plots(tmp_path):
+    assert [path.name for path in write_reports(run_of([unmeasured(None)]), tmp_path)] == ["report.md", "report.html"]
+
+
+def test_the_change_plot_draws_each_interval_and_leaves_a_gap_for_a_broken_case():
+    rows = [compared(0.05, tokens=0), broken(tokens=1), compared(-0.02, tokens=8) | {"low": None, "high": None}]
+    figure = figures(comparison_of(rows))["change"]
+    (axes,) = figure.axes
+    assert curves(axes)[0] == [5, None, -2]
+    assert [list(bar[:, 1]) for bar in axes.collections[0].get_segments()] == [pytest.approx([4.6, 5.4])]
+    assert [tick.get_text() for tick in axes.get_xticklabels()] == ["0", "1", "8"]
+    assert axes.get_ylim()[0] < -2 < 5.4 < axes.get_ylim()[1]
+    assert "×" in texts(figure)
+
+
+def test_cases_that_differ_in_more_than_tokens_share_no_line_or_cell():
+    rows = [
+        compared(delta, tokens=tokens) | {"routing": routing, "case": f"m {routing} tokens={tokens}"}
+        for routing, delta in (("uniform", 0.1), ("zipf-1.2", 0.2))
+        for tokens in (1, 8)
+    ]
+    drawn = figures(comparison_of(rows))
+    assert curves(drawn["change"].axes[0])[:2] == [[10, 10], [20, 20]]
+    assert len(drawn["latency"].axes) == 2
+    assert [text for text in texts(drawn["heatmap"]) if text.endswith("%")] == ["+10.0%"] * 2 + ["+20.0%"] * 2
+
+
+def test_a_run_plots_the_ratio_and_the_roofline():
+    rows = [
+        measured(us * tokens, 10, backend=name, tokens=tokens)
+        for name, us in (("a", 100), ("b", 1000))
+        for tokens in (1, 10)
+    ]
+    drawn = figures(run_of(rows))
+    assert curves(drawn["speedup"].axes[0])[0] == [10, 10]
+    assert curves(drawn["latency"].axes[0]) == [[1, 1], [2, 3], [3, 4]]  # powers of ten
+    assert {"Speed of a against b", "10.0×"} <= set(texts(drawn["heatmap"]))
+
+
+def test_a_run_without_a_roofline_maps_its_times():
+    drawn = figures(run_of([measured(123.0) | {"floor_us": None, "roofline_share": None}]))
+    assert list(drawn) == ["latency", "heatmap"]
+    assert "measured roofline" not in texts(drawn["latency"])
+    assert "123" in texts(drawn["heatmap"])
+
+
+def test_a_huge_sweep_keeps_what_changed_and_says_what_it_shows():
+    rows = [compared(model=f"m{m}", format=f"f{f}", tokens=t) for m in range(20) for f in range(10) for t in range(50)]
+    drawn = figures(comparison_of([*rows, compared(0.3, model="culprit", format="f9", tokens=47)]))
+    assert [len(drawn[name].axes) for name in ("change", "latency")] == [6, 9]
+    assert "+30.0%" in texts(drawn["heatmap"])
+    for figure in drawn.values():
+        words = " ".join(texts(figure)).replace("\n", " ")
+        assert "culprit" in words
+        assert "of 10,001 cases" in words
+
+
+@pytest.mark.filterwarnings("error")
+def test_awkward_names_are_drawn_as_text():
+    for plot in section_plots(full_of("_$\\nope{$ 模型 -->" + TEXT, is_comparison=True)):
+        assert any(text.startswith("_$\\nope{") for text in texts(plot.figure))
+        assert not [node for node in ElementTree.fromstring(plot.svg()).iter() if node.tag.endswith("script")]
+
+
+@pytest.mark.parametrize("make", [typical_run, typical_comparison])
+def test_any_key_may_be_null(make):
+    document = make()
+    used = ("case", "tokens", "format", "backend", "experts", "status", "time_us", "floor_us", "roofline_share")
+    for key in {*used, "base", "pr", "delta", "low", "verdict"} & set(document.rows[0]):
+        rows = [row if n % 3 == 2 else row | {key: None} for n, row in enumerate(document.rows)]
+        assert "heatmap" in figures(replace(document, rows=rows)), key
