@@ -16,6 +16,7 @@ _FAILED = ("wrong", "crashed", "timeout")
 def outline(document: Document, terminal: bool = False) -> list[Part]:
     """Everything below the headline. A terminal cannot fold, so it gets a layout with less to scroll through."""
     warnings: list[Block] = [Bullets(document.warnings, warning=True)] if document.warnings else []
+    scenarios: list[Block] = [Code(text.rstrip(), name) for name, text in document.scenarios.items()]
     parts = [
         Part("Environment", Rank.CONTEXT, [Bullets(context)] if (context := _context(document)) else [], titled=False),
         Part("Warnings", Rank.WARNINGS, warnings, titled=False),
@@ -23,6 +24,7 @@ def outline(document: Document, terminal: bool = False) -> list[Part]:
         *section_parts(document, terminal),
         Part("Method", Rank.NOTES, [Bullets(document.notes)] if document.notes else []),
         Part("Reproduce", Rank.CONTEXT, [Code(document.command)] if document.command else []),
+        Part("The scenario files", Rank.EXPLANATION, [] if terminal else scenarios, folded=True),
     ]
     return [part for part in parts if part.blocks]
 
@@ -32,7 +34,7 @@ def _context(document: Document) -> list[str]:
     differs = len(set(own.values())) > 1
     shared = _environment(document.environment) if document.environment else next(iter(own.values()), "")
     items = [] if differs else [shared]
-    items += [_side(side, own.get(side.name) if differs else None) for side in document.sides]
+    items += [_side(side, own.get(side.name) if differs else None, document.warnings) for side in document.sides]
     if document.roofline and not document.is_comparison:
         peaks = [f"{number(flops / 1e12)} TFLOP/s in {name}" for name, flops in document.roofline.flops.items()]
         bandwidth = f"{number(document.roofline.bytes_per_second / 1e12)} TB/s"
@@ -46,7 +48,7 @@ def _environment(environment: Environment) -> str:
     return ", ".join(filter(None, [environment.device, environment.platform, *named]))
 
 
-def _side(side: SideRecord, environment: str | None) -> str:
+def _side(side: SideRecord, environment: str | None, said: list[str]) -> str:
     commit = (side.commit or "")[:12]
     if side.ref and commit and not (side.commit or "").startswith(side.ref):
         source = f"{side.ref} at {commit}"
@@ -59,7 +61,7 @@ def _side(side: SideRecord, environment: str | None) -> str:
         *(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in side.settings.items()),
         *(f"{key}={shlex.quote(value)}" for key, value in side.env.items()),
         environment,
-        *side.notes,
+        *(note for note in side.notes if note not in said),
     ]
     title = {BASE: "Base", PR: "PR", ONLY: "Code"}.get(side.name, f"Also ({side.name})")
     return f"{title}: {'; '.join(filter(None, facts))}" if any(facts) else ""

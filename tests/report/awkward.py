@@ -26,4 +26,4 @@ def full_of(text, is_comparison):
         rows.append(unmeasured("crashed", text, model=text, tokens=32) | {"log": text, "phase": text})
         extra = {"kernel": text, "tuned_file": text, "declared": text, "launches": launch}
     document = (comparison_of if is_comparison else run_of)([row | extra | {"notes": [text]} for row in rows])
-    return replace(document, **fields)
+    return replace(document, scenarios={text: text}, **fields)

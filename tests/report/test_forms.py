@@ -137,6 +137,17 @@ def test_a_kind_without_a_section_is_still_shown_and_a_section_is_one_line(monke
     assert "**chat**" in render(document, "markdown")
 
 
+def test_a_side_note_that_is_a_warning_is_said_once():
+    sides = [SideRecord(name="pr", notes=["reuses built files", "a submodule is missing"])]
+    text = render(comparison_of([], sides=sides, warnings=["a submodule is missing"]), "markdown")
+    assert (text.count("reuses built files"), text.count("a submodule is missing")) == (1, 1)
+
+
+def test_a_reviewer_gets_the_scenario_that_the_command_names():
+    text = render(run_of([], scenarios={"mine.yaml": "tokens: [1, 8]\n"}), "markdown")
+    assert "**mine.yaml**\n\n```text\ntokens: [1, 8]\n```" in text
+
+
 def test_an_unknown_form_is_bad_input():
     with pytest.raises(InputError, match="Did you mean 'markdown'"):
         render(typical_run(), "markdwn")
