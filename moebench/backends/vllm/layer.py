@@ -1,0 +1,176 @@
+"""Builds rank 0 of vLLM's MoE layer the way a model does, and calls it below the router."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import layer as factories
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.utils import flashinfer
+
+from moebench.backends.base import Choice, Draw, Layer, Setting
+from moebench.backends.vllm import checkpoint, engine, selection
+from moebench.backends.vllm.observe import observe
+from moebench.formats.checkpoints.producers import quantization_config
+from moebench.formats.weights import Experts
+
+SHARDS = {"gate_proj": ("w13", "w1"), "up_proj": ("w13", "w3"), "down_proj": ("w2", "w2")}  # parameter, shard id
+UNCHOSEN_LOGIT = -100.0
+_numbers = itertools.count()
+_open_layers: set[str] = set()
+
+
+def build(requested: str, experts: Experts, setting: Setting) -> Layer:
+    if experts.device.type != engine.device().type:
+        raise NotImplementedError(f"this build of vLLM runs on {engine.device().type}, not on {experts.device.type}")
+    producer, quantization = selection.route(experts.format, requested, setting.options.get("producer"))
+    producer = checkpoint.producer_for(experts, producer)
+    # vLLM's ranks split either the experts or their width. Given both, it is told of the narrower experts.
+    tp = setting.tp if setting.ep == 1 else 1
+    local_experts, hidden, shard = experts.w2.shape
+    model = engine.Model(
+        hidden=hidden,
+        intermediate=shard * tp,
+        experts=local_experts * setting.ep,
+        top_k=setting.top_k,
+        dtype=experts.format.dtype,
+        quantization_config=json.dumps(quantization_config(experts.format, producer)),
+        quantization=quantization,
+        moe_backend=requested,
+        expert_parallel=setting.ep > 1,
+        max_tokens=setting.max_tokens,
+    )
+    with selection.refusals_skip():
+        layer = VllmLayer(model, ranks=tp * setting.ep)
+    try:
+        selection.require(requested, layer.routed.quant_method)
+        layer.load(checkpoint.named_tensors(experts, producer, setting.options.get("scale_shape"), tp))
+        setting.enter_phase("convert")
+        layer.convert()
+        layer.declaration = selection.declaration(experts.format, layer.routed.quant_method)
+    except BaseException:
+        layer.close()
+        raise
+    return layer
+
+
+class VllmLayer(Layer):
+    def __init__(self, model: engine.Model, ranks: int) -> None:
+        self.model = model
+        self.config = engine.config_for(model)
+        self.name = f"model.layers.{next(_numbers)}.mlp.experts"
+        factory = getattr(factories, "FusedMoEFactory", None) or factories.FusedMoE
+        with self._building(), engine.device():
+            self.runner = factory(
+                num_experts=model.experts,
+                top_k=model.top_k,
+                hidden_size=model.hidden,
+                intermediate_size=model.intermediate,
+                renormalize=True,
+                quant_config=self.config.quant_config,
+                tp_size=ranks,
+                prefix=self.name,
+            )
+        self.routed = self.runner.routed_experts
+        _open_layers.add(self.name)
+
+    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        with self._building():
+            if hasattr(self.routed, "get_expert_mapping"):
+                if hasattr(self.config.quant_config, "get_checkpoint_weight_mapper"):  # drops what no kernel reads
+                    tensors = self.config.quant_config.get_checkpoint_weight_mapper().apply(tensors)
+                list(self.runner.load_weights(tensors))
+                return
+            for name, tensor in tensors:  # where the layer cannot map names, each model does it like this
+                expert, projection, suffix = name.split(".")
+                stack, shard_id = SHARDS[projection]
+                parameter = getattr(self.routed, f"{stack}_{suffix}")
+                full_name = f"{self.name}.routed_experts.{stack}_{suffix}"
+                parameter.weight_loader(parameter, tensor, full_name, shard_id=shard_id, expert_id=int(expert))
+
+    def convert(self) -> None:
+        with self._building():
+            process_weights_after_loading(self.runner, self.config.model_config, engine.device())
+            self.routed._ensure_moe_quant_config_init()
+        method = self.routed.quant_method
+        self._forward = self.routed.forward_monolithic if method.is_monolithic else self.routed.forward_modular
+        self._padding = 0 if method.skip_forward_padding else self.routed.moe_config.hidden_dim - self.model.hidden
+        if "flashinfer" in selection.backend_name(method) and self.config.kernel_config.enable_flashinfer_autotune:
+            with flashinfer.autotune():  # as a server does when it starts
+                self._trial(self.config.scheduler_config.max_num_batched_tokens)
+
+    def arguments(self, draw: Draw) -> tuple[Tensor, ...]:
+        method = self.routed.quant_method
+        if method.is_monolithic:
+            return draw.x, router_logits(draw, self.model.experts).to(self.routed.moe_config.router_logits_dtype)
+        return draw.x, draw.topk_weights, draw.global_ids.to(method.topk_indices_dtype or torch.int32)
+
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        x, *routing = arguments
+        if self._padding:  # a server pays for this launch too
+            x = torch.nn.functional.pad(x, (0, self._padding))
+        out: Tensor = self._forward(x, *routing)
+        return out if out.shape[1] == self.model.hidden else out[:, : self.model.hidden]
+
+    @contextmanager
+    def calling(self, tokens: int) -> Iterator[None]:
+        with set_current_vllm_config(self.config), set_forward_context(None, self.config, num_tokens=tokens):
+            yield
+
+    def choice(self, tokens: int) -> Choice:
+        """Makes one more call, eagerly."""
+        method = self.routed.quant_method
+        choice = observe(lambda: self._trial(tokens), type(method).__name__)
+        notes = ["includes routing"] if method.is_monolithic else []
+        if "emulation" in selection.backend_name(method):
+            notes.append("emulated")
+        return replace(choice, notes=(*notes, *choice.notes))
+
+    def close(self) -> None:
+        if self.name not in _open_layers:
+            return
+        _open_layers.remove(self.name)
+        compilation = self.config.compilation_config
+        del compilation.static_forward_context[self.name]
+        compilation.static_all_moe_layers.remove(self.name)
+        # Parameters refer back to their layer. Cutting the cycles frees them now, without a slow full collection.
+        for owner in (self.routed.quant_method, self.routed):
+            vars(owner).clear()
+        if not _open_layers:
+            engine.renew_workspace()
+
+    @contextmanager
+    def _building(self) -> Iterator[None]:
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(self.config.model_config.dtype)
+        try:  # vLLM's own context would keep the 16-bit default after a refusal
+            with set_current_vllm_config(self.config):
+                yield
+        finally:
+            torch.set_default_dtype(before)
+
+    def _trial(self, tokens: int) -> Any:
+        """A call on blank tokens that visit the experts in turn."""
+        device, top_k = engine.device(), self.model.top_k
+        x = torch.zeros(tokens, self.model.hidden, dtype=self.config.model_config.dtype, device=device)
+        ids = (torch.arange(tokens * top_k, dtype=torch.int32, device=device) % self.model.experts).view(tokens, top_k)
+        weights = torch.full((tokens, top_k), 1 / top_k, dtype=torch.float32, device=device)
+        with self.calling(tokens):
+            return self(*self.arguments(Draw(x, weights, ids, ids)))
+
+
+def router_logits(draw: Draw, experts: int) -> Tensor:
+    """fp32 [M, E] from which softmax, top-k and renormalizing give the draw's ids and weights."""
+    weights = draw.topk_weights
+    if (draw.global_ids < 0).any() or (weights < 0).any() or ((weights.sum(1) - 1).abs() > 1e-3).any():
+        raise NotImplementedError("this kernel does its own routing, which has no padding and weights that sum to 1")
+    # The largest logit is 0, where 16 bits round least.
+    chosen = (weights / weights.amax(1, keepdim=True)).log().clamp_min(UNCHOSEN_LOGIT / 2)
+    return weights.new_full((len(weights), experts), UNCHOSEN_LOGIT).scatter_(1, draw.global_ids.long(), chosen)

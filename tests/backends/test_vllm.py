@@ -1,0 +1,166 @@
+"""The backend against the real source of each supported vLLM, on the stand-in for an H200."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+from backends import vllm_probes as probes
+from backends import vllm_standin
+
+from moebench.formats.facts import error_limit
+
+OLD, NEW = "0.24.0", "0.35.0"
+MOE = "vllm.model_executor.layers.fused_moe"
+UNQUANTIZED = f"{MOE}.unquantized_fused_moe_method.UnquantizedFusedMoEMethod"
+WIDE = (4, 384, 256)  # Marlin's conversion mistakes gate and up for per-channel when intermediate is one group
+TINY = (2, 128, 64)  # experts, hidden, intermediate: the interpreter takes seconds over the int4 kernel
+
+pytestmark = pytest.mark.xdist_group("vllm")
+
+
+@pytest.fixture(scope="module")
+def workers(need, tmp_path_factory):
+    """One process for each version. Both start at once, since importing vLLM is most of the time."""
+    folder = Path(os.environ.get("MOEBENCH_TEST_VLLM", "missing"))
+    need((folder / "installed").exists(), "vLLM's source (.ci/install-vllm, MOEBENCH_TEST_VLLM)")
+    pools = {}
+    for version in (OLD, NEW):
+        setup = ([str(folder / version), str(folder / "common")], str(tmp_path_factory.mktemp("vllm")))
+        pools[version] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), vllm_standin.install, setup)
+        pools[version].submit(probes.start)
+    yield pools
+    for pool in pools.values():
+        pool.submit(os._exit, 0)  # an orderly exit takes seconds
+        pool.shutdown()
+
+
+@pytest.fixture(params=[OLD, NEW])
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def ask(workers, version):
+    return lambda probe, *arguments, **keywords: workers[version].submit(probe, *arguments, **keywords).result()
+
+
+def assert_right(facts):
+    assert facts["error"] < facts["limit"]
+    assert facts["inputs_kept"]
+    assert facts["phases"] == ["convert"]
+
+
+def test_the_version_under_test_is_the_one_loaded(ask, version):
+    assert ask(probes.start) == version
+
+
+@pytest.mark.parametrize(
+    ("variant", "format", "tp", "ep", "kernel"),
+    [
+        (None, "bf16", 2, 1, "TritonExperts"),
+        ("triton", "fp16", 1, 2, "TritonExperts"),
+        (None, "fp8-block", 2, 1, "TritonExperts"),
+        (None, "int4-g128", 2, 1, "MarlinExperts"),
+        ("marlin", "int4-g32-asym", 4, 1, "MarlinExperts"),
+        (None, "int4-g64", 1, 4, "MarlinExperts"),
+    ],
+)
+def test_a_shard_matches_the_reference(ask, variant, format, tp, ep, kernel):
+    facts = ask(probes.run, variant, format, 16, WIDE if kernel == "MarlinExperts" else (), tp=tp, ep=ep)
+    assert_right(facts)
+    assert (facts["choice"].kernel, facts["parallel"], facts["declared"]) == (kernel, (tp, ep), None)
+    assert facts["choice"].tuned_file is None
+
+
+def test_tp_with_ep_is_ep_over_narrower_experts(ask):
+    facts = ask(probes.run, None, "int4-g64", 16, tp=2, ep=2)
+    assert_right(facts)
+    assert facts["parallel"] == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "old_kernel"),
+    [("int4-g32", 1, "MoeWNA16Method (CUDA moe_wna16_gemm)"), ("int4-g32-asym", 7, "MoeWNA16Method")],
+)
+def test_int4_reaches_triton(ask, version, format, tokens, old_kernel):
+    facts = ask(probes.run, "triton", format, tokens, TINY, tp=2)
+    assert_right(facts)
+    assert facts["choice"].kernel == (old_kernel if version == OLD else "TritonWNA16Experts")
+    assert {"BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K"} <= facts["choice"].config.keys()
+
+
+@pytest.mark.parametrize(("producer", "format"), [("gptq", "int4-g32"), ("awq", "int4-g32"), ("awq", "int4-g32-asym")])
+def test_other_producers_load_too(ask, producer, format):
+    facts = ask(probes.run, "marlin", format, tp=2, options={"producer": producer})
+    assert_right(facts)
+    assert producer in facts["method"].lower()
+
+
+def test_fp8_on_marlin_is_declared_weight_only(ask):
+    facts = ask(probes.run, "marlin", "fp8-block")
+    assert_right(facts)
+    assert (facts["declared"], facts["rule"]) == ("activations stay in 16 bits", None)
+
+
+def test_deep_gemms_power_of_two_scales_are_declared(ask):
+    facts = ask(probes.run_with_deep_gemm_scales)
+    assert (facts["declared"], facts["rule"]) == ("activation scales are powers of two", "fp8-group128-e8m0")
+    assert_right(facts)
+    assert ask(probes.requantized_as_vllm_does)
+
+
+@pytest.mark.parametrize(
+    ("variant", "format", "old_reason", "new_reason"),
+    [
+        ("marlin", "bf16", "'marlin' is not supported for unquantized", "ignored the request .* and chose triton"),
+        ("deep-gemm", "int4-g128", "deep_gemm and chose marlin", "'deep_gemm' is not supported"),
+        ("deep-gemm", "fp8-block", "DEEPGEMM does not support", "DEEPGEMM' does not support"),
+        ("nonesuch", "int4-g128", "nonesuch and chose marlin", "Unknown moe_backend='nonesuch'"),
+        ("marlin", "int4-g16", "marlin and chose triton", "Marlin not supported"),
+    ],
+)
+def test_a_request_that_does_not_take_is_skipped(ask, version, variant, format, old_reason, new_reason):
+    with pytest.raises(NotImplementedError, match=old_reason if version == OLD else new_reason):
+        ask(probes.run, variant, format)
+    assert ask(probes.default_dtype) == "torch.float32"
+
+
+@pytest.mark.parametrize(
+    ("target", "error", "raised"),
+    [
+        (f"{UNQUANTIZED}.create_weights", ValueError("bad shape"), ValueError),
+        (f"{UNQUANTIZED}.create_weights", NotImplementedError(), RuntimeError),
+        (f"{MOE}.routed_experts.RoutedExperts._load_w2", ValueError("(1,) scales are not supported"), ValueError),
+        (f"{UNQUANTIZED}.process_weights_after_loading", AttributeError("no such layout"), AttributeError),
+    ],
+)
+def test_a_fault_in_vllm_is_no_skip(ask, target, error, raised):
+    with pytest.raises(raised) as caught:
+        ask(probes.run_broken, target, error, None, "bf16")
+    assert caught.type is raised
+
+
+def test_every_layer_names_its_tuned_file_and_the_nearest_entry(ask, tmp_path):
+    tiles = {"BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 2}
+    configs = {1: {"BLOCK_SIZE_M": 16, **tiles}, 8: {"BLOCK_SIZE_M": 32, **tiles}}
+    many, few = ask(probes.run_with_tuned_folder, str(tmp_path), configs)
+    assert many.tuned_file == few.tuned_file == str(next(tmp_path.iterdir()))
+    assert many.config.items() >= configs[8].items()
+    assert few.config.items() >= configs[1].items()
+
+
+def test_a_kernel_that_routes_gets_logits(ask):
+    error, notes = ask(probes.run_monolithic, padded=False)
+    assert error < error_limit(None)
+    assert notes == ("includes routing",)
+    with pytest.raises(NotImplementedError, match="its own routing"):
+        ask(probes.run_monolithic, padded=True)
+
+
+@pytest.mark.parametrize("format", ["fp8-block", "int4-g128"])
+def test_closing_frees_weights_and_workspace(ask, format):
+    before, after = ask(probes.live_after_close, None, format)
+    assert before >= 9
+    assert after == 0
