@@ -33,11 +33,11 @@ def alternatives(default: Design, shape: Shape, tokens: int) -> list[Design]:
         plans = _varied(default, tiles, _down_tiles(long))
     elif isinstance(default, Grouped):
         tiles = [Tile(256, 8, 4), Tile(64, stages=4), Tile(128, 8, 4), Tile(stages=4)]
-        plans = [*_short_prefills(long)[:2], *_varied(default, tiles, _down_tiles(long))]
+        plans = [*_short_prefills(long), *_varied(default, tiles, _down_tiles(long))]
     else:
         band = default.up.band
         blocks = [replace(default.up, stages=3), replace(default.up, band=8 if band < 8 else 16)]
-        others = [Block(repeats=4), Block(repeats=2), Block(), Block(128, stages=3, repeats=4), Block(band=1)]
+        others = [Block(repeats=4), Block(repeats=2), Block(), Block(128, stages=4, repeats=4), Block(band=1)]
         plans = [*_short_prefills(long), *_varied(default, blocks, others)]
         if load <= 128:
             plans.insert(2, Grouped(64, Tile(256, 8, 4), Tile(repeats=1 if long else 4), halvings=2))

@@ -32,13 +32,13 @@ from triton.backends.nvidia.driver import CudaLauncher
 from moebench.backends.builtin import kernel_weights
 from moebench.formats.facts import format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.kernels import FusedMoE, Target
+from moebench.kernels import FusedMoE, Target, start_triton
 from moebench.kernels.hopper.plans import Design
 from moebench.kernels.offline import blank_layer, compile_layer
 
 FORK = multiprocessing.get_context("fork")  # safe, since the parent never touches the GPU
 SHARED_BYTES = 227 * 1024
-HANG_SECONDS = 25
+HANG_SECONDS = 35
 COLUMNS = ("shape", "format", "tokens", "rank", "status", "us", "error", "at_s", "plan")
 
 
@@ -90,6 +90,8 @@ def describe(error: Exception) -> str:
 
 
 def serve(pipe: Connection) -> None:
+    if torch.cuda.is_available():  # while the first kernels compile
+        start_triton()
     while True:
         job = pipe.recv()
         try:

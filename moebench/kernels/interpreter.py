@@ -16,11 +16,12 @@ import triton.language as tl
 def install() -> None:
     # Imported here because the interpreter needs numpy, which a GPU run does not.
     import numpy as np
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     # numpy lacks these types, so the interpreter keeps their bits in unsigned integers.
     narrow = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
-    plain_cast = InterpreterBuilder.cast_impl
+    plain_cast, plain_patch = InterpreterBuilder.cast_impl, interpreter._patch_lang_tensor
 
     def widen(data: Any, name: str) -> Any:
         if name in narrow:
@@ -65,6 +66,12 @@ def install() -> None:
         result = TensorHandle(data, tl.float32 if data.dtype == np.float32 else tl.int32)
         return SimpleNamespace(get_result=lambda index: result)
 
+    def patch_tensor(tensor: Any, scope: Any) -> None:
+        """Triton 3.6 reads a loop bound with int() of a 1-D array, which numpy 2.4 refuses."""
+        plain_patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
     InterpreterBuilder.create_dot = dot
     InterpreterBuilder.create_fma = fma

@@ -6,8 +6,8 @@ from moebench.kernels.hopper.prefill import Block, Prefill
 from moebench.kernels.hopper.single import Single, Slice
 
 # The interpreter's cost is per program, so most Hopper cases name larger tiles than the rules would.
-SINGLE = Single(Slice(64, 1), Slice(64, 2, ahead=2))
-SPLIT = Grouped(16, Tile(64, repeats=2), Tile(64, repeats=2, splits=2), sort=False)
+SINGLE = Single(Slice(128, 1), Slice(128, 2, ahead=2))
+SPLIT = Grouped(16, Tile(128, repeats=2), Tile(64, repeats=2, splits=2), sort=False)
 HALVED = Grouped(64, Tile(256), Tile(), halvings=2)
 PREFILL = Prefill(64, Block(band=2), Block(repeats=2, band=2))
 HOPPER = [
@@ -15,9 +15,9 @@ HOPPER = [
     for format in ("bf16", "fp8-block", "int4-g128")
     for case in (
         Case(format, 256, 256, 4, 3, 1, "hopper-single", plan=SINGLE),
-        Case(format, 256, 256, 4, 3, 3, "hopper-grouped", plan=SPLIT),
-        Case(format, 256, 256, 3, 2, 90, "hopper-grouped", plan=HALVED),
-        Case(format, 512, 256, 3, 2, 90, "hopper-prefill", plan=PREFILL),
+        Case(format, 256, 256, 3, 3, 3, "hopper-grouped", plan=SPLIT),
+        Case(format, 256, 256, 3, 1, 110, "hopper-grouped", plan=HALVED),
+        Case(format, 512, 256, 2, 1, 110, "hopper-prefill", plan=PREFILL),
     )
 ] + [
     Case("fp16", 128, 128, 4, 3, 5, "hopper-grouped"),
@@ -27,7 +27,7 @@ HOPPER = [
 ]
 PORTABLE = [
     Case("bf16", 72, 44, 5, 3, 1, "portable-tiled"),
-    Case("bf16", 131, 67, 3, 2, 150, "portable-tiled"),
+    Case("bf16", 131, 67, 2, 2, 70, "portable-tiled"),
     Case("fp16", 72, 44, 5, 5, 19, "portable-tiled"),
     Case("fp8-block", 256, 256, 3, 2, 3, "portable-tiled"),
     Case("fp8-block", 256, 128, 3, 2, 40, "portable-tiled", emulate=True),

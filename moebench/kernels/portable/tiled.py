@@ -39,9 +39,10 @@ class Tiled:
         if weights.kind == "fp8-block":
             source, source_scales = quantize(source, self.native)
             data = data if self.native else data.view(torch.uint8)
+        choices = max(16, triton.next_power_of_2(top_k))  # Triton fails on narrower tensors in RDNA's dot layout
         _project[(triton.cdiv(rows, self.rows), len(tiles.experts))](
             source, source_scales, data, weights.scales, weights.zeros, out, gates, tiles.experts, tiles.pairs,
-            rows, columns, top_k, triton.next_power_of_2(top_k), weights.kind, weights.group, gated, self.sort,
+            rows, columns, top_k, choices, weights.kind, weights.group, gated, self.sort,
             self.tokens, self.rows, self.depth, num_warps=self.warps, num_stages=self.stages,
         )  # fmt: skip
 
