@@ -30,6 +30,8 @@ class _FromFunction(Layer):
     def __init__(self, function: Callable[..., Tensor], experts: Experts, setting: Setting) -> None:
         if experts.format.bits != 16:
             raise NotImplementedError(f"a function takes 16-bit weights; for {experts.format.name}, write a class")
+        if experts.extras:
+            raise NotImplementedError(f"a function takes no {experts.extras[0]}; set variant: swiglu, or write a class")
         self._function, self._w1, self._w2 = function, experts.w1.data, experts.w2.data
 
     def __call__(self, *arguments: Tensor) -> Tensor:

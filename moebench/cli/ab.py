@@ -91,7 +91,8 @@ def ab(**options: Any) -> None:
         )
         order.check()
         if dry_run:
-            return show(document_of(execute.dry_run(order, sides.in_place(versions, folder))), options["to"])
+            show(document_of(execute.dry_run(order, sides.in_place(versions, folder))), options["to"])
+            return
         progress = held.enter_context(ProgressDisplay())
         checked_out = sides.check_out(versions, working, folder, options["build"], held, progress.say)
         document = measure(target, order, checked_out, progress)

@@ -7,9 +7,10 @@ from moebench.errors import InputError
 def listing() -> None:
     """List shipped scenarios, presets, formats, backends and stored runs."""
     from moebench.backends import MODULES
+    from moebench.formats.detect import SIZE_FIELDS
     from moebench.formats.facts import NAMES
     from moebench.results import store
-    from moebench.scenario.models import FIELDS, PRESETS
+    from moebench.scenario.models import PRESETS
     from moebench.scenario.source import shipped_scenarios
 
     runs = {}
@@ -22,7 +23,7 @@ def listing() -> None:
             )
         except InputError as error:
             runs[str(folder)] = str(error)
-    presets = {name: ", ".join(map("{} {}".format, FIELDS, sizes)) for name, sizes in PRESETS.items()}
+    presets = {name: ", ".join(map("{} {}".format, SIZE_FIELDS, sizes)) for name, sizes in PRESETS.items()}
     formatter = click.HelpFormatter(max_width=120)
     for title, entries in (("Scenarios", shipped_scenarios()), ("Models", presets), ("Stored runs", runs)):
         with formatter.section(title):

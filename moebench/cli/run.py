@@ -35,7 +35,8 @@ def run(
     order.check()
     sides = [only_side(find_interpreter("--python", python))]
     if dry_run:
-        return show(document_of(execute.dry_run(order, sides)), to)
+        show(document_of(execute.dry_run(order, sides)), to)
+        return
     with ProgressDisplay() as progress:
         document = measure(target, order, sides, progress)
     conclude(document, to)

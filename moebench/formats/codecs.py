@@ -90,10 +90,11 @@ def quantize_activations(rule: str, values: Tensor, scale: Tensor | None = None)
             return rounded, block_scales * scales
     elif scaling in ("tensor", "token", "group"):
         largest = groups.abs().amax() if scaling == "tensor" else groups.abs().amax(-1, keepdim=True)
+        # On a GPU, torch divides by a number through its reciprocal. That last bit decides the many exact ties.
         if element == "int8":
-            scales = largest.clamp_min(1e-10) / RULES[rule].integer_steps
+            scales = largest.clamp_min(1e-10) / largest.new_full((), RULES[rule].integer_steps)
         else:
-            scales = (largest / E4M3_MAX).clamp_min(SMALLEST_FP8_SCALE)
+            scales = (largest / largest.new_full((), E4M3_MAX)).clamp_min(SMALLEST_FP8_SCALE)
     else:
         rounded, e8m0 = quantize_mx(element, scaling, groups)
         return rounded, elements.power_of_two(e8m0)

@@ -18,6 +18,12 @@ MODELOPT_ALGORITHMS = {
     "nvfp4-a16": "W4A16_NVFP4",
     "mxfp8": "MXFP8",
 }
+SIZE_FIELDS = {  # our key to the config's fields, in order of preference
+    "hidden": ("hidden_size",),
+    "intermediate": ("moe_intermediate_size", "intermediate_size"),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
+    "top_k": ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_k"),
+}
 
 
 class Variant(TypedDict):

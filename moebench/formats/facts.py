@@ -30,6 +30,7 @@ RULES = {
     "fp8-tensor": Rule("e4m3", "tensor"),
     "fp8-token": Rule("e4m3", "token"),
     "fp8-group128": Rule("e4m3", "group", 128),
+    "fp8-group128-e8m0": Rule("e4m3", "rceil", 128),  # vLLM's, where DeepGEMM is installed
     "int8-token": Rule("int8", "token"),
     "int8-ct": Rule("int8", "token", integer_steps=127.5),  # as compressed-tensors simulates it
     "nvfp4": Rule("e2m1", "nvfp4", 16),

@@ -6,8 +6,10 @@ sketch, and compute the reference only if that comparison is not clearly fine. S
 """
 
 import hashlib
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -19,7 +21,7 @@ from moebench.formats.facts import error_limit
 from moebench.formats.weights import Experts
 from moebench.layer.diagnosis import diagnose, relative_errors
 from moebench.layer.inputs import Draws
-from moebench.layer.reference import reference
+from moebench.layer.reference import reference, rounded_references
 
 TOKEN_FACTOR = 4  # one token may be this many times further off than the whole output
 SKETCH_COLUMNS = 128  # estimates a distance to about 6%
@@ -67,10 +69,20 @@ class Checker:
         actual = torch.stack(list(outputs))
         whole, token = _worst(actual, self.expected)
         if not self._within(whole, token, 1.0):
-            unquantized = self._reference(None) if self.activations else None
-            reason = diagnose(actual, self.expected, unquantized, self.draws.topk_ids, self.limit, TOKEN_FACTOR)
-            raise WrongResult(reason, whole if whole < float("inf") else None)
+            whole = self._match_rounding(actual, whole)
         self.largest_error = max(whole, self.largest_error or 0.0)
+
+    def _match_rounding(self, actual: Tensor, error: float) -> float:
+        """Adopts a reference that rounds as the kernel does and returns the error against it, or raises WrongResult."""
+        with self._operands() as operands:
+            for expected in rounded_references(*operands, self.activations) if error < math.inf else ():
+                whole, token = _worst(actual, expected.view(actual.shape))
+                if self._within(whole, token, 1.0):
+                    self.expected = expected.view(actual.shape)
+                    return whole
+        unquantized = self._reference(None) if self.activations else None
+        reason = diagnose(actual, self.expected, unquantized, self.draws.topk_ids, self.limit, TOKEN_FACTOR)
+        raise WrongResult(reason, error if error < math.inf else None)
 
     def check_form(self, output: object) -> None:
         x = self.draws.x[0]
@@ -87,12 +99,18 @@ class Checker:
         return self._reference(self.activations)
 
     def _reference(self, activations: str | None) -> Tensor:
+        with self._operands() as operands:
+            return reference(*operands, activations).view(self.draws.x.shape)
+
+    @contextmanager
+    def _operands(self) -> Iterator[tuple[Experts, Tensor, Tensor, Tensor]]:
+        """All draws as one batch, and full precision meanwhile: a backend may have switched to TF32."""
         experts = self.declaration.experts(self.experts) if self.declaration else self.experts
         x, weights, ids, _ = (tensor.flatten(0, 1) for tensor in self.draws.tensors())
-        precision = torch.get_float32_matmul_precision()  # a backend may have switched it to TF32
+        precision = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision("highest")
         try:
-            return reference(experts, x, weights, ids, activations).view(self.draws.x.shape)
+            yield experts, x, weights, ids
         finally:
             torch.set_float32_matmul_precision(precision)
 

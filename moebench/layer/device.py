@@ -23,7 +23,7 @@ def describe() -> dict[str, Any]:
         facts["triton"] = importlib.import_module("triton").__version__
     if not torch.cuda.is_available():
         return facts
-    properties = torch.cuda.get_device_properties()
+    properties: Any = torch.cuda.get_device_properties()
     return facts | {
         "device": properties.name,
         "gpu": True,
@@ -59,7 +59,7 @@ def measure_roofline() -> dict[str, Any]:
 
 
 def _best_seconds(work: Callable[[], object], gpu: bool) -> float:
-    durations = []
+    durations: list[float] = []
     for _ in range(5):
         work()
         if gpu:

@@ -1,12 +1,15 @@
 """The weights that a group of cases shares, and the backend's layers built from them."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from moebench.backends.base import Builder, Layer, Setting
+from moebench.formats.detect import variant_of
 from moebench.formats.facts import format_named
 from moebench.formats.seeded import seeded_experts
+from moebench.formats.weights import Experts
 from moebench.layer.job import Job
 
 
@@ -14,16 +17,26 @@ def allocated_bytes() -> int:
     return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
 
 
+def _experts(job: Job, device: str) -> Experts:
+    format = format_named(job.format)
+    if job.checkpoint:
+        from moebench.formats.checkpoints.load import load_experts  # needs safetensors, which a side may lack
+
+        return load_experts(Path(job.checkpoint), job.layer, format, device, job.tp, job.ep)
+    variant = variant_of({"model_type": job.variant.replace("-", "_")})
+    return seeded_experts(format, job.experts, job.hidden, job.intermediate, job.seed, device, **variant)
+
+
 class Group:
     """Calls rotate through the copies, so that no call finds its weights in the cache."""
 
     def __init__(self, build: Builder, job: Job, copies: int, device: str, enter_phase: Callable[[str], None]) -> None:
         """`job` is the group's largest case."""
-        format = format_named(job.format)
-        self.experts = seeded_experts(format, job.experts, job.hidden, job.intermediate, job.seed, device)
-        self.tensors = [tensor for matrix in (self.experts.w1, self.experts.w2) for tensor in matrix.tensors().values()]
+        self.experts = _experts(job, device)
+        self.tensors = list(self.experts.tensors().values())
         self.expert_bytes = sum(tensor.nbytes for tensor in self.tensors) / job.experts
-        setting = Setting(job.top_k, max(job.tokens, 1), job.tp, job.ep, enter_phase=enter_phase)
+        options = {"producer": job.producer, "scale_shape": job.scale_shape}
+        setting = Setting(job.top_k, max(job.tokens, 1), job.tp, job.ep, options, enter_phase)
         self.layers: list[Layer] = []
         for _ in range(copies):
             enter_phase("load")

@@ -59,6 +59,6 @@ def routed_load(draws: Draws, experts: int) -> tuple[float, float]:
 
 def fingerprint(tensors: Iterable[Tensor]) -> str:
     """Hashes both ends of each tensor: seeded data that differs anywhere differs there."""
-    flat = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
+    flat = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
     ends = torch.cat([end for data in flat for end in (data[:256], data[-256:])])
     return hashlib.sha256(bytes(ends.tolist())).hexdigest()[:16]

@@ -13,6 +13,11 @@ class Job:
     tp: int
     ep: int
     format: str
+    variant: str
+    checkpoint: str | None  # a local folder; without one the weights are seeded
+    layer: int | None
+    producer: str | None
+    scale_shape: str | None
     routing: str
     padding: float
     seed: int

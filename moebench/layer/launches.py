@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
 from torch.autograd.profiler import profile
 
 from moebench.layer.replay import Replay
@@ -18,8 +17,7 @@ def list_launches(replay: Replay, calls: int, gpu: bool) -> list[dict[str, Any]]
         if gpu:
             torch.cuda.synchronize()
     assert trace.kineto_results is not None
-    wanted = DeviceType.CUDA if gpu else DeviceType.CPU
-    events = [event for event in trace.kineto_results.events() if event.device_type() == wanted]
+    events = [event for event in trace.kineto_results.events() if event.device_type().name == ("CUDA" if gpu else "CPU")]
     spans = [(event.start_ns(), event.start_ns() + event.duration_ns(), event.name()) for event in events]
     return summarize(spans, calls, skip_nested=not gpu)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moebench.formats.codecs import round_activations
-from moebench.formats.facts import RULES, error_limit
+from moebench.formats.facts import RULES
 from moebench.formats.weights import Experts, Matrix, chunks
 
 # What a right kernel may round to 16 bits before it quantizes the second matmul's input, the likeliest first.
@@ -66,19 +66,16 @@ def reference(
     return out
 
 
-def matching_reference(
-    actual: Tensor, experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, activations: str | None
-) -> Tensor | None:
-    """A reference that rounds as some right kernel does, and from which `actual` is within the limit, if there is one.
+def rounded_references(
+    experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, activations: str | None
+) -> Iterator[Tensor]:
+    """The references that round as right kernels do. Try them, under the same limit, before calling a result wrong.
 
     A rounding flips a few codes in the second quantizer. Over many tokens that averages out, but one token can land
-    0.3 from the plain reference, farther than most faults. So ask this before calling such a result wrong.
+    0.3 from the plain reference, farther than most faults.
     """
     for rounding in ROUNDINGS if activations else ():
-        expected = reference(experts, x, topk_weights, topk_ids, activations, rounding)
-        if (actual.float() - expected).norm() <= error_limit(activations) * expected.norm():
-            return expected
-    return None
+        yield reference(experts, x, topk_weights, topk_ids, activations, rounding)
 
 
 def _decoded(matrix: Matrix, active: Tensor, sizes: list[int]) -> Iterator[tuple[slice, Tensor, list[int]]]:

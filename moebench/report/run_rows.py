@@ -9,7 +9,7 @@ from moebench.results.records import CaseRecord, Outcome, Record, Roofline
 
 CASE_KEYS = (
     *("model", "backend", "format", "tokens", "hidden", "intermediate", "experts", "top_k"),
-    *("tp", "ep", "routing", "padding", "seed", "timing"),
+    *("tp", "ep", "routing", "padding", "seed", "timing", "weights", "layer", "variant", "producer", "scale_shape"),
 )
 _AS_STORED = (
     *("status", "phase", "reason", "error", "active_experts", "peak_memory_bytes"),

@@ -22,6 +22,7 @@ from moebench.runner.schedule import Progress, Schedule
 from moebench.runner.side import Side
 from moebench.runner.telemetry import open_monitor
 from moebench.runner.wave import StoppingRule
+from moebench.runner.weights import with_local_checkpoints
 from moebench.scenario.plan import Planned, plan_cases
 from moebench.scenario.reader import parse_assignments
 from moebench.scenario.source import Scenario
@@ -69,7 +70,7 @@ def execute(
     with ExitStack() as held:
         workers = start_workers(sides, held)
         machine = probe(workers)
-        cases, monitor = order.cases(machine.first.gpu), open_monitor(machine)
+        cases, monitor = with_local_checkpoints(order.cases(machine.first.gpu), progress.say), open_monitor(machine)
         for side in sides:
             side.record.environment = machine.environments[side.name]
             side.record.environment.driver = monitor.driver() if monitor else None

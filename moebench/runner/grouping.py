@@ -28,6 +28,7 @@ def lanes_of(cases: Iterable[Planned], sides: Iterable[Side]) -> list[Lane]:
         backends = [(name, own.settings["backend"], own.folders.get("backend")) for name, own in case.sides.items()]
         weights = [
             {key: value for key, value in own.settings.items() if key not in _NOT_OF_THE_WEIGHTS}
+            | {"checkpoint": own.checkpoint}
             for own in case.sides.values()
         ]
         lanes.setdefault(tuple(backends), {}).setdefault(repr(weights), []).append(case)

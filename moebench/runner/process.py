@@ -1,5 +1,6 @@
 """A worker process, seen from the controller."""
 
+import fcntl
 import json
 import os
 import selectors
@@ -34,7 +35,8 @@ class WorkerProcess:
         self._phase = "import"
         self._unread = b""
         self._stopping = threading.Lock()
-        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as the worker
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives as long as the worker
+        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # so that writes follow a truncation
         (requests, to_worker), (from_worker, replies), (lifeline, held_end) = os.pipe(), os.pipe(), os.pipe()
         self._requests, self._replies = os.fdopen(to_worker, "wb", 0), os.fdopen(from_worker, "rb", 0)
         self._lifeline = os.fdopen(held_end, "wb", 0)

@@ -43,7 +43,8 @@ class Seat:
     def open(self, case: Planned) -> None:
         """Begins a case: makes sure that a worker is running and has imported the backend."""
         own = case.sides[self.side.name]
-        self._settings = own.settings | {"draws": sizing.draws(own.settings, self._machine.first.gpu)}
+        self._settings: Message = own.settings | {"checkpoint": own.checkpoint}
+        self._settings["draws"] = sizing.draws(own.settings, self._machine.first.gpu)
         self._seconds_left = self._timeout = own.settings["timeout"]
         self.facts = {"status": "ok", "samples_us": []}
         if own.skip:

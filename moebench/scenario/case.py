@@ -23,6 +23,7 @@ class Case:
     labels: dict[str, str]  # scenario key to its word in the case's name, in order; defaults are left out
     folders: dict[str, Path] = field(default_factory=dict)  # key to where its relative path starts; not stored
     skip: str | None = None  # why the case cannot exist, such as a size that its format cannot store
+    checkpoint: str | None = None  # the folder or hub id of real weights; not stored
 
 
 @dataclass(frozen=True)

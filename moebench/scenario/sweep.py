@@ -25,7 +25,7 @@ class Point:
 
 
 def expand(root: Given, defaults: Values, overrides: list[Values], gpu: bool) -> Iterator[Point]:
-    """Later layers win: `defaults`, the top level, an entry of `cases`, their `without_gpu`, then each of `overrides`."""
+    """Later layers win: `defaults`, the top level, an entry of `cases`, their `without_gpu`, then `overrides`."""
     top = _mapping(root, "a scenario")
     entries = top.pop("cases", None)
     if entries is not None and not (isinstance(entries.content, list) and entries.content):

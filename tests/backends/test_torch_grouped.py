@@ -9,7 +9,7 @@ from moebench.backends import torch_grouped
 from moebench.backends.base import Setting
 from moebench.formats.facts import NAMES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.layer.reference import matching_reference, reference
+from moebench.layer.reference import reference, rounded_references
 
 
 @pytest.fixture(params=["grouped_mm", "bmm"])
@@ -65,7 +65,9 @@ def test_emulating_in_bf16_as_on_a_gpu_passes_token_by_token(name):
     layer, inputs = build(experts), draw(experts, 8, 2)
     layer.dtype, layer.w1, layer.w2 = torch.bfloat16, layer.w1.bfloat16(), layer.w2.bfloat16()
     for token in zip(*(tensor.split(1) for tensor in inputs), strict=True):
-        assert matching_reference(layer(*token), experts, *token, experts.format.activations) is not None
+        rule = experts.format.activations
+        errors = [relative_error(layer(*token), other) for other in rounded_references(experts, *token, rule)]
+        assert min(errors) <= error_limit(rule)
 
 
 def test_tokens_without_an_expert_give_zeros(route):

@@ -10,7 +10,7 @@ from formats.simulated import PLACEMENTS, simulate
 from moebench.formats.codecs import round_activations
 from moebench.formats.facts import NAMES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.layer.reference import matching_reference, reference
+from moebench.layer.reference import reference, rounded_references
 
 SEEDS = 8
 
@@ -23,7 +23,7 @@ def passes(out, experts, inputs):
     rule = experts.format.activations
     if relative_error(out, reference(experts, *inputs, rule)) <= error_limit(rule):
         return True
-    return matching_reference(out, experts, *inputs, rule) is not None
+    return any(relative_error(out, other) <= error_limit(rule) for other in rounded_references(experts, *inputs, rule))
 
 
 @pytest.mark.parametrize("name", NAMES)

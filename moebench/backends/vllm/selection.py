@@ -15,13 +15,12 @@ from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
 from moebench.backends.base import Declaration
 from moebench.formats import codecs
-from moebench.formats.facts import RULES, Format, Rule
+from moebench.formats.facts import Format
 from moebench.formats.weights import Experts, Matrix
 
 # These have no backend to select: they call the functional `fused_experts`.
 TRITON_METHODS = ("MoeWNA16Method", "CompressedTensorsWNA16MoEMethod")
 POWER_OF_TWO_RULE = "fp8-group128-e8m0"  # of no format: only vLLM applies it
-RULES.setdefault(POWER_OF_TWO_RULE, Rule("e4m3", "rceil", 128))
 _REFUSAL = re.compile(
     r"\bnot support|\bunsupported\b|\bonly\b.*\bsupport|disabled for this configuration|unknown moe_backend", re.I
 )

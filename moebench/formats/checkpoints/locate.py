@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from moebench.errors import InputError
 from moebench.formats.checkpoints.producers import PRODUCERS, producer_misfit, producers_of
-from moebench.formats.detect import Config, family_of, format_of, quantization_of, read_object, text_config
+from moebench.formats.detect import SIZE_FIELDS, Config, family_of, format_of, quantization_of, read_object, text_config
 from moebench.formats.facts import Format
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
@@ -178,8 +178,7 @@ def _sizes(config: Config, folder: Path) -> tuple[int, int, int]:
             raise InputError(f"{folder / 'config.json'} needs a positive whole {' or '.join(keys)}. Mend the file.")
         return value
 
-    experts = size("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-    return experts, size("hidden_size"), size("moe_intermediate_size", "intermediate_size")
+    return size(*SIZE_FIELDS["experts"]), size(*SIZE_FIELDS["hidden"]), size(*SIZE_FIELDS["intermediate"])
 
 
 def _download(repository: str, name: str, revision: str | None) -> Path | None:

@@ -1,0 +1,29 @@
+"""Brings a case's checkpoint to this machine. Downloads belong to the controller, never to a worker."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+from moebench.formats.checkpoints.locate import fetch_checkpoint
+from moebench.formats.facts import format_named
+from moebench.scenario.case import Case
+from moebench.scenario.plan import Planned
+
+
+def with_local_checkpoints(cases: list[Planned], say: Callable[[str], None]) -> list[Planned]:
+    @cache
+    def announce(source: str) -> None:
+        say(f"Reading one layer of {source}; 'weights: seeded' would use only its shape")
+
+    fetch = cache(fetch_checkpoint)
+
+    def localized(case: Case) -> Case:
+        if case.checkpoint is None or case.skip:
+            return case
+        announce(case.checkpoint)
+        format = format_named(case.settings["format"])
+        checkpoint = fetch(case.checkpoint, case.settings["layer"], format)
+        skip = checkpoint.misfit(case.settings["tp"], case.settings["ep"], format)
+        return replace(case, checkpoint=str(checkpoint.folder), skip=skip)
+
+    return [replace(case, sides={name: localized(own) for name, own in case.sides.items()}) for case in cases]
