@@ -17,7 +17,9 @@ def list_launches(replay: Replay, calls: int, gpu: bool) -> list[dict[str, Any]]
         if gpu:
             torch.cuda.synchronize()
     assert trace.kineto_results is not None
-    events = [event for event in trace.kineto_results.events() if event.device_type().name == ("CUDA" if gpu else "CPU")]
+    events = [
+        event for event in trace.kineto_results.events() if event.device_type().name == ("CUDA" if gpu else "CPU")
+    ]
     spans = [(event.start_ns(), event.start_ns() + event.duration_ns(), event.name()) for event in events]
     return summarize(spans, calls, skip_nested=not gpu)
 

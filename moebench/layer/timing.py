@@ -5,7 +5,6 @@ import time
 
 import torch
 
-from moebench.layer.cooling import Cooling
 from moebench.layer.replay import GraphReplay, Replay, leave_default_stream
 
 GPU_SAMPLE_SECONDS = 0.002
@@ -18,7 +17,6 @@ class Clock:
     """The host's clock, for machines without a GPU."""
 
     device = "cpu"
-    hot_samples = 0
 
     def sample(self, replay: Replay, expected_seconds: float) -> float:
         """Seconds per replay: the median of as many as fill a sample."""
@@ -42,10 +40,8 @@ class GpuClock(Clock):
         leave_default_stream()
         self._filler = torch.zeros(3 * cache_bytes // 4, dtype=torch.float32, device="cuda")
         self._events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(MOST_REPLAYS)]
-        self._cooling = Cooling()
 
     def sample(self, replay: Replay, expected_seconds: float) -> float:
-        self.hot_samples += not self._cooling.wait()
         events = self._events[: _replays(GPU_SAMPLE_SECONDS, expected_seconds)]
         for _ in range(LEAD_IN):
             self._evict()

@@ -3,12 +3,14 @@
 import math
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moebench.backends.base import Layer
 from moebench.layer.check import Checker, WrongResult
 from moebench.layer.group import Group
 from moebench.layer.inputs import fingerprint, routed_load, seeded_draws
@@ -35,10 +37,11 @@ class Trial:
         self._layers = [group.layers[index % len(group.layers)] for index in range(job.draws)]
         # The kernel only ever sees these buffers, never the tensors that the reference reads.
         self._buffers = [tuple(tensor.clone() for tensor in self._arguments(index)) for index in range(job.draws)]
+        # Replays get these and not a method: a reference cycle would keep the case's memory until the next collection.
+        self._operands = (self._layers, self._buffers, job.tokens)
         self._checker = Checker(group.experts, self._draws, self._layers[0].declaration)
         self._harness_bytes = harness_bytes
         self._replay_seconds = math.inf
-        self._hot_before = clock.hot_samples
         self.facts: dict[str, Any] = {"draws": job.draws, "weight_copies": len(group.layers)}
 
     def first_call(self) -> None:
@@ -53,7 +56,7 @@ class Trial:
         self._check_inputs_kept()
         self._describe()
         with PoisonedMemory():
-            outputs = self._calls(keep=True)
+            outputs = _call_all(*self._operands, keep=True)
         self._check_inputs_kept()
         if sketches:
             self._checker.share(sketches, self.facts["inputs"])
@@ -63,11 +66,11 @@ class Trial:
         """Captures with each call on its neighbour's inputs, then checks a replay on its own."""
         make = GraphReplay if self.job.timing == "graph" else Replay
         self._load_inputs(shift=1)
-        self._timed = self._checked = make(self._calls)
+        self._timed = self._checked = make(partial(_call_all, *self._operands))
         self._timed.run()
         if len({output.data_ptr() for output in self._timed.outputs}) < self.job.draws:
             # The kernel reuses one output buffer, so only copies taken between its calls can be checked.
-            self._checked = make(lambda: self._calls(keep=True))
+            self._checked = make(partial(_call_all, *self._operands, keep=True))
         self._load_inputs(shift=0)
         self._checked_replay()
         self._check_inputs_kept()
@@ -92,19 +95,10 @@ class Trial:
                 self._checked_replay()
 
     def tally(self) -> dict[str, Any]:
-        hot_samples = self._clock.hot_samples - self._hot_before
-        return {"error": self._checker.largest_error, "checked_calls": self._checker.calls, "hot_samples": hot_samples}
+        return {"error": self._checker.largest_error, "checked_calls": self._checker.calls}
 
     def _arguments(self, index: int) -> tuple[Tensor, ...]:
         return self._layers[0].arguments(self._draws.draw(index))
-
-    def _calls(self, keep: bool = False) -> list[Tensor]:
-        outputs = []
-        for layer, buffers in zip(self._layers, self._buffers, strict=True):
-            with layer.calling(self.job.tokens):
-                output = layer(*buffers)
-            outputs.append(output.clone() if keep else output)
-        return outputs
 
     def _checked_replay(self) -> None:
         self._checked.poison_outputs()
@@ -142,3 +136,12 @@ class Trial:
             "flops": 6 * job.hidden * job.intermediate * pairs,
             "quantizes_activations": self._checker.activations is not None,
         }
+
+
+def _call_all(layers: list[Layer], buffers: list[tuple[Tensor, ...]], tokens: int, keep: bool = False) -> list[Tensor]:
+    outputs = []
+    for layer, arguments in zip(layers, buffers, strict=True):
+        with layer.calling(tokens):
+            output = layer(*arguments)
+        outputs.append(output.clone() if keep else output)
+    return outputs

@@ -78,5 +78,3 @@ def condition_notes(records: Sequence[Record], side_outcomes: Sequence[Outcome])
         yield f"the GPU throttled ({', '.join(reasons)})"
     if any(reading.other_processes for reading in readings):
         yield "another process was using the GPU"
-    if any(outcome.hot_samples for outcome in side_outcomes):
-        yield "sampled before the GPU was back at full speed"

@@ -105,7 +105,6 @@ class Outcome(Stored):
     samples_us: list[Annotated[float, Field(gt=0)]] = []  # per call, in the order taken
     error: float | None = None  # the largest relative L2 error of any checked call
     checked_calls: int = 0
-    hot_samples: int = 0  # taken before the GPU was back at full speed
     autotuned: dict[str, str] = {}  # Triton kernel to the config that its autotuner chose
 
     kernel: str | None = None

@@ -17,6 +17,7 @@ from moebench.results.records import CaseRecord, Header, Rule, SideRecord
 from moebench.runner.cache import cache_folder, digest, locked
 from moebench.runner.grouping import lanes_of
 from moebench.runner.machine import Machine, may_have_gpu, measure_roofline, probe, start_workers
+from moebench.runner.pacing import Pacer
 from moebench.runner.resume import check_resumable
 from moebench.runner.schedule import Progress, Schedule
 from moebench.runner.side import Side
@@ -75,6 +76,7 @@ def execute(
             side.record.environment = machine.environments[side.name]
             side.record.environment.driver = monitor.driver() if monitor else None
             side.record.tree = side.record.tree or _kernel_digest(side, cases)
+        pacer = Pacer(machine.first.gpu, monitor)
         header = _header(order, cases, [side.record for side in sides])
         _take_turn(machine, held, progress)
         folder = choose_folder()
@@ -85,7 +87,7 @@ def execute(
         progress.say(f"Recording to {folder}")
         sketches = held.enter_context(tempfile.TemporaryDirectory(prefix="moebench-")) if len(sides) > 1 else None
         rule = stopping(recorder.run.header.rule)
-        Schedule(sides, machine, rule, recorder, progress, monitor, sketches, deadline, workers).measure(cases)
+        Schedule(sides, machine, rule, recorder, progress, pacer, sketches, deadline, workers).measure(cases)
         return folder, recorder.run
 
 

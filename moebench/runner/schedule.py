@@ -11,10 +11,10 @@ from moebench.results.store import Recorder
 from moebench.runner import sizing
 from moebench.runner.grouping import Lane, lanes_of
 from moebench.runner.machine import Machine
+from moebench.runner.pacing import Pacer
 from moebench.runner.process import WorkerProcess
 from moebench.runner.seat import Seat
 from moebench.runner.side import Side
-from moebench.runner.telemetry import Monitor
 from moebench.runner.warm import warm_caches
 from moebench.runner.wave import TIMED_SIDES, Crew, Crowded, StoppingRule, Wave
 from moebench.scenario.plan import Planned
@@ -34,7 +34,7 @@ class Schedule:
     rule: StoppingRule
     recorder: Recorder
     progress: Progress
-    monitor: Monitor | None = None
+    pacer: Pacer
     sketches: str | None = None  # a scratch folder through which workers share references
     deadline: float = math.inf  # on time.monotonic(); a case gets its first replicate, the check, regardless
     spare: dict[str, WorkerProcess] = field(default_factory=dict)  # started, and not yet given a backend
@@ -81,7 +81,7 @@ class Schedule:
             for index in indices
         }
         with Crew([seat for pair in replicates.values() for seat in pair]) as crew:
-            wave = Wave(crew, self.rule, self.monitor, self.sketches)
+            wave = Wave(crew, self.rule, self.pacer, self.sketches)
             for group in lane.groups:
                 for case in group:
                     missing = self._missing(case)

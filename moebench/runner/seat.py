@@ -90,7 +90,7 @@ class Seat:
     def outcome(self) -> Outcome:
         facts = dict(self.facts)
         if not self.leads:
-            kept = ("status", "phase", "reason", "log", "samples_us", "checked_calls", "hot_samples", "autotuned")
+            kept = ("status", "phase", "reason", "log", "samples_us", "checked_calls", "autotuned")
             facts = {key: facts[key] for key in kept if key in facts}
         if not self.ok:
             facts["samples_us"] = []  # a wrong kernel gets no time

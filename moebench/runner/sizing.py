@@ -9,6 +9,7 @@ from moebench.runner.machine import Machine
 
 Settings = dict[str, Any]
 CACHE_FACTOR = 16  # calls rotate through this many times the last-level cache in weights
+MOST_DRAWS = 16
 PROCESS_BYTES = 0.9e9  # a GPU context with the harness's own buffers
 HOST_PROCESS_BYTES = 2.5e9  # an engine, once imported
 USABLE = 0.85
@@ -16,9 +17,10 @@ USABLE = 0.85
 
 def draws(settings: Settings, gpu: bool) -> int:
     """Few tokens need many draws: which experts they hit moves their time by 10%."""
+    tokens = settings["tokens"]
     if gpu:
-        return 16 if settings["tokens"] <= 512 else 4
-    return 8 if settings["tokens"] < 8 else 4
+        return MOST_DRAWS if tokens < 32 else 8 if tokens < 128 else 4
+    return 8 if tokens < 8 else 4
 
 
 def layer_bytes(settings: Settings) -> float:
@@ -29,7 +31,7 @@ def layer_bytes(settings: Settings) -> float:
 def weight_copies(settings: Settings, machine: Machine) -> int:
     """With a copy for each draw, the eviction before a replay leaves every call cold."""
     wanted = math.ceil(CACHE_FACTOR * (machine.first.cache_bytes or 0) / layer_bytes(settings))
-    return max(1, min(wanted, draws(settings, gpu=True)))
+    return max(1, min(wanted, MOST_DRAWS))
 
 
 def needed_bytes(settings: Settings, machine: Machine) -> tuple[float, float]:

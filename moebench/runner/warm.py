@@ -31,7 +31,6 @@ def warm_caches(lane: Lane, sides: list[Side], machine: Machine, say: Callable[[
     workers = sizing.most_workers((own.settings for case in lane.cases for own in case.sides.values()), machine)
     if not (cold and machine.first.gpu and workers >= 2 * len(cold)):
         return
-    say(f"Compiling on {workers} cores")
 
     def work(seat: Seat) -> None:
         with suppress(IndexError):  # the queue is empty
@@ -49,6 +48,7 @@ def warm_caches(lane: Lane, sides: list[Side], machine: Machine, say: Callable[[
         for side in cold
         for _ in range(min(workers // len(cold), len(queues[side.name]) // 2))
     ]
+    say(f"Compiling in {len(seats)} processes")
     with Crew(seats) as crew:
         crew.each(seats, work)
 

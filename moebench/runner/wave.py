@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from moebench.results.records import BASE, ONLY, PR, Record, Telemetry
+from moebench.runner.pacing import Pacer
 from moebench.runner.seat import Seat
-from moebench.runner.telemetry import Monitor, summarize
 from moebench.scenario.plan import Planned
 
 TIMED_SIDES = (BASE, PR, ONLY)
@@ -59,8 +59,8 @@ def turns(sides: Sequence[str], replicate: int) -> list[str]:
 
 
 class Wave:
-    def __init__(self, crew: Crew, rule: StoppingRule, monitor: Monitor | None, sketches: str | None) -> None:
-        self._crew, self._rule, self._monitor, self._sketches = crew, rule, monitor, sketches
+    def __init__(self, crew: Crew, rule: StoppingRule, pacer: Pacer, sketches: str | None) -> None:
+        self._crew, self._rule, self._pacer, self._sketches = crew, rule, pacer, sketches
         self._start_seconds = 0.0
 
     def measure(self, case: Planned, group: list[Planned], replicates: dict[int, list[Seat]]) -> list[Record]:
@@ -71,6 +71,7 @@ class Wave:
         self._start_seconds = max(self._start_seconds, (began - opening) / len(replicates))
         self._crew.each(seats, lambda seat: seat.load(group))
         replicates = self._prepare(replicates)
+        self._pacer.next_case()
         telemetry = {index: self._take_turns(index, pair) for index, pair in replicates.items()}
         self._crew.each((seat for pair in replicates.values() for seat in pair if not seat.leads), Seat.finish)
         for seat in replicates.get(0, []):
@@ -106,18 +107,13 @@ class Wave:
 
     def _take_turns(self, replicate: int, pair: list[Seat]) -> Telemetry | None:
         seats = {seat.side.name: seat for seat in _timed(pair)}
-        readings = []
         while self._rule.wants_samples({name: seat.samples for name, seat in seats.items() if seat.ok}):
             taken = sum(len(seat.samples) for seat in seats.values())
             for name in turns(list(seats), replicate):
-                seats[name].sample()
-                readings += [self._monitor.read()] if self._monitor else []
+                self._pacer.take(seats[name].sample)
             if taken == sum(len(seat.samples) for seat in seats.values()):
                 break  # nothing to time
-        if not (self._monitor and readings):
-            return None
-        ours = [seat.worker.pid for seat in self._crew.seats if seat.worker and seat.worker.alive]
-        return summarize(readings, self._monitor.process_ids(), ours)
+        return self._pacer.report([seat.worker.pid for seat in self._crew.seats if seat.worker and seat.worker.alive])
 
 
 def _timed(pair: list[Seat]) -> list[Seat]:

@@ -92,7 +92,8 @@ def test_a_killed_run_keeps_its_records_leaves_no_process_and_resumes(tmp_path):
     hang = """\
 open("calls", "a").write(f"{len(x)}\\n")
     if len(x) == 2 and os.path.exists("hang"):
-        child = subprocess.Popen(["sleep", "600"]); open("pids", "w").write(f"{os.getpid()} {child.pid}"); child.wait()"""
+        child = subprocess.Popen(["sleep", "600"])
+        open("pids", "w").write(f"{os.getpid()} {child.pid}"); child.wait()"""
     scenario = SMALL + "backend: k.py:fused_moe\ntokens: [1, 2, 3, 4]"
     write(tmp_path, {"k.py": kernel("import subprocess", hang), "s.yaml": scenario, "hang": "", "pids": ""})
     process = start(tmp_path, "run", "s.yaml", "--out", "run")

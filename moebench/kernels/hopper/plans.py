@@ -88,20 +88,22 @@ def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
 
 
 def _fp8_single(hidden: int, inner: int) -> Single | None:
-    return Single(Slice(8, 8, 2, 2) if hidden % 2048 else Slice(8, 16, 4), Slice(4, 16, 4, 3))
+    up = Slice(8, 8, 2, 2) if hidden % 2048 else Slice(8, 16, 4)
+    return Single(up, Slice(8, 16, 4, 2) if SHORT < inner < LONG else Slice(4, 16, 4))
 
 
 def _fp8(tokens: int, load: float, hidden: int, inner: int) -> Design:
     short, long = inner <= SHORT, inner >= LONG
-    down = Tile(64, stages=4, splits=2) if long else Tile(repeats=4 if short else 2)
+    down = Tile(64, stages=4, splits=2) if long else Tile(repeats=4 if short else 1)
     if load <= 8:
-        return Grouped(16, Tile(64, stages=4), down, sort=tokens > 16)
+        return Grouped(16, Tile(64, stages=3 if short and tokens <= 16 else 4), down, sort=tokens > 16)
     if load <= 16:
         return Grouped(32, Tile(stages=3), down, halvings=1)
+    band, repeats = 8 if long else 1 if short else 2, 1 if long else 4
     if load <= 32:
-        return Grouped(64, Tile(stages=3), down, halvings=2)
-    block = Block(stages=4 if long else 3, repeats=1 if long else 4)
-    return Prefill(128, Block(band=8 if long else 1 if short else 2), block)
+        return Prefill(64, Block(band=band), Block(128, 4, 4, repeats=repeats), narrow=False)
+    up = Block(stages=3 if load >= 512 else 4, band=band)
+    return Prefill(128, up, Block(stages=4 if long else 3, repeats=repeats))
 
 
 def _int4_single(hidden: int, inner: int) -> Single | None:

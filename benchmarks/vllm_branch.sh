@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Puts an installed vLLM under git, as a source checkout with precompiled extensions would be, and changes its tuned
+# H200 configs on a branch. Then: cd REPO && PYTHONPATH=$PWD moebench ab batch-size
+# Usage: vllm_branch.sh SITE_PACKAGES REPO
+set -euo pipefail
+
+mkdir "$2"
+cp -r "$1/vllm" "$2/"
+cd "$2"
+printf '%s\n' '*.so' '__pycache__/' '/vllm/_version.py' >.gitignore
+commit() { git add -A && git -c user.name=moebench -c user.email=moebench@example.invalid commit -qm "$1"; }
+git init -q -b main
+commit "vLLM as released"
+
+git checkout -qb tune-h200
+cd vllm/model_executor/layers/fused_moe/configs
+python - <<'PYTHON'
+import json
+from pathlib import Path
+
+# DeepSeek-V3 at tp 8 has no bf16 file, so it starts from Qwen3-30B-A3B's. Qwen's own gets wider tiles for one token.
+qwen = Path("E=128,N=768,device_name=NVIDIA_H200.json")
+configs = json.loads(qwen.read_text())
+Path("E=256,N=256,device_name=NVIDIA_H200.json").write_text(json.dumps(configs, indent=4))
+configs["1"] |= {"BLOCK_SIZE_K": 128, "num_stages": 4}
+qwen.write_text(json.dumps(configs, indent=4))
+PYTHON
+commit "Tune bf16 MoE tiles for the H200"
