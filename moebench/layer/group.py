@@ -3,18 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
 from moebench.backends.base import Builder, Layer, Setting
 from moebench.formats.detect import variant_of
 from moebench.formats.facts import format_named
 from moebench.formats.seeded import seeded_experts
 from moebench.formats.weights import Experts
 from moebench.layer.job import Job
-
-
-def allocated_bytes() -> int:
-    return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+from moebench.layer.memory import allocated_bytes
 
 
 def _experts(job: Job, device: str) -> Experts:

@@ -27,12 +27,16 @@ class Provenance:
         self._seen_modules: set[str] = set()
         self._seen_files: set[Path] = set()
         self._opened: set[str] = set()
+        self._opened_library = False
         sys.addaudithook(self._note_open)
 
     def report(self) -> dict[str, dict[str, str]]:
+        modules_before = len(self._seen_modules)
         code, packages = self._new_modules()
         folders = {self._root, *self._package_folders()}
-        code += [file for file in _mapped_libraries() if _under(file, folders) and self._is_own(file)]
+        if self._opened_library or len(self._seen_modules) > modules_before:
+            code += [file for file in _mapped_libraries() if _under(file, folders) and self._is_own(file)]
+        self._opened_library = False
         opened, self._opened = [Path(name).resolve() for name in self._opened], set()
         data = [file for file in opened if _under(file, folders) and self._is_own(file) and _is_data(file)]
         return {"code": self._hashes(code), "data": self._hashes(data), "packages": packages}
@@ -40,6 +44,8 @@ class Provenance:
     def _note_open(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and isinstance(arguments[0], str | Path) and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
             self._opened.add(str(arguments[0]))
+        elif event == "ctypes.dlopen":
+            self._opened_library = True
 
     def _new_modules(self) -> tuple[list[Path], dict[str, str]]:
         files, packages = [], {}

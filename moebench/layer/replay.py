@@ -6,6 +6,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from moebench.layer.memory import release_idle_memory
+
 Calls = Callable[[], list[Tensor]]
 
 
@@ -31,7 +33,7 @@ class GraphReplay(Replay):
         super().__init__(calls)
         leave_default_stream()
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # the graph's own pool cannot reuse cached blocks
+        release_idle_memory()
         self._graph = torch.cuda.CUDAGraph()
         self._graph.capture_begin()
         try:

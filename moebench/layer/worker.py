@@ -15,8 +15,9 @@ from moebench.backends import locate
 from moebench.backends.base import Builder
 from moebench.layer import device
 from moebench.layer.check import WrongResult
-from moebench.layer.group import Group, allocated_bytes
+from moebench.layer.group import Group
 from moebench.layer.job import Job
+from moebench.layer.memory import allocated_bytes, release_idle_memory
 from moebench.layer.provenance import Provenance
 from moebench.layer.replay import leave_default_stream
 from moebench.layer.timing import Clock, GpuClock
@@ -57,7 +58,7 @@ class Worker:
 
     def roofline(self) -> Message:
         roofline = device.measure_roofline()
-        _release_memory()
+        release_idle_memory()
         return roofline
 
     def open(self, backend: str, watch: bool) -> None:
@@ -88,7 +89,7 @@ class Worker:
             self._group.close()
             self._group = None
             gc.collect()
-            _release_memory()
+            release_idle_memory()
 
     def compile(self, settings: Message) -> None:
         self._start(settings).first_call()
@@ -115,7 +116,7 @@ class Worker:
             self._trial.examine()
         facts = self._facts()
         self._trial = None
-        _release_memory()
+        release_idle_memory()
         return facts
 
     def _start(self, settings: Message) -> Trial:
@@ -163,8 +164,3 @@ def _device_answers() -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _release_memory() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()

@@ -39,6 +39,7 @@ class Schedule:
     deadline: float = math.inf  # on time.monotonic(); a case gets its first replicate, the check, regardless
     spare: dict[str, WorkerProcess] = field(default_factory=dict)  # started, and not yet given a backend
     _most_pairs: float = math.inf
+    _scouted: set[str] = field(default_factory=set)  # cases whose reference is shared, and that no autotuner serves
 
     def measure(self, cases: list[Planned]) -> None:
         """Each round takes every open case to its next look, so that a short budget is spread over all lanes."""
@@ -87,7 +88,7 @@ class Schedule:
                     missing = self._missing(case)
                     if needed := {index: pair for index, pair in replicates.items() if index in missing}:
                         self.progress.working_on(case.name)
-                        for record in wave.measure(case, group, needed):
+                        for record in wave.measure(case, group, needed, scout_first=case.name not in self._scouted):
                             self._keep(record)
 
     def _missing(self, case: Planned) -> list[int]:
@@ -117,4 +118,6 @@ class Schedule:
 
     def _keep(self, record: Record) -> None:
         self.recorder.append(record)
+        if not any(outcome.autotuned for outcome in record.sides.values()):
+            self._scouted.add(record.case)
         self.progress.recorded(record)

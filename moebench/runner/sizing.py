@@ -11,7 +11,7 @@ Settings = dict[str, Any]
 CACHE_FACTOR = 16  # calls rotate through this many times the last-level cache in weights
 MOST_DRAWS = 16
 PROCESS_BYTES = 0.9e9  # a GPU context with the harness's own buffers
-HOST_PROCESS_BYTES = 2.5e9  # an engine, once imported
+HOST_PROCESS_BYTES = 1.5e9  # an engine, once imported
 USABLE = 0.85
 
 

@@ -63,14 +63,19 @@ class Wave:
         self._crew, self._rule, self._pacer, self._sketches = crew, rule, pacer, sketches
         self._start_seconds = 0.0
 
-    def measure(self, case: Planned, group: list[Planned], replicates: dict[int, list[Seat]]) -> list[Record]:
+    def measure(
+        self, case: Planned, group: list[Planned], replicates: dict[int, list[Seat]], scout_first: bool
+    ) -> list[Record]:
         seats = [seat for pair in replicates.values() for seat in pair]
         opening = time.monotonic()
         self._crew.each(seats, lambda seat: seat.open(case))
         began = time.monotonic()
         self._start_seconds = max(self._start_seconds, (began - opening) / len(replicates))
         self._crew.each(seats, lambda seat: seat.load(group))
-        replicates = self._prepare(replicates)
+        if scout_first:
+            replicates = self._prepare_in_order(replicates)
+        else:
+            self._crew.each(seats, lambda seat: seat.prepare(self._sketches))
         self._pacer.next_case()
         telemetry = {index: self._take_turns(index, pair) for index, pair in replicates.items()}
         self._crew.each((seat for pair in replicates.values() for seat in pair if not seat.leads), Seat.finish)
@@ -90,7 +95,7 @@ class Wave:
             for index, pair in replicates.items()
         ]
 
-    def _prepare(self, replicates: dict[int, list[Seat]]) -> dict[int, list[Seat]]:
+    def _prepare_in_order(self, replicates: dict[int, list[Seat]]) -> dict[int, list[Seat]]:
         """The first pair goes one side at a time: it computes the reference, and may show that the rest is moot."""
         (index, first), *others = replicates.items()
         for seat in first:
