@@ -47,37 +47,39 @@ class Trial:
     def first_call(self) -> None:
         """Compiles whatever the backend compiles."""
         layer = self._layers[0]
-        with layer.calling(self.job.tokens):
+        with layer.calling(self.job.tokens), AutotunerWatch() as watch:
             self._checker.check_form(layer(*self._buffers[0]))
         self._clock.synchronize()
+        self.facts["autotuned"] = watch.choices
 
     def check_eagerly(self, sketches: Path | None) -> None:
+        """For a case's first replicate."""
         self.first_call()
         self._check_inputs_kept()
         self._describe()
         with PoisonedMemory():
             outputs = _call_all(*self._operands, keep=True)
         self._check_inputs_kept()
-        if sketches:
-            self._checker.share(sketches, self.facts["inputs"])
+        self._share_reference(sketches)
         self._checker.check(outputs)
+
+    def rehearse(self, sketches: Path | None) -> None:
+        """For later replicates, where only what is captured and timed gets checked."""
+        self.first_call()
+        _call_all(*self._operands)  # each copy of the layer may set itself up on its first call
+        self._share_reference(sketches)
 
     def capture(self) -> None:
         """Captures with each call on its neighbour's inputs, then checks a replay on its own."""
         make = GraphReplay if self.job.timing == "graph" else Replay
         self._load_inputs(shift=1)
         self._timed = self._checked = make(partial(_call_all, *self._operands))
-        self._timed.run()
+        self._replay_seconds = self._clock.sample(self._timed, math.inf)  # sizes the samples, and leaves stale data
         if len({output.data_ptr() for output in self._timed.outputs}) < self.job.draws:
             # The kernel reuses one output buffer, so only copies taken between its calls can be checked.
             self._checked = make(partial(_call_all, *self._operands, keep=True))
         self._load_inputs(shift=0)
         self._checked_replay()
-        self._check_inputs_kept()
-
-    def warm_up(self) -> None:
-        """Learns how many replays fill a sample."""
-        self._replay_seconds = self._clock.sample(self._timed, math.inf)
 
     def sample(self) -> float:
         """Microseconds per call."""
@@ -86,16 +88,24 @@ class Trial:
             self._checker.check(self._timed.outputs)
         return self._replay_seconds / self.job.draws * 1e6
 
-    def examine(self) -> None:
-        """Lists the launches and hunts for rare faults. It comes after the samples because it heats the GPU."""
+    def profile(self) -> None:
         self.facts["launches"] = list_launches(self._timed, self.job.draws, self._gpu)
+
+    def soak(self) -> None:
+        """Hunts for rare faults. It comes after the samples because it heats the GPU."""
         start = time.monotonic()
         for calls, seconds in SOAK if self._gpu else CPU_SOAK:
             while self._checker.calls < calls and time.monotonic() - start + self._replay_seconds < seconds:
                 self._checked_replay()
+        self._check_inputs_kept()
 
     def tally(self) -> dict[str, Any]:
         return {"error": self._checker.largest_error, "checked_calls": self._checker.calls}
+
+    def _share_reference(self, sketches: Path | None) -> None:
+        self.facts["inputs"] = f"{self.job.format} {fingerprint([*self._group.tensors, *self._draws.tensors()])}"
+        if sketches:
+            self._checker.share(sketches, self.facts["inputs"])
 
     def _arguments(self, index: int) -> tuple[Tensor, ...]:
         return self._layers[0].arguments(self._draws.draw(index))
@@ -121,16 +131,13 @@ class Trial:
         own_bytes = sum(tensor.nbytes for tensors in (draws.tensors(), *self._buffers) for tensor in tensors)
         if self._gpu:
             torch.cuda.reset_peak_memory_stats()
-        with AutotunerWatch() as watch:
-            self.first_call()
+        self.first_call()  # again, so that a compiler's or an autotuner's memory does not count
         if self._gpu:
             others = self._harness_bytes + self._group.harness_bytes + own_bytes
             self.facts["peak_memory_bytes"] = torch.cuda.max_memory_allocated() - others
         active, pairs = routed_load(draws, job.experts)
         self.facts |= asdict(layer.choice(job.tokens)) | {
-            "autotuned": watch.choices,
             "declared": layer.declaration.text if layer.declaration else None,
-            "inputs": f"{job.format} {fingerprint([*self._group.tensors, *draws.tensors()])}",
             "active_experts": active,
             "bytes_moved": active * self._group.expert_bytes + 2 * draws.x[0].nbytes,
             "flops": 6 * job.hidden * job.intermediate * pairs,

@@ -95,25 +95,28 @@ class Worker:
         self._start(settings).first_call()
         self._trial = None
 
-    def check(self, settings: Message, sketches: str | None) -> Message:
+    def check(self, settings: Message, sketches: str | None, thorough: bool) -> Message:
         trial = self._start(settings)
-        trial.check_eagerly(Path(sketches) if sketches else None)
+        (trial.check_eagerly if thorough else trial.rehearse)(Path(sketches) if sketches else None)
         return trial.facts
 
     def capture(self) -> None:
         assert self._trial
         self._enter("capture" if self._trial.job.timing == "graph" else "eager")
         self._trial.capture()
-        self._trial.warm_up()
 
     def sample(self) -> Message:
         assert self._trial
         return {"time_us": self._trial.sample()}
 
-    def finish(self, examine: bool) -> Message:
+    def profile(self) -> None:
         assert self._trial
-        if examine:
-            self._trial.examine()
+        self._trial.profile()
+
+    def finish(self, soak: bool) -> Message:
+        assert self._trial
+        if soak:
+            self._trial.soak()
         facts = self._facts()
         self._trial = None
         release_idle_memory()

@@ -26,7 +26,7 @@ def examine(side: Side, own_backends: Sequence[str]) -> tuple[dict[str, str], di
     seats: dict[Seat, Planned] = {}
     for backend in dict.fromkeys([*MODULES, *own_backends]):
         values = {key: Given(text, "doctor", Path.cwd()) for key, text in (("model", "tiny"), ("backend", backend))}
-        seat = Seat(side, side.backend(backend, None), machine, WorkerProcess, leads=False)
+        seat = Seat(side, side.backend(backend, None), machine, WorkerProcess, leads=True)
         seats[seat] = Planned(backend, {side.name: KERNEL.build(values, machine.first.gpu)})
 
     def try_out(seat: Seat) -> None:

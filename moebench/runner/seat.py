@@ -76,7 +76,8 @@ class Seat:
         self._slow_step("the first call", 0, do="compile", settings=self._settings)
 
     def prepare(self, sketches: str | None) -> None:
-        self.facts |= self._slow_step("the first calls", 0, do="check", settings=self._settings, sketches=sketches)
+        request = {"settings": self._settings, "sketches": sketches, "thorough": self.leads}
+        self.facts |= self._slow_step("the first calls", 0, do="check", **request)
         if self._settings["tokens"]:
             self._step(do="capture")
 
@@ -84,8 +85,12 @@ class Seat:
         if self._settings["tokens"] and (reply := self._step(do="sample")):
             self.facts["samples_us"].append(round(reply["time_us"], 4))
 
+    def profile(self) -> None:
+        if self.leads and self._settings["tokens"]:
+            self._step(do="profile")
+
     def finish(self) -> None:
-        self.facts |= self._step(do="finish", examine=self.leads and self._settings["tokens"] > 0)
+        self.facts |= self._step(do="finish", soak=self.leads and self._settings["tokens"] > 0)
 
     def outcome(self) -> Outcome:
         facts = dict(self.facts)

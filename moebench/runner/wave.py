@@ -78,9 +78,9 @@ class Wave:
             self._crew.each(seats, lambda seat: seat.prepare(self._sketches))
         self._pacer.next_case()
         telemetry = {index: self._take_turns(index, pair) for index, pair in replicates.items()}
-        self._crew.each((seat for pair in replicates.values() for seat in pair if not seat.leads), Seat.finish)
-        for seat in replicates.get(0, []):
-            seat.finish()  # alone, since it times the launches
+        for seat in _timed(replicates.get(0, [])):
+            seat.profile()
+        self._crew.each((seat for pair in replicates.values() for seat in pair), Seat.finish)
         if len(self._crew.seats) > len(case.sides) and any(_crowded(seat) for seat in seats):
             raise Crowded
         return [
