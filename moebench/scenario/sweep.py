@@ -42,6 +42,8 @@ def expand(root: Given, defaults: Values, overrides: list[Values], gpu: bool) ->
         values |= {
             key: given for key, given in defaults.items() if key in kind.keys.model_fields.keys() - values.keys()
         }
+        if "backend" in values:  # wherever it was named, a kernel file is looked for beside the scenario
+            values["backend"] = replace(values["backend"], folder=root.folder)
         yield from _points(kind, values, entry, gpu)
 
 
@@ -102,7 +104,7 @@ def _choices(key: str, given: Given, kind: Kind) -> list[Given]:
     if isinstance(given.content, list) and key not in kind.unswept:
         if not given.content:
             raise given.error(f"'{key}' is an empty list, which leaves nothing to run. Add a value.")
-        return given.content
+        return [replace(item, folder=given.folder) for item in given.content]
     if isinstance(given.content, str) and "," in given.content and key in kind.numeric:
         text = given.content
         if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
