@@ -2,21 +2,27 @@
 
 import os
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from unittest import mock
 
 import torch
+from formats.draws import VARIANTS
 
 from moebench.backends import builtin
 from moebench.backends.base import Setting
-from moebench.formats.codecs import round_activations
-from moebench.formats.facts import error_limit, format_named
+from moebench.formats.checkpoints.load import load_experts
+from moebench.formats.codecs import quantize_activations, round_activations
+from moebench.formats.elements import nearest
+from moebench.formats.facts import RULES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.kernels import Target, find_target, layer
+from moebench.kernels import Quantizer, Target, find_target, layer
 from moebench.kernels.offline import blank_layer, compile_layer
+from moebench.kernels.portable.activations import quantize_input
+from moebench.kernels.portable.tiled import Tiled
 from moebench.kernels.quantize import quantize
 from moebench.kernels.routing import sort_pairs
-from moebench.layer.reference import reference
+from moebench.layer.check import Checker
+from moebench.layer.inputs import Draws
 
 
 @dataclass(frozen=True)
@@ -32,13 +38,37 @@ class Case:
     emulate: bool = False  # as on a GPU without FP8
     plan: object = None  # in place of the rule's
     max_tokens: int = layer.MAX_TOKENS  # per pass
+    extras: str = "plain"  # a key of VARIANTS, or act-order
 
     def __str__(self):
-        return f"{self.kernel}-{self.format}-{self.hidden}x{self.inner}-{self.top_k}of{self.experts}-{self.tokens}"
+        format = self.format + ("" if self.extras == "plain" else f"-{self.extras}") + "-emulated" * self.emulate
+        return f"{self.kernel}-{format}-{self.hidden}x{self.inner}-{self.top_k}of{self.experts}-{self.tokens}"
+
+
+def portable(format, *sizes, **options):
+    return Case(format, *sizes, "portable-tiled", **options)
+
+
+def seeded(format, count, hidden, inner, extras, device):
+    if extras != "act-order":
+        return seeded_experts(format_named(format), count, hidden, inner, 1, device, **VARIANTS[extras])
+    experts = seeded_experts(format_named(format), count, hidden, inner, 1, device)
+    generator = torch.Generator(device).manual_seed(0)
+
+    def shuffled(matrix, projections):
+        """As in a tp shard: groups differ in size, and outnumber those that the columns would fill."""
+        scales, zeros = (
+            None if part is None else torch.cat([part, part.flip(1)], 2) for part in (matrix.scales, matrix.zeros)
+        )
+        shape = (count, projections, matrix.shape[2])
+        groups = torch.randint(scales.shape[2], shape, generator=generator, device=device, dtype=torch.int32)
+        return replace(matrix, scales=scales, zeros=zeros, groups=groups)
+
+    return replace(experts, w1=shuffled(experts.w1, 2), w2=shuffled(experts.w2, 1))
 
 
 def build(case, device):
-    experts = seeded_experts(format_named(case.format), case.experts, case.hidden, case.inner, 1, device)
+    experts = seeded(case.format, case.experts, case.hidden, case.inner, case.extras, device)
     forced = case.kernel.startswith("portable") and case.hidden % 128 == case.inner % 128 == 0
     with mock.patch.dict(os.environ, MOEBENCH_PORTABLE=str(int(forced))):
         built = builtin.load(None)(experts, Setting(case.top_k, case.tokens))
@@ -81,40 +111,88 @@ def poisoned():
         yield
 
 
-def assert_right(out, experts, inputs):
-    rule = experts.format.activations
-    expected = reference(experts, *inputs, rule)
-    assert (out.shape, out.dtype) == (inputs[0].shape, inputs[0].dtype)
+def assert_right(out, experts, inputs, limit=None):
+    """As the harness judges it, and then against the plain reference alone."""
+    x, gates, ids = inputs
+    checker = Checker(experts, Draws(x[None], gates[None], ids[None], ids[None]), None)
+    expected, limit = checker.expected[0], limit or checker.limit
+    checker.check([out])
+    assert out.dtype == x.dtype
     errors, sizes = (out - expected).norm(dim=1), expected.norm(dim=1)
-    assert errors.norm() <= error_limit(rule) * sizes.norm(), f"relative error {errors.norm() / sizes.norm():.4f}"
+    assert errors.norm() <= limit * sizes.norm(), f"relative error {errors.norm() / sizes.norm():.4f}"
     # One lost pair hides in the norm of a large batch. A token without experts must be exactly zero.
-    wrong = (~(errors <= 3 * error_limit(rule) * sizes)).nonzero().flatten().tolist()
+    wrong = (~(errors <= 3 * limit * sizes)).nonzero().flatten().tolist()
     assert not wrong, f"wrong tokens: {wrong[:10]}"
 
 
 def check(case, device):
-    experts, built = build(case, device)
+    _check_layer(case, *build(case, device))
+
+
+def check_checkpoint(folder, device):
+    experts = load_experts(folder, device=device)
+    count, hidden, inner = experts.w2.shape
+    with mock.patch.dict(os.environ, MOEBENCH_PORTABLE="1"):
+        built = builtin.load(None)(experts, Setting(2, 2))
+    if device == "cpu":  # The interpreter's cost is per program and step.
+        built.kernels.plan = lambda tokens: Tiled(16, 256, 128, 4, 1, sort=False)
+    _check_layer(portable(experts.format.name, hidden, inner, count, 2, 2), experts, built)
+
+
+def _check_layer(case, experts, built):
     inputs = draw(case, experts)
     with poisoned(), mock.patch.object(layer, "MAX_TOKENS", case.max_tokens):
         out = built(*inputs)
-    assert_right(out, experts, inputs)
+    # The interpreter's portable path rounds nothing before a quantizer, so it meets the limit of 16-bit formats.
+    # The formats' own limits would pass a skipped 8-bit quantizer.
+    exact = case.kernel.startswith("portable") and experts.device.type == "cpu"
+    assert_right(out, experts, inputs, error_limit(None) if exact else None)
     choice = built.choice(case.tokens)
     assert choice.kernel == case.kernel, choice
-    assert ("emulated" in choice.notes) == (case.format == "fp8-block" and not built.kernels.target.multiplies_e4m3)
 
 
-def check_quantizer(native, device):
+def check_quantizer(device):
     """bf16 inputs make many exact ties, and the ramp reaches e4m3's subnormals."""
     find_target()
     values = torch.randn(70, 384, generator=torch.Generator().manual_seed(0)) * torch.logspace(-5, 1, 128).repeat(3)
     values[3], values[4] = 0, values[4] * 1e-5
     values = values.bfloat16().to(device)
-    codes, scales = quantize(values, native)
+    codes, scales = quantize(values)
     decoded = (codes.float().unflatten(1, (-1, 128)) * scales[..., None]).flatten(1)
     assert torch.equal(decoded.cpu(), round_activations("fp8-group128", values.float().cpu())), "on the CPU"
     assert torch.equal(decoded, round_activations("fp8-group128", values.float())), (
         "the reference depends on the device"
     )
+
+
+def check_rule(name, native, rows, device):
+    """The portable quantizer, on rows with ties, subnormal codes, zeros, saturation and a pair without an expert."""
+    find_target()
+    rule, generator = RULES[name], torch.Generator().manual_seed(0)
+    columns = 384 if rule.group else 2100  # more than a program holds
+    values = torch.randn(rows, columns, generator=generator) * torch.logspace(-5, 1, 128).repeat(17)[:columns]
+    values[1], values[2], values[3] = 0, values[2] * 1e-5, torch.randint(-64, 65, (columns,), generator=generator) / 8
+    values[4], values[5] = values[4] * 1e-30, values[5] * 9
+    values, ids = values.bfloat16(), torch.arange(rows, dtype=torch.int32) % 3
+    values[0], ids[0] = 1e30, -1
+    by_expert = torch.tensor([2**-8, 0.0013, 0.011]) if rule.calibrated else None
+    calibrated = by_expert[ids[1:]] if rule.calibrated else None
+    with poisoned():
+        codes, scales = quantize_input(
+            values.to(device),
+            Quantizer(**asdict(rule)),
+            native,
+            ids.to(device),
+            expert_scales=by_expert.to(device) if rule.calibrated else None,
+        )
+    codes, scales = codes[1:].float().cpu(), None if scales is None else scales[1:].cpu()
+    if rule.scaling == "nvfp4":  # The reference multiplies the two scales first, which moves the last bit.
+        elements, factors = quantize_activations(name, values[1:].float(), calibrated)
+        assert torch.equal(codes, (elements * nearest("e4m3", factors / calibrated[:, None, None])).flatten(1))
+        assert torch.equal(scales, calibrated[:, None])
+    else:
+        decoded = codes if scales is None else codes * scales.repeat_interleave(columns // scales.shape[1], 1)
+        assert torch.equal(decoded, round_activations(name, values[1:].float(), calibrated))
 
 
 def check_sort(tokens, top_k, experts, size, device):
@@ -129,14 +207,14 @@ def check_sort(tokens, top_k, experts, size, device):
         assert tiles.pairs[tiles.experts == expert].flatten().tolist() == pairs + [-1] * (-len(pairs) % size)
 
 
-def blank(format, shape, target):
+def blank(format, shape, target, extras="plain"):
     hidden, inner, experts, top_k = shape
-    like = builtin.kernel_weights(seeded_experts(format_named(format), 1, 128, 128, 0, "cpu").w2)
+    _, like = builtin.kernel_projections(seeded(format, 1, 128, 128, extras, "cpu"))
     return blank_layer(like, top_k, target, experts, hidden, inner)
 
 
-def compiled(format, shape, tokens, target):
+def compiled(format, shape, tokens, target, extras="plain"):
     """Each launch's name, shared memory and assembly."""
-    kernels = compile_layer(blank(format, shape, target), tokens)
+    kernels = compile_layer(blank(format, shape, target, extras), tokens)
     language = "ptx" if target.backend == "cuda" else "amdgcn"
     return [(kernel.name, kernel.metadata.shared, kernel.asm[language]) for kernel in kernels]

@@ -1,12 +1,13 @@
 """The `triton` backend: moebench's own kernels."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from moebench.backends.base import Builder, Choice, Layer, Setting
+from moebench.formats.facts import RULES
 from moebench.formats.weights import Experts, Matrix
 
 if TYPE_CHECKING:
@@ -22,30 +23,54 @@ def load(variant: str | None) -> Builder:
     start_triton()
 
     def build(experts: Experts, setting: Setting) -> Layer:
-        if experts.extras:
-            raise NotImplementedError(f"the Triton kernels do not run {' or '.join(experts.extras)}")
-        return TritonLayer(FusedMoE(kernel_weights(experts.w1), kernel_weights(experts.w2), setting.top_k, target))
+        return TritonLayer(FusedMoE(*kernel_projections(experts), setting.top_k, target))
 
     return build
 
 
-def kernel_weights(matrix: Matrix) -> "Weights":
-    from moebench.kernels import Weights
+def kernel_projections(experts: Experts) -> tuple["Weights", "Weights"]:
+    """Gate and up, and down, with all extras."""
+    limit = experts.swiglu_limit
 
-    format = matrix.format
-    if format.name in ("bf16", "fp16"):
-        kind = "dense"
-    elif format.name == "fp8-block":
-        kind = "fp8-block"
-    elif format.element == "int4":
-        kind = "int4"
-    else:
-        raise NotImplementedError(f"the Triton kernels do not run {format.name}")
+    def projection(matrix: Matrix, input_scales: Tensor | None, bias: Tensor | None) -> "Weights":
+        return replace(
+            kernel_weights(matrix),
+            input_scales=_contiguous(input_scales),
+            bias=_contiguous(bias),
+            clamped_swiglu=None if limit is None else (float(limit), float(experts.swiglu_alpha)),
+            weight_on_input=experts.weight_on_input,
+        )
+
+    return (
+        projection(experts.w1, experts.a1_scales, experts.w1_bias),
+        projection(experts.w2, experts.a2_scales, experts.w2_bias),
+    )
+
+
+def kernel_weights(matrix: Matrix) -> "Weights":
+    from moebench.kernels import Quantizer, Weights
+
+    format, matrix = matrix.format, matrix.map(Tensor.contiguous)
     if format.block and any(size % step for size, step in zip(matrix.shape[1:], format.block, strict=True)):
         raise NotImplementedError(f"the Triton kernels need whole blocks of {format.block[0]} by {format.block[1]}")
-    scales, zeros = (None if part is None else part.contiguous() for part in (matrix.scales, matrix.zeros))
-    group = format.block[1] if format.block else 128
-    return Weights(kind, matrix.shape, matrix.data.contiguous(), scales, zeros, group)
+    scales, row_scales = matrix.scales, matrix.global_scales
+    if scales is not None and format.scaling == "channel":
+        row_scales, scales = scales.squeeze(2), None
+    return Weights(
+        format.element,
+        matrix.shape,
+        matrix.data,
+        scales,
+        matrix.zeros,
+        group=format.block[1] if format.block else 128,
+        row_scales=row_scales,
+        groups=matrix.groups,
+        quantizer=Quantizer(**asdict(RULES[format.activations])) if format.activations else None,
+    )
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 class TritonLayer(Layer):

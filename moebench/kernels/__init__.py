@@ -2,6 +2,6 @@
 
 from .layer import FusedMoE
 from .target import Target, find_target, start_triton
-from .weights import Weights
+from .weights import Quantizer, Weights
 
-__all__ = ["FusedMoE", "Target", "Weights", "find_target", "start_triton"]
+__all__ = ["FusedMoE", "Quantizer", "Target", "Weights", "find_target", "start_triton"]

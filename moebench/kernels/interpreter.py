@@ -40,6 +40,8 @@ def install() -> None:
         return plain_cast(builder, source, to)
 
     def dot(builder: Any, left: Any, right: Any, total: Any, *options: Any) -> Any:
+        if total.data.dtype == np.int32:
+            return TensorHandle(left.data.astype(np.int32) @ right.data.astype(np.int32) + total.data, tl.int32)
         product = widen(left.data, left.dtype.scalar.name) @ widen(right.data, right.dtype.scalar.name)
         return TensorHandle(product + total.data, tl.float32)
 

@@ -21,7 +21,8 @@ MAX_ELEMENTS = 2**30
 class FusedMoE:
     def __init__(self, up: Weights, down: Weights, top_k: int, target: Target) -> None:
         forced = os.environ.get("MOEBENCH_PORTABLE", "0") not in ("", "0")
-        self.path = "hopper" if target.hopper and hopper_plans.accepts(down) and not forced else "portable"
+        accepted = "other" not in (up.kind, down.kind) and hopper_plans.accepts(down)
+        self.path = "hopper" if target.hopper and accepted and not forced else "portable"
         if self.path == "hopper":
             up, down = layout.repack(up, gated=True), layout.repack(down, gated=False)
         self.up, self.down, self.top_k, self.target = up, down, top_k, target
@@ -29,11 +30,16 @@ class FusedMoE:
 
     @property
     def emulated(self) -> bool:
-        """Whether FP8 values are multiplied as fp16."""
-        return self.down.kind == "fp8-block" and not self.target.multiplies_e4m3
+        """Whether quantized activations are multiplied as 16-bit floats."""
+        quantizer = self.down.quantizer
+        if quantizer is None:
+            return False
+        return quantizer.microscaled or (quantizer.element == "e4m3" and not self.target.multiplies_e4m3)
 
     def tokens_per_pass(self, tokens: int) -> int:
         """All of them, or an even share of a batch that is too large for one pass."""
+        if self.down.input_scaling == "tensor":  # One scale spans the batch, and the portable path takes any size.
+            return max(1, tokens)
         pairs = min(MAX_PAIRS, MAX_ELEMENTS // max(self.down.shape[1:]))
         passes = triton.cdiv(tokens, max(1, min(MAX_TOKENS, pairs // self.top_k)))
         return int(triton.cdiv(tokens, passes)) if tokens else 1
@@ -45,7 +51,7 @@ class FusedMoE:
             if self.path == "hopper":
                 self._plans[tokens] = hopper_plans.choose(self.down, self.top_k, share)
             else:
-                self._plans[tokens] = portable_plans.choose(self.down, self.top_k, share, self.target)
+                self._plans[tokens] = portable_plans.choose(self.up, self.down, self.top_k, share, self.target)
         return self._plans[tokens]
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Compiles the kernels for a GPU that is not there, from tensors that hold no data."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,7 +27,7 @@ def compile_layer(layer: FusedMoE, tokens: int, plan: Plan | None = None) -> lis
         get_current_target=lambda: GPUTarget(target.backend, target.arch, warp),
     )
     triton.runtime.driver.set_active(driver)
-    dtype = layer.down.data.dtype if layer.down.kind == "dense" else torch.bfloat16
+    dtype = torch.float16 if layer.down.element == "fp16" else torch.bfloat16
     x = _blank(dtype, tokens, layer.down.shape[1])
     gates, ids = _blank(torch.float32, tokens, layer.top_k), _blank(torch.int32, tokens, layer.top_k)
     kernels, launch = [], triton.JITFunction.run
@@ -39,20 +40,26 @@ def compile_layer(layer: FusedMoE, tokens: int, plan: Plan | None = None) -> lis
 
 
 def blank_layer(like: Weights, top_k: int, target: Target, experts: int, hidden: int, inner: int) -> FusedMoE:
-    """A layer of the given size without data, in the format of `like`."""
+    """A layer of the given size without data, in the format of `like`, a down projection, and with its extras."""
+    _, like_rows, like_columns = like.shape
 
-    def blank(rows: int, columns: int) -> Weights:
-        _, like_rows, like_columns = like.shape
-        data, scales, zeros = (
-            None
-            if part is None
-            else _blank(part.dtype, experts, rows * part.shape[1] // like_rows, columns * part.shape[2] // like_columns)
-            for part in (like.data, like.scales, like.zeros)
-        )
-        assert data is not None
-        return Weights(like.kind, (experts, rows, columns), data, scales, zeros, like.group)
+    def blank(projections: int, rows: int, columns: int) -> Weights:
+        by_row = like.row_scales is not None and like.row_scales.shape[1] == like_rows
+        shapes = {
+            "row_scales": (rows if by_row else projections,),
+            "groups": (projections, columns),
+            "input_scales": (),
+            "bias": (rows,),
+        }
+        parts: dict[str, Any] = {}
+        for name, part in vars(like).items():
+            if isinstance(part, Tensor):
+                if name not in shapes:
+                    shapes[name] = rows * part.shape[1] // like_rows, columns * part.shape[2] // like_columns
+                parts[name] = _blank(part.dtype, experts, *shapes[name])
+        return replace(like, shape=(experts, rows, columns), **parts)
 
-    return FusedMoE(blank(2 * inner, hidden), blank(hidden, inner), top_k, target)
+    return FusedMoE(blank(2, 2 * inner, hidden), blank(1, hidden, inner), top_k, target)
 
 
 def _blank(dtype: torch.dtype, *shape: int) -> Tensor:

@@ -1,27 +1,67 @@
 """The weights that the kernels take, and the form of a plan that multiplies by them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from torch import Tensor
 
 
 @dataclass(frozen=True)
+class Quantizer:
+    """How a projection's input is quantized."""
+
+    element: str  # e4m3, int8, e2m1, e2m3 or e3m2
+    # static: one calibrated scale an expert. tensor, token, group: from the largest magnitude there.
+    # nvfp4: per group, under a calibrated scale. floor, even, rceil, ct: the ways to pick MX's power of two.
+    scaling: str
+    group: int | None = None  # columns that share a scale; None for all
+    integer_steps: float = 127  # an integer's scale is the largest magnitude over this
+
+    @property
+    def microscaled(self) -> bool:
+        """NVFP4 or MX."""
+        return self.scaling not in ("static", "tensor", "token", "group")
+
+
+@dataclass(frozen=True)
 class Weights:
     """One projection of every expert: logically [experts E, rows N, columns K], with gate rows before up rows.
 
-    dense      data bf16 or fp16 [E, N, K]
-    fp8-block  data e4m3 [E, N, K]; scales fp32 [E, N/128, K/128]
-    int4       data uint8 [E, N, K/2], even column in the low nibble; scales [E, N, K/group];
-               zeros uint8 like the scales, or None for 8
+    A weight is (element - zero) * scale * row scale, with whichever of those exist. All tensors are contiguous.
+
+    bf16, fp16, e4m3, int8   data [E, N, K] of that type
+    int4, e2m1               data uint8 [E, N, K/2], even column in the low nibble
+    e2m3, e3m2               data uint8 [E, N, 3K/4], a little-endian stream of 6 bits each
     """
 
-    kind: str
+    element: str
     shape: tuple[int, int, int]
     data: Tensor
-    scales: Tensor | None = None
-    zeros: Tensor | None = None
+    scales: Tensor | None = None  # [E, N or N/128, K/group], floats; uint8 means 2^(byte - 127)
+    zeros: Tensor | None = None  # int4 only: uint8 like the scales, or None for 8
     group: int = 128  # columns that share a scale
+    row_scales: Tensor | None = None  # fp32 [E, N], or [E, P] for the P projections in the rows
+    groups: Tensor | None = None  # act-order: int32 [E, P, K], each column's group in place of column // group
+    quantizer: Quantizer | None = None  # None leaves the input in 16 bits
+    input_scales: Tensor | None = None  # fp32 [E], for a calibrated quantizer
+    bias: Tensor | None = None  # [E, N]
+    # These two describe the layer, so both of its projections have the same.
+    clamped_swiglu: tuple[float, float] | None = None  # limit and alpha
+    weight_on_input: bool = False  # the routing weight multiplies the expert's input, not its output
+
+    @cached_property
+    def kind(self) -> str:
+        """dense, fp8-block or int4 for those formats without extras, which the Hopper path has kernels for."""
+        if self.bias is not None or self.groups is not None or self.clamped_swiglu or self.weight_on_input:
+            return "other"
+        if self.quantizer == Quantizer("e4m3", "group", 128):
+            return "fp8-block"
+        return {"bf16": "dense", "fp16": "dense", "int4": "int4"}.get(self.element, "other")
+
+    @property
+    def input_scaling(self) -> str | None:
+        return self.quantizer.scaling if self.quantizer else None
 
 
 class Plan(Protocol):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from kernel_cases import compiled
 
@@ -11,26 +13,45 @@ TARGETS = {  # with the shared memory of one program, in KiB; sm_80 stands for s
     "gfx1151": (Target("hip", "gfx1151"), 64),
 }
 QWEN = (2048, 768, 128, 8)
+# Compiling takes seconds, so the formats are dealt out: each GPU gets an 8-bit dot, packed weights and a third kind.
+PORTABLE = [
+    ("sm_80", "fp8-block", "plain", 100),
+    ("sm_80", "mxfp6-e2m3", "plain", 400),
+    ("sm_80", "fp16", "llama4", 4),
+    ("sm_90", "fp8-tensor-dynamic", "llama4", 400),
+    ("sm_90", "nvfp4", "plain", 4),
+    ("sm_90", "int4-g32-asym", "act-order", 100),
+    ("sm_100", "fp8-block", "plain", 100),
+    ("sm_100", "mxfp4-a16", "gpt-oss", 400),
+    ("sm_100", "int8", "plain", 4),
+    ("gfx942", "int8", "plain", 400),
+    ("gfx942", "mxfp4", "plain", 4),
+    ("gfx942", "fp8-channel", "plain", 100),
+    ("gfx1151", "fp8-tensor", "plain", 100),
+    ("gfx1151", "int4-g32-asym", "plain", 4),
+    ("gfx1151", "mxfp8", "gpt-oss", 100),
+]
 
 
-@pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize(("format", "tokens"), [("fp16", 100), ("fp8-block", 100), ("int4-g32-asym", 4)])
-def test_portable_path_fits(compiling, name, format, tokens):
+@pytest.mark.parametrize(("name", "format", "extras", "tokens"), PORTABLE)
+def test_portable_path_fits(compiling, name, format, extras, tokens):
     target, kibibytes = TARGETS[name]
-    # Hopper has kernels of its own for every size that fp8-block allows.
-    shape = (2048, 768, 2, 2) if format == "fp8-block" else (2880, 736, 3, 3)
-    kernels = compiling(compiled, format, shape, tokens, target)
+    shape = (2048, 768, 3, 3) if format == "fp8-block" else (2880, 736, 3, 3)
+    kernels = compiling(compiled, format, shape, tokens, target, extras)
     assert max(shared for _, shared, _ in kernels) <= kibibytes * 1024
-    products = [text for kernel, _, text in kernels if kernel in ("_project", "_gemm")]
+    products = [text for kernel, _, text in kernels if kernel == "_project"]
     assert len(products) == 2
-    assert all("mma" in text or "mfma" in text for text in products)
-    if not (target.hopper and format == "fp8-block"):
-        assert not any("griddepcontrol" in text for _, _, text in kernels)
+    instruction = r"(mma|mfma)\S*[._]" + ("[si]u?8" if format == "int8" else "")
+    assert all(re.search(instruction, text) for text in products)
+    assert not any("griddepcontrol" in text for _, _, text in kernels)
 
 
 @pytest.mark.parametrize(
     ("format", "tokens", "launches"),
-    [("int4-g128", 1, 2), ("fp8-block", 1, 2), ("int4-g128", 8, 3), ("fp8-block", 8, 5), ("bf16", 1024, 4)],
+    [
+        *(("int4-g128", 1, 2), ("fp8-block", 1, 2), ("int4-g128", 8, 3), ("fp8-block", 8, 5)),
+        *(("bf16", 1024, 4), ("fp8-block", 1024, 5)),
+    ],
 )
 def test_hopper_path_fits(compiling, format, tokens, launches):
     kernels = compiling(compiled, format, QWEN, tokens, Target("cuda", 90))

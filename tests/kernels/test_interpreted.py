@@ -1,6 +1,7 @@
 import pytest
-from kernel_cases import Case, check, check_quantizer, check_sort
+from kernel_cases import Case, check, check_checkpoint, check_quantizer, check_rule, check_sort, portable
 
+from moebench.formats.facts import NAMES, RULES
 from moebench.kernels.hopper.grouped import Grouped, Tile
 from moebench.kernels.hopper.prefill import Block, Prefill
 from moebench.kernels.hopper.single import Single, Slice
@@ -34,6 +35,32 @@ PORTABLE = [
     Case("int4-g128", 256, 128, 3, 2, 20, "portable-tiled"),
     Case("int4-g32-asym", 160, 96, 3, 2, 4, "portable-tiled"),
     Case("int4-g24", 168, 72, 3, 2, 40, "portable-tiled"),
+    portable("int4-g64", 192, 64, 2, 2, 2),
+    portable("int4-g128-asym", 256, 128, 2, 1, 2),
+    portable("int4-g32", 96, 32, 2, 2, 3, extras="act-order"),
+    portable("int4-g8-asym", 40, 24, 3, 2, 20, extras="act-order"),
+    portable("int8", 131, 35, 3, 2, 20),
+    portable("int8-a16", 131, 35, 3, 2, 3),
+    portable("int8-a16-g24", 168, 24, 2, 2, 3),
+    portable("fp8-tensor", 131, 35, 3, 2, 3),
+    portable("fp8-tensor", 40, 35, 3, 2, 3, emulate=True),
+    portable("fp8-tensor-a16", 40, 35, 3, 2, 3),
+    portable("fp8-tensor-dynamic", 40, 35, 3, 2, 9, max_tokens=2),
+    portable("fp8-channel", 131, 35, 3, 2, 3),
+    portable("fp8-channel-a16", 40, 35, 2, 2, 3),
+    portable("fp8-block-a16", 256, 128, 2, 1, 30),
+    portable("nvfp4", 144, 48, 3, 2, 20),
+    portable("nvfp4-a16", 144, 48, 3, 2, 3),
+    portable("mxfp4", 160, 32, 2, 2, 3),
+    portable("mxfp4-a16", 160, 32, 3, 2, 20, extras="gpt-oss"),
+    portable("mxfp6-e2m3", 160, 32, 2, 2, 3),
+    portable("mxfp6-e3m2", 96, 96, 2, 2, 20),
+    portable("mxfp8", 160, 32, 2, 2, 3),
+    portable("bf16", 128, 128, 2, 1, 3, extras="llama4"),
+    portable("fp16", 40, 35, 3, 2, 3, extras="gpt-oss"),
+    portable("int8", 40, 35, 3, 2, 3, extras="gpt-oss"),
+    portable("nvfp4", 48, 16, 3, 2, 3, extras="llama4"),
+    portable("fp8-tensor-dynamic", 40, 35, 3, 2, 3, extras="llama4"),
 ]
 EMPTY = [
     Case("int4-g128", 256, 256, 4, 3, 1, "hopper-single", dropped=1, plan=SINGLE),
@@ -42,7 +69,13 @@ EMPTY = [
     Case("bf16", 72, 44, 2, 2, 20, "portable-tiled", dropped=1),
     Case("fp8-block", 128, 128, 2, 2, 0, "hopper-grouped"),
     Case("bf16", 72, 44, 2, 2, 0, "portable-tiled"),
+    portable("fp8-tensor-dynamic", 72, 44, 2, 2, 2, dropped=1, extras="gpt-oss"),
+    portable("fp8-tensor-dynamic", 72, 44, 2, 2, 0),
 ]
+
+
+def test_no_format_is_left_out():
+    assert {case.format for case in PORTABLE} >= set(NAMES)
 
 
 @pytest.mark.parametrize("case", HOPPER + PORTABLE, ids=str)
@@ -55,9 +88,21 @@ def test_no_routed_pair_gives_zeros(interpreted, case):
     interpreted(check, case, "cpu")
 
 
-@pytest.mark.parametrize("native", [True, False])
-def test_quantizer_is_bit_exact(interpreted, native):
-    interpreted(check_quantizer, native, "cpu")
+def test_every_checkpoint(interpreted, shared_data):
+    folders = sorted(path.parent for path in shared_data.glob("checkpoints/*/config.json"))
+    assert folders
+    for folder in folders:
+        print(folder.name)
+        interpreted(check_checkpoint, folder, "cpu")
+
+
+def test_quantizer_is_bit_exact(interpreted):
+    interpreted(check_quantizer, "cpu")
+
+
+@pytest.mark.parametrize(("rule", "native"), [*((rule, True) for rule in RULES), ("fp8-group128", False)])
+def test_every_activation_rule_is_bit_exact(interpreted, rule, native):
+    interpreted(check_rule, rule, native, 7, "cpu")
 
 
 @pytest.mark.parametrize(("tokens", "top_k", "experts", "size"), [(1, 1, 1, 16), (100, 3, 5, 16), (4500, 5, 6, 16)])

@@ -1,6 +1,9 @@
 import pytest
 import torch
-from kernel_cases import Case, assert_right, build, check, check_quantizer, check_sort, draw
+from kernel_cases import Case, assert_right, build, check, check_quantizer, check_rule, check_sort, draw, portable
+
+from moebench.formats.facts import RULES
+from moebench.kernels import find_target
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -22,6 +25,26 @@ ODD = [
     Case("int4-g32-asym", 2880, 736, 20, 6, 3, "portable-tiled"),
     Case("int4-g24", 360, 168, 7, 3, 300, "portable-tiled"),
 ]
+# The other formats and the extras. Each kind of dot runs with 16 tokens a tile, and with 64 or more.
+PORTABLE = [
+    portable("fp8-tensor", 1000, 360, 20, 6, 3),
+    portable("fp8-channel", 1008, 368, 7, 3, 300),
+    portable("fp8-tensor-dynamic", 523, 267, 7, 3, 100, extras="llama4"),
+    portable("fp8-block-a16", 1408, 384, 20, 6, 3),
+    portable("int8", 1000, 360, 20, 6, 3, extras="gpt-oss"),
+    portable("int8", 1008, 368, 7, 3, 300),
+    portable("int8-a16", 1008, 368, 20, 6, 3, extras="llama4"),
+    portable("int8-a16-g32", 1056, 352, 7, 3, 300),
+    portable("int4-g64", 1088, 320, 20, 6, 3, extras="act-order"),
+    portable("int4-g128-asym", 1408, 384, 7, 3, 300, extras="act-order"),
+    portable("nvfp4", 1008, 368, 20, 6, 3, extras="llama4"),
+    portable("nvfp4-a16", 1008, 368, 7, 3, 300),
+    portable("mxfp4", 1056, 352, 7, 3, 300),
+    portable("mxfp4-a16", 2880, 2880, 8, 4, 3, extras="gpt-oss"),
+    portable("mxfp6-e2m3", 1056, 352, 20, 6, 3),
+    portable("mxfp6-e3m2", 1056, 352, 7, 3, 300),
+    portable("mxfp8", 1056, 352, 7, 3, 100),
+]
 HUGE = [
     # The last experts' weights lie past 2^31 elements.
     Case("bf16", 4096, 2048, 144, 8, 1, "hopper-single", dropped=0),
@@ -29,9 +52,11 @@ HUGE = [
     Case("fp8-block", 4096, 2048, 144, 8, 8, "hopper-grouped"),
     Case("int4-g128", 4096, 2048, 144, 8, 8, "hopper-grouped"),
     Case("bf16", 4096, 2048, 144, 8, 8, "portable-tiled"),
+    portable("mxfp6-e2m3", 4096, 2048, 176, 8, 8),
     # More than 65,535 tokens, whose pairs' results pass 2^31 elements.
     Case("bf16", 4096, 128, 16, 8, 70_000, "hopper-prefill"),
     Case("bf16", 72, 40, 16, 8, 1_100_000, "portable-tiled"),
+    portable("fp8-tensor-dynamic", 4096, 128, 16, 8, 70_000, dropped=0.9),  # in one pass
 ]
 REPLAYED = [
     Case("fp8-block", 2048, 768, 32, 8, 1, "hopper-single"),
@@ -43,12 +68,14 @@ REPLAYED = [
     Case("int4-g128", 2048, 768, 32, 8, 1024, "hopper-grouped"),
     Case("int4-g32-asym", 2048, 768, 32, 8, 200, "portable-tiled"),
     Case("int4-g128", 2048, 768, 32, 8, 1024, "portable-tiled"),
+    portable("fp8-tensor-dynamic", 2048, 768, 32, 8, 8),
+    portable("nvfp4", 2048, 768, 32, 8, 200),
 ]
 
 
 @pytest.fixture(autouse=True)
 def hopper_cases_need_one(request):
-    case = request.node.callspec.params.get("case")
+    case = request.getfixturevalue("case") if "case" in request.fixturenames else None
     if case and case.kernel.startswith("hopper") and (torch.version.hip or torch.cuda.get_device_capability()[0] != 9):
         pytest.skip("needs a Hopper GPU")
     yield
@@ -73,7 +100,7 @@ def test_graph_replays_are_right_and_identical(case):
     assert differences == 0
 
 
-@pytest.mark.parametrize("case", ODD, ids=str)
+@pytest.mark.parametrize("case", ODD + PORTABLE, ids=str)
 def test_odd_shapes_and_routing(case):
     check(case, "cuda")
 
@@ -85,11 +112,15 @@ def test_huge_offsets_and_grids(case):
     check(case, "cuda")
 
 
-@pytest.mark.parametrize("native", [True, False])
-def test_quantizer_is_bit_exact(native):
-    if native and (torch.version.hip or torch.cuda.get_device_capability() < (8, 9)):
+def test_quantizer_is_bit_exact():
+    if not find_target().multiplies_e4m3:
         pytest.skip("needs e4m3")
-    check_quantizer(native, "cuda")
+    check_quantizer("cuda")
+
+
+@pytest.mark.parametrize(("rule", "native"), [*((rule, True) for rule in RULES), ("fp8-group128", False)])
+def test_every_activation_rule_is_bit_exact(rule, native):
+    check_rule(rule, native and find_target().multiplies_e4m3, 200, "cuda")
 
 
 @pytest.mark.parametrize(("tokens", "top_k", "experts", "size"), [(100, 3, 5, 16), (9000, 6, 40, 128)])

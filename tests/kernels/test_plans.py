@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 from kernel_cases import blank
 
 from moebench.backends import builtin
-from moebench.kernels import FusedMoE, Target, Weights
+from moebench.formats.facts import NAMES
+from moebench.kernels import FusedMoE, Quantizer, Target, Weights
 from moebench.kernels.hopper import plans
 from moebench.kernels.hopper.grouped import Grouped
 from moebench.kernels.hopper.single import Single
@@ -19,7 +21,7 @@ sizes = st.integers(1, 64).map(lambda groups: 128 * groups)
 
 @settings(max_examples=1000)
 @given(
-    st.sampled_from(["dense", "fp8-block", "int4"]),
+    st.sampled_from([("bf16", None), ("e4m3", Quantizer("e4m3", "group", 128)), ("int4", None)]),
     sizes,
     sizes,
     st.integers(10, 256),
@@ -27,7 +29,8 @@ sizes = st.integers(1, 64).map(lambda groups: 128 * groups)
     st.sampled_from([1, 2, 5, 16, 17, 100, 400, 1000, 3000, 30000]),
 )
 def test_hopper_tiles_divide_every_shape(kind, hidden, inner, experts, top_k, tokens):
-    plan = plans.choose(Weights(kind, (experts, hidden, inner), torch.empty(0)), top_k, tokens)
+    element, quantizer = kind
+    plan = plans.choose(Weights(element, (experts, hidden, inner), torch.empty(0), quantizer=quantizer), top_k, tokens)
     for part, rows, columns, choices in ((plan.up, 2 * inner, hidden, 1), (plan.down, hidden, inner, top_k)):
         assert rows % (part.rows * getattr(part, "repeats", 1)) == 0
         if isinstance(plan, Single):
@@ -61,6 +64,10 @@ def test_a_pass_stays_within_offsets_and_grids(shape, tokens):
         ("int4-g128-asym", (2048, 1408, 64, 6), HOPPER, "portable"),
         ("int4-g64", (2048, 1408, 64, 6), HOPPER, "portable"),
         ("bf16", (2880, 2880, 32, 4), HOPPER, "portable"),
+        ("fp8-block", (2048, 1408, 64, 6), HOPPER, "hopper"),
+        ("fp8-block-a16", (2048, 1408, 64, 6), HOPPER, "portable"),
+        ("fp8-channel", (2048, 1408, 64, 6), HOPPER, "portable"),
+        ("int8-a16-g128", (2048, 1408, 64, 6), HOPPER, "portable"),
     ],
 )
 def test_path(format, shape, target, path):
@@ -69,16 +76,39 @@ def test_path(format, shape, target, path):
 
 def test_int4_with_fp16_scales_takes_the_portable_path():
     layer = blank("int4-g128", (128, 128, 2, 1), Target("cuda", 80))
-    up, down = (Weights(one.kind, one.shape, one.data, one.scales.half()) for one in (layer.up, layer.down))
+    up, down = (replace(one, scales=one.scales.half()) for one in (layer.up, layer.down))
     assert FusedMoE(up, down, 1, HOPPER).path == "portable"
 
 
-@pytest.mark.parametrize(("arch", "notes"), [("gfx942", ("emulated",)), (80, ("emulated",)), (89, ()), (90, ())])
-def test_choice_is_json_and_names_emulation(arch, notes):
+@pytest.mark.parametrize(
+    ("projection", "extra"),
+    [
+        ("up", {"bias": torch.empty(2, 256)}),
+        ("down", {"bias": torch.empty(2, 128)}),
+        ("up", {"groups": torch.empty(2, 2, 128)}),
+        ("down", {"groups": torch.empty(2, 1, 128)}),
+        ("up", {"clamped_swiglu": (7.0, 1.702)}),
+        ("up", {"weight_on_input": True}),
+    ],
+)
+def test_any_extra_takes_the_portable_path(projection, extra):
+    layer = blank("int4-g128", (128, 128, 2, 1), Target("cuda", 80))
+    weights = {"up": layer.up, "down": layer.down}
+    assert FusedMoE(**weights, top_k=1, target=HOPPER).path == "hopper"
+    weights[projection] = replace(weights[projection], **extra)
+    assert FusedMoE(**weights, top_k=1, target=HOPPER).path == "portable"
+
+
+@pytest.mark.parametrize("arch", [80, 89, 90, 100, "gfx942", "gfx1151"])
+def test_choice_is_json_and_names_emulation(arch):
     target = Target("cuda" if isinstance(arch, int) else "hip", arch)
-    choice = builtin.TritonLayer(blank("fp8-block", (256, 128, 8, 2), target)).choice(4)
-    assert choice.notes == notes
-    assert json.loads(json.dumps(choice.config))["tokens"] == 16
+    emulated = {"nvfp4", "mxfp4", "mxfp6-e2m3", "mxfp6-e3m2", "mxfp8"}
+    if arch not in (89, 90, 100):
+        emulated |= {"fp8-tensor", "fp8-channel", "fp8-block", "fp8-tensor-dynamic"}
+    for format in (*NAMES, "fp8-tensor-dynamic", "fp8-block-a16", "mxfp8-a16"):
+        choice = builtin.TritonLayer(blank(format, (256, 128, 8, 2), target)).choice(4)
+        assert choice.notes == (("emulated",) if format in emulated else ()), format
+        assert json.loads(json.dumps(choice.config))["tokens"] == 16
 
 
 def test_wrong_input_shapes_are_named():

@@ -1,38 +1,57 @@
-"""How each format's stored weights become one tile of a dot. A new format adds a branch to `weight_tile`."""
+"""How stored weights become one tile of a dot. A new element type adds a branch to `element_tile`."""
 
 import triton
 import triton.language as tl
 
+from .elements import bits_of, power_of_two, widen
+
 
 @triton.jit
-def weight_tile(
-    data: tl.tensor,
+def element_tile(
+    data: tl.tensor, row: tl.tensor, start: tl.tensor, K: tl.constexpr, ELEMENT: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    """Unscaled [R, DEPTH] from column `start` of the int64 rows [R, 1], counted through all experts. Finite past K."""
+    if data.dtype.element_ty != tl.uint8:
+        tile = load_columns(data + row * K, start, K, DEPTH)
+    elif ELEMENT == "int4":
+        tile = _nibbles(data, row, start, K, DEPTH)
+    elif bits_of(ELEMENT) == 4:
+        tile = widen(_nibbles(data, row, start, K, DEPTH), ELEMENT)
+    elif bits_of(ELEMENT) == 6:
+        tile = widen(_sixes(data, row, start, K, DEPTH), ELEMENT)
+    else:
+        tile = widen(load_columns(data + row * K, start, K, DEPTH), ELEMENT)
+    return tile
+
+
+@triton.jit
+def scaled_tile(
+    tile: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    row: tl.tensor,
-    start: tl.tensor,
-    K: tl.constexpr,
-    KIND: tl.constexpr,
-    GROUP: tl.constexpr,
-    DEPTH: tl.constexpr,
-    DTYPE: tl.constexpr,
+    place: tl.tensor,
+    ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr,
 ) -> tl.tensor:
-    """[R, DEPTH] from column `start` of the int64 rows [R, 1], counted through all experts. Finite past K."""
-    if KIND == "int4":
-        packed = load_columns(data + row * (K // 2), start // 2, K // 2, DEPTH // 2)
-        codes = tl.interleave(packed & 15, packed >> 4).to(tl.float32)
-        if zeros is None:
-            codes -= 8.0
-        else:
-            codes -= _per_group(zeros, row, start, K, GROUP, DEPTH)
-        tile = codes * _per_group(scales, row, start, K, GROUP, DEPTH)
-    elif KIND == "fp8-block" and tl.float16 == DTYPE:
-        # The bits of e4m3, moved under those of fp16, read as the value / 256.
-        bits = load_columns(data + row * K, start, K, DEPTH).to(tl.uint16)
-        tile = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256.0
-    else:
-        tile = load_columns(data + row * K, start, K, DEPTH)
-    return tile.to(DTYPE)
+    """fp32 [R, DEPTH]. `place` [R, runs] says where the scale and zero point of each run of columns lie."""
+    runs = tile.to(tl.float32).reshape(place.shape[0], place.shape[1], tile.shape[1] // place.shape[1])
+    if zeros is not None:
+        runs -= tl.load(zeros + place).to(tl.float32)[:, :, None]
+    elif ELEMENT == "int4":
+        runs -= 8.0
+    scale = tl.load(scales + place)
+    if SCALE == "e8m0":
+        scale = power_of_two(scale)
+    elif SCALE == "e4m3":
+        scale = widen(scale, SCALE)
+    return (runs * scale.to(tl.float32)[:, :, None]).reshape(tile.shape[0], tile.shape[1])
+
+
+@triton.jit
+def groups_of_runs(start: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    """[1, runs]: the group of each run of a step's columns. Runs are as long as they can be within one group."""
+    RUN: tl.constexpr = (GROUP | DEPTH) & -(GROUP | DEPTH)  # the largest power of two that divides both
+    return tl.minimum(start + tl.arange(0, DEPTH // RUN)[None, :] * RUN, K - 1) // GROUP
 
 
 @triton.jit
@@ -43,12 +62,21 @@ def load_columns(rows: tl.tensor, start: tl.tensor, K: tl.constexpr, DEPTH: tl.c
 
 
 @triton.jit
-def _per_group(
-    values: tl.tensor, row: tl.tensor, start: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr
-) -> tl.tensor:
-    """fp32 [R, DEPTH] from one value per GROUP columns, loaded once for each run that cannot straddle two groups."""
-    R: tl.constexpr = row.shape[0]
-    RUN: tl.constexpr = (GROUP | DEPTH) & -(GROUP | DEPTH)  # the largest power of two that divides both
-    group = tl.minimum(start + tl.arange(0, DEPTH // RUN)[None, :] * RUN, K - 1) // GROUP
-    loaded = tl.load(values + row * (K // GROUP) + group).to(tl.float32)
-    return loaded[:, :, None].broadcast_to(R, DEPTH // RUN, RUN).reshape(R, DEPTH)
+def _nibbles(data: tl.tensor, row: tl.tensor, start: tl.tensor, K: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    packed = load_columns(data + row * (K // 2), start // 2, K // 2, DEPTH // 2)
+    return tl.interleave(packed & 15, packed >> 4)
+
+
+@triton.jit
+def _sixes(data: tl.tensor, row: tl.tensor, start: tl.tensor, K: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    """Three words hold four runs of 24 bits, and each run four codes."""
+    triple = tl.minimum(start // 16 + tl.arange(0, DEPTH // 16)[None, :], K // 16 - 1)
+    words = data.to(tl.pointer_type(tl.uint32)) + (row * (K // 16) + triple) * 3
+    low, middle, high = tl.load(words), tl.load(words + 1), tl.load(words + 2)
+    runs = _interleave_four(low, low >> 24 | middle << 8, middle >> 16 | high << 16, high >> 8)
+    return _interleave_four(runs, runs >> 6, runs >> 12, runs >> 18) & 63
+
+
+@triton.jit
+def _interleave_four(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    return tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))

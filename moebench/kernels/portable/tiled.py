@@ -7,10 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..quantize import quantize
 from ..routing import Tiles, pairs_of, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
-from .decode import load_columns, weight_tile
+from .activations import quantize_input
+from .decode import element_tile, groups_of_runs, load_columns, scaled_tile
+
+SUMMED_TOKENS = 2**15  # per launch, since they are the second axis of its grid
+_SCALE_TYPES = {torch.uint8: "e8m0", torch.float8_e4m3fn: "e4m3"}
 
 
 @dataclass(frozen=True)
@@ -27,24 +30,54 @@ class Tiled:
         experts, hidden, inner = down.shape
         tiles = sort_pairs(ids, experts, self.tokens, overlap=False) if self.sort else unsorted(ids, self.tokens)
         # Rounding to 16 bits before the quantizer would flip some of its codes.
-        h = x.new_empty(ids.numel(), inner, dtype=torch.float32 if down.kind == "fp8-block" else x.dtype)
-        parts = x.new_empty(ids.numel(), hidden)
-        self._launch(x, up, h, gates, tiles, gated=True)
-        self._launch(h, down, parts, gates, tiles, gated=False)
-        sum_pairs(parts, ids, out, overlap=False)
+        h = x.new_empty(ids.numel(), inner, dtype=torch.float32 if down.quantizer else x.dtype)
+        parts = x.new_empty(*ids.shape, hidden)
+        self._launch(x, up, h, gates if up.weight_on_input else None, ids, tiles, gated=True)
+        self._launch(h, down, parts, None if up.weight_on_input else gates, ids, tiles, gated=False)
+        for first in range(0, len(x), SUMMED_TOKENS):
+            run = slice(first, first + SUMMED_TOKENS)
+            sum_pairs(parts[run].flatten(0, 1), ids[run], out[run], overlap=False)
 
-    def _launch(self, source: Tensor, weights: Weights, out: Tensor, gates: Tensor, tiles: Tiles, gated: bool) -> None:
+    def _launch(
+        self,
+        source: Tensor,
+        weights: Weights,
+        out: Tensor,
+        gates: Tensor | None,
+        ids: Tensor,
+        tiles: Tiles,
+        gated: bool,
+    ) -> None:
+        """`gates` multiply the input of gate and up, or the output of down."""
         _, rows, columns = weights.shape
-        data, source_scales, top_k = weights.data, None, gates.shape[1]
-        if weights.kind == "fp8-block":
-            source, source_scales = quantize(source, self.native)
-            data = data if self.native else data.view(torch.uint8)
+        source_scales, top_k = None, ids.shape[1]
+        if weights.quantizer:
+            # A calibrated scale or an input-side weight gives each of a token's experts an input of its own.
+            by_pair = not gated or gates is not None or weights.input_scales is not None
+            input_gates, gates = (gates, None) if gated else (None, gates)
+            source, source_scales = quantize_input(
+                source, weights.quantizer, self.native, ids if by_pair else None, input_gates, weights.input_scales
+            )
+        data = weights.data if weights.data.dtype == source.dtype else _readable(weights.data)
+        scales, scale_type, scale_columns = None, None, 0
+        if weights.scales is not None:
+            scales, scale_columns = _readable(weights.scales), weights.scales.shape[2]
+            scale_type = _SCALE_TYPES.get(weights.scales.dtype)
+        spans = (0 if part is None else rows // part.shape[1] for part in (scales, weights.groups, weights.row_scales))
+        limit, alpha = weights.clamped_swiglu if gated and weights.clamped_swiglu else (None, None)
         choices = max(16, triton.next_power_of_2(top_k))  # Triton fails on narrower tensors in RDNA's dot layout
-        _project[(triton.cdiv(rows, self.rows), len(tiles.experts))](
-            source, source_scales, data, weights.scales, weights.zeros, out, gates, tiles.experts, tiles.pairs,
-            rows, columns, top_k, choices, weights.kind, weights.group, gated, self.sort,
-            self.tokens, self.rows, self.depth, num_warps=self.warps, num_stages=self.stages,
+        _project[(triton.cdiv(rows, self.rows) * len(tiles.experts),)](
+            source, source_scales, data, scales, weights.zeros, weights.groups, weights.row_scales, weights.bias, out,
+            gates, tiles.experts, tiles.pairs, rows, columns, top_k, choices, ids.numel() // len(source),
+            weights.element, scale_type, weights.group, scale_columns, *spans, weights.input_scaling == "group",
+            gated, limit, alpha, self.sort, self.tokens, self.rows, self.depth,
+            num_warps=self.warps, num_stages=self.stages,
         )  # fmt: skip
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """Not every GPU has a type for e4m3, so a kernel that decodes it gets its bytes."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
 
 
 @triton.jit
@@ -54,6 +87,9 @@ def _project(
     data: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    groups: tl.tensor,
+    row_scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     gates: tl.tensor,
     tile_experts: tl.tensor,
@@ -62,51 +98,90 @@ def _project(
     K: tl.constexpr,
     TOP_K: tl.constexpr,
     CHOICES: tl.constexpr,
-    KIND: tl.constexpr,
+    READERS: tl.constexpr,  # pairs that share a row of `source`
+    ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr,  # the type of scales that come as bytes
     GROUP: tl.constexpr,
+    SCALE_COLUMNS: tl.constexpr,
+    SCALE_SPAN: tl.constexpr,  # weight rows that share a row of `scales`; the next two likewise
+    GROUPS_SPAN: tl.constexpr,
+    ROW_SCALE_SPAN: tl.constexpr,
+    SCALE_STEPS: tl.constexpr,  # both operands have a scale for each step, which multiplies that step's product
     UP: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     SORTED: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(1)
+    BANDS: tl.constexpr = (N + ROWS - 1) // ROWS
+    tile, band = tl.program_id(0) // BANDS, tl.program_id(0) % BANDS
     expert = tl.load(tile_experts + tile)
     if expert < 0:
         return
     if SORTED:
         pair = tl.load(tile_pairs + tile * TOKENS + tl.arange(0, TOKENS))
     else:  # An expert's first pair does the work of all its pairs.
-        first, pair = pairs_of(expert, tile_experts, tl.num_programs(1), TOP_K, CHOICES, TOKENS)
+        first, pair = pairs_of(expert, tile_experts, tl.num_programs(0) // BANDS, TOP_K, CHOICES, TOKENS)
         if first != tile:
             return
     # Padding repeats a real pair, and rows past N repeat the last one. Neither is stored, so loads need no mask.
     real = tl.where(pair >= 0, pair, tl.max(pair))
-    source_row = (real // TOP_K if UP else real)[:, None]
-    row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1)
+    source_row = (real // READERS).to(tl.int64)[:, None]
+    row = tl.minimum(band * ROWS + tl.arange(0, ROWS), N - 1)
     if UP:  # gate and up rows alternate
         row = row // 2 + row % 2 * (N // 2)
     row = expert.to(tl.int64) * N + row
 
-    total = tl.zeros([TOKENS, ROWS], tl.float32)
+    total = tl.zeros([TOKENS, ROWS], tl.int32 if source.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(0, K, DEPTH):
         x = load_columns(source + source_row * K, start, K, DEPTH)
-        w = weight_tile(data, scales, zeros, row[:, None], start, K, KIND, GROUP, DEPTH, x.dtype)
-        if source_scales is None:
-            total = tl.dot(x, w.T, total)
-        else:
-            x_scale = tl.load(source_scales + source_row * (K // 128) + start // 128)
-            w_scale = tl.load(scales + row // 128 * (K // 128) + start // 128)
+        w = element_tile(data, row[:, None], start, K, ELEMENT, DEPTH)
+        if SCALE_STEPS:
+            x_scale = tl.load(source_scales + source_row * SCALE_COLUMNS + start // DEPTH)
+            w_scale = tl.load(scales + row // SCALE_SPAN * SCALE_COLUMNS + start // DEPTH)
             total += tl.dot(x, w.T) * x_scale * w_scale[None, :]
+        else:
+            if scales is not None:
+                if groups is None:
+                    group = groups_of_runs(start, K, GROUP, DEPTH)
+                else:
+                    group = load_columns(groups + row[:, None] // GROUPS_SPAN * K, start, K, DEPTH)
+                w = scaled_tile(w, scales, zeros, row[:, None] // SCALE_SPAN * SCALE_COLUMNS + group, ELEMENT, SCALE)
+            # Hopper sums FP8 products with fewer bits than fp32 has, so that is allowed only within a step.
+            IMPRECISE: tl.constexpr = DEPTH if source.dtype.element_ty == tl.float8e4nv else 0
+            total = tl.dot(x, w.to(x.dtype).T, total, max_num_imprecise_acc=IMPRECISE, out_dtype=total.dtype)
 
+    result = total.to(tl.float32)
+    if source_scales is not None and not SCALE_STEPS:
+        result *= tl.load(source_scales + source_row)
+    if row_scales is not None:
+        result *= tl.load(row_scales + row // ROW_SCALE_SPAN)[None, :]
+    if UP and gates is not None:  # No quantizer came between, so the input's factor can wait until here.
+        result *= tl.load(gates + real).to(source.dtype.element_ty).to(tl.float32)[:, None]
+    if bias is not None:
+        result += tl.load(bias + row).to(tl.float32)[None, :]
     if UP:
-        gate, up = total.reshape(TOKENS, ROWS // 2, 2).split()
-        _store(out, gate * tl.sigmoid(gate) * up, pair, N // 2)
+        _store(out, _swiglu(result, LIMIT, ALPHA), pair, band, N // 2)
     else:
-        _store(out, total * tl.load(gates + real)[:, None], pair, N)
+        if gates is not None:
+            result *= tl.load(gates + real)[:, None]
+        _store(out, result, pair, band, N)
 
 
 @triton.jit
-def _store(out: tl.tensor, values: tl.tensor, pair: tl.tensor, WIDTH: tl.constexpr) -> None:
-    column = tl.program_id(0) * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
-    tl.store(out + pair[:, None] * WIDTH + column, values, (pair[:, None] >= 0) & (column < WIDTH))
+def _swiglu(alternating: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr) -> tl.tensor:
+    gate, up = alternating.reshape(alternating.shape[0], alternating.shape[1] // 2, 2).split()
+    if LIMIT is None:
+        inner = gate * tl.sigmoid(gate) * up
+    else:
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        inner = gate * tl.sigmoid(ALPHA * gate) * (tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1)
+    return inner
+
+
+@triton.jit
+def _store(out: tl.tensor, values: tl.tensor, pair: tl.tensor, band: tl.tensor, WIDTH: tl.constexpr) -> None:
+    column = band * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
+    tl.store(out + pair.to(tl.int64)[:, None] * WIDTH + column, values, (pair[:, None] >= 0) & (column < WIDTH))
