@@ -2,20 +2,27 @@
 
 import multiprocessing
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 from backends import vllm_probes as probes
 from backends import vllm_standin
+from backends.vllm_matrix import CT, NEW, OLD, Case, cases
 
-from moebench.formats.facts import error_limit
+from moebench.formats.facts import NAMES
 
-OLD, NEW = "0.24.0", "0.35.0"
 MOE = "vllm.model_executor.layers.fused_moe"
 UNQUANTIZED = f"{MOE}.unquantized_fused_moe_method.UnquantizedFusedMoEMethod"
 WIDE = (4, 384, 256)  # Marlin's conversion mistakes gate and up for per-channel when intermediate is one group
 TINY = (2, 128, 64)  # experts, hidden, intermediate: the interpreter takes seconds over the int4 kernel
+
+A16, GATES = "activations stay in 16 bits", "up takes gate's global scale"
+LARGEST = "all experts take the largest activation scale"
+MERGED = f"gate and up are requantized to the larger scale; {LARGEST}"
+MARLIN, CUTLASS, TRITON = "MarlinExperts", "CutlassExpertsFp8", "TritonExperts"
+MX_EMULATION = "OCP_MXQuantizationEmulationTritonExperts"
 
 pytestmark = pytest.mark.xdist_group("vllm")
 
@@ -47,7 +54,7 @@ def ask(workers, version):
 
 
 def assert_right(facts):
-    assert facts["error"] < facts["limit"]
+    assert facts["wrong"] is None
     assert facts["inputs_kept"]
     assert facts["phases"] == ["convert"]
 
@@ -72,6 +79,108 @@ def test_a_shard_matches_the_reference(ask, variant, format, tp, ep, kernel):
     assert_right(facts)
     assert (facts["choice"].kernel, facts["parallel"], facts["declared"]) == (kernel, (tp, ep), None)
     assert facts["choice"].tuned_file is None
+
+
+@pytest.mark.parametrize(
+    ("case", "kernel", "declared"),
+    [
+        (Case(None, "fp8-tensor", tp=2), CUTLASS, MERGED),
+        (Case(None, "fp8-tensor", CT, "scalar", ep=2), CUTLASS, MERGED),
+        (Case(None, "fp8-tensor", "modelopt", "vector"), TRITON, MERGED),
+        (Case("marlin", "fp8-tensor", "transformers"), MARLIN, f"{A16}; {MERGED.partition(';')[0]}"),
+        (Case(None, "fp8-channel", ep=2), CUTLASS, None),
+        (Case(None, "int8-a16", tp=2), MARLIN, None),
+        (Case(None, "nvfp4", "modelopt", "vector", ep=2), MARLIN, f"{A16}; {GATES}"),
+        (Case(None, "nvfp4", CT, "scalar", tp=2), MARLIN, f"{A16}; {GATES}"),
+        (Case(None, "nvfp4-a16"), MARLIN, GATES),
+        (Case("emulation", "nvfp4"), "Nvfp4QuantizationEmulationTritonExperts", f"{GATES}; {LARGEST}"),
+        (Case(None, "mxfp4", tp=2), MARLIN, A16),
+        (Case("emulation", "mxfp4", extra="llama4"), MX_EMULATION, None),
+        (Case(None, "mxfp4-a16", ep=2), MARLIN, None),
+        (Case("marlin", "mxfp4-a16", extra="gpt-oss", tp=2), MARLIN, None),
+        (Case("marlin", "mxfp4-a16", "quark", extra="gpt-oss", ep=2), MARLIN, None),
+        (Case(None, "bf16", extra="gpt-oss"), TRITON, None),
+        (Case(None, "mxfp8"), MARLIN, A16),
+    ],
+    ids=lambda value: str(value) if isinstance(value, Case) else "",
+)
+def test_vllm_computes_what_is_declared(ask, case, kernel, declared):
+    outcome, facts = ask(probes.outcome, case)
+    assert outcome == "ok"
+    assert_right(facts)
+    assert (facts["choice"].kernel, facts["declared"]) == (kernel, declared)
+    assert facts["wrong_if_undeclared"] == bool(declared)
+    assert facts["choice"].notes == (("emulated",) if "Emulation" in kernel else ())
+
+
+def test_a_fault_in_a_declared_step_is_wrong(workers):
+    facts = workers[OLD].submit(probes.run_with_smallest_input_scales).result()
+    assert LARGEST in facts["declared"]
+    assert facts["wrong"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(None, "mxfp6-e2m3"),
+        Case(None, "int8-a16", CT),
+        Case("emulation", "mxfp4-a16", "quark"),
+        Case(None, "mxfp4", ep=2),
+        Case(None, "mxfp8", "modelopt"),
+        Case(None, "fp8-channel", "modelopt"),
+        Case(None, "nvfp4", extra="llama4"),
+    ],
+    ids=str,
+)
+def test_vllms_own_faults_show(ask, version, case):
+    assert re.match(case.fault(version) or "ok", ask(probes.outcome, case)[0])
+
+
+def test_a_skipped_int8_quantizer_is_noted_and_not_declared(ask, version):
+    _, facts = ask(probes.outcome, Case(None, "int8"))
+    assert_right(facts)
+    assert facts["declared"] is None
+    assert facts["choice"].notes == (("vLLM leaves the activations unquantized",) if version == OLD else ())
+
+
+@pytest.mark.parametrize("producer", [CT, "gptq"])
+def test_act_order_runs_where_vllm_has_it(ask, version, producer):
+    outcome, _ = ask(probes.outcome, Case(None, "int4-g32", producer, extra="act-order"))
+    assert re.match("ok" if version == OLD else "skipped: vLLM refuses this", outcome)
+
+
+def test_sizes_that_the_kernel_pads(ask):
+    assert_right(ask(probes.run, "marlin", "mxfp4-a16", 5, (2, 320, 160), "gpt-oss"))
+    assert_right(ask(probes.run, "marlin", "mxfp4-a16", 5, (2, 320, 160), tp=2))
+
+
+def test_gpt_oss_is_converted_for_triton_kernels(ask):
+    assert ask(probes.built_for_gpt_oss) == ("OAITritonMxfp4ExpertsMonolithic", None)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6-e3m2"])
+def test_mx_emulation_without_quark_is_skipped(ask, format):
+    with pytest.raises(NotImplementedError, match="amd-quark"):
+        ask(probes.run_without_quark, "emulation", format)
+
+
+@pytest.mark.skipif(not os.environ.get("MOEBENCH_TEST_VLLM_MATRIX"), reason="takes minutes")
+def test_the_whole_matrix(workers):
+    pending = {
+        (version, case): workers[version].submit(probes.outcome, case) for case in cases() for version in workers
+    }
+    outcomes = {key: future.result()[0] for key, future in pending.items()}
+    lines = {(version, case): f"{version} {case}: {outcome}" for (version, case), outcome in outcomes.items()}
+    print(*lines.values(), sep="\n")
+    surprises = [
+        lines[version, case]
+        for (version, case), outcome in outcomes.items()
+        if not re.match(case.fault(version) or "ok|skipped: .", outcome)
+    ]
+    assert not surprises
+    right = {(version, case.format) for (version, case), outcome in outcomes.items() if outcome == "ok"}
+    never_right = {(version, name) for version in workers for name in NAMES} - right
+    assert never_right == {(OLD, "mxfp6-e2m3"), (OLD, "mxfp6-e3m2")}
 
 
 def test_tp_with_ep_is_ep_over_narrower_experts(ask):
@@ -118,6 +227,8 @@ def test_deep_gemms_power_of_two_scales_are_declared(ask):
         ("deep-gemm", "int4-g128", "deep_gemm and chose marlin", "'deep_gemm' is not supported"),
         ("deep-gemm", "fp8-block", "DEEPGEMM does not support", "DEEPGEMM' does not support"),
         ("nonesuch", "int4-g128", "nonesuch and chose marlin", "Unknown moe_backend='nonesuch'"),
+        ("emulation", "nvfp4-a16", "'EMULATION' does not support", "'EMULATION' does not support"),
+        ("marlin", "mxfp6-e3m2", "marlin and chose emulation", "marlin and chose emulation"),
         ("marlin", "int4-g16", "marlin and chose triton", "Marlin not supported"),
     ],
 )
@@ -152,14 +263,14 @@ def test_every_layer_names_its_tuned_file_and_the_nearest_entry(ask, tmp_path):
 
 
 def test_a_kernel_that_routes_gets_logits(ask):
-    error, notes = ask(probes.run_monolithic, padded=False)
-    assert error < error_limit(None)
+    wrong, notes = ask(probes.run_monolithic, padded=False)
+    assert wrong is None
     assert notes == ("includes routing",)
     with pytest.raises(NotImplementedError, match="its own routing"):
         ask(probes.run_monolithic, padded=True)
 
 
-@pytest.mark.parametrize("format", ["fp8-block", "int4-g128"])
+@pytest.mark.parametrize("format", ["fp8-block", "int4-g128", "nvfp4"])
 def test_closing_frees_weights_and_workspace(ask, format):
     before, after = ask(probes.live_after_close, None, format)
     assert before >= 9

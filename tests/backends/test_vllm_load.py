@@ -61,12 +61,21 @@ def test_runs_of_experts_add_up_to_the_whole_checkpoint(monkeypatch, format, pro
     assert all(torch.equal(in_runs[name].double(), whole[name].double()) for name in whole)
 
 
+def test_other_ranks_experts_get_input_scales_and_nothing_else():
+    tensors = dict(checkpoint.named_tensors(weights("nvfp4", 2), "modelopt", None, tp=1, ep=2))
+    remote = {name for name in tensors if name.startswith("3.")}
+    assert remote == {f"3.{projection}_proj.input_scale" for projection in ("gate", "up", "down")}
+    assert tensors["3.down_proj.input_scale"] == tensors["1.down_proj.input_scale"]
+
+
 @pytest.mark.parametrize(
     ("format", "changes", "producer", "reason"),
     [
-        ("mxfp8", {}, None, "not mxfp8"),
-        ("bf16", {"swiglu_limit": 7.0}, None, "clamped SwiGLU"),
-        ("bf16", {}, "gpt-oss", "model file"),
+        ("mxfp8", {"swiglu_limit": 7.0}, None, "not in mxfp8"),
+        ("mxfp4", {"swiglu_limit": 7.0}, "compressed-tensors", "not in mxfp4 from compressed-tensors"),
+        ("bf16", {"swiglu_limit": 5.0}, None, "limit of 7.0"),
+        ("bf16", {"w2_bias": torch.zeros(4, 256)}, None, "biases only with"),
+        ("bf16", {}, "gpt-oss", "set variant"),
         ("fp8-block", {}, "awq", "awq does not write fp8-block"),
     ],
 )

@@ -4,6 +4,7 @@ import gc
 import importlib.metadata
 import json
 import os
+import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +15,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from moebench.backends import vllm as backend
 from moebench.backends.base import Draw, Setting
-from moebench.formats.facts import error_limit, format_named
+from moebench.formats.detect import variant_of
+from moebench.formats.facts import format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.layer.reference import reference
+from moebench.layer.check import Checker, WrongResult
+from moebench.layer.inputs import Draws
 
 EXPERTS, HIDDEN, INTERMEDIATE, TOP_K = 4, 256, 128, 2
 
@@ -26,16 +29,32 @@ def start():
     return importlib.metadata.version("vllm")
 
 
-def weights(format, experts=EXPERTS, hidden=HIDDEN, intermediate=INTERMEDIATE):
-    return seeded_experts(format_named(format), experts, hidden, intermediate, 0, "cpu")
+def weights(format, experts=EXPERTS, hidden=HIDDEN, intermediate=INTERMEDIATE, extra=None):
+    """`extra` is a variant, such as gpt-oss, or act-order."""
+    variant = variant_of({"model_type": (extra or "").replace("-", "_")})
+    seeded = seeded_experts(format_named(format), experts, hidden, intermediate, 0, "cpu", **variant)
+    if extra != "act-order":
+        return seeded
+
+    def shuffled(matrix, projections):
+        generator = torch.Generator().manual_seed(projections)
+        order = torch.rand(experts, 1, matrix.shape[2], generator=generator).argsort()
+        return replace(matrix, groups=(order // matrix.format.block[1]).int().repeat(1, projections, 1))
+
+    return replace(seeded, w1=shuffled(seeded.w1, 2), w2=shuffled(seeded.w2, 1))
 
 
-def draw_for(experts, tokens, ep=1, seed=0):
-    generator = torch.Generator().manual_seed(seed)
+def draw_for(experts, tokens, ep=1):
+    generator = torch.Generator().manual_seed(0)
     local, hidden, _ = experts.w2.shape
     x = torch.randn(tokens, hidden, generator=generator).to(getattr(torch, experts.format.dtype))
-    logits, ids = torch.randn(tokens, local * ep, generator=generator).topk(TOP_K)
-    return Draw(x, logits.softmax(1), torch.where(ids < local, ids, -1).int(), ids.int())
+    logits, ids = torch.randn(tokens, local * ep, generator=generator).topk(top_k_for(experts))
+    shares = logits.sigmoid() if experts.weight_on_input else logits.softmax(1)
+    return Draw(x, shares, torch.where(ids < local, ids, -1).int(), ids.int())
+
+
+def top_k_for(experts):
+    return 1 if experts.weight_on_input else TOP_K
 
 
 def call(layer, draw):
@@ -43,36 +62,83 @@ def call(layer, draw):
         return layer(*layer.arguments(draw))
 
 
-def rule_of(layer, experts):
-    return (layer.declaration or experts.format).activations
+def judged(out, experts, draw, declaration):
+    """The harness's check: the error, and why the result is wrong, if it is."""
+    checker = Checker(experts, Draws(*(tensor[None] for tensor in vars(draw).values())), declaration)
+    try:
+        checker.check([out])
+    except WrongResult as wrong:
+        return wrong.error, str(wrong)
+    return checker.largest_error, None
 
 
-def error_of(out, layer, experts, draw):
-    used = layer.declaration.experts(experts) if layer.declaration else experts
-    expected = reference(used, draw.x, draw.topk_weights, draw.topk_ids, rule_of(layer, experts))
-    return float((out.float() - expected).norm() / expected.norm())
-
-
-def run(variant, format, tokens=2, sizes=(), **setting):
-    """Builds a layer and calls it twice; the first result is judged after the second call."""
-    experts, phases = weights(format, *sizes), []
-    setting = Setting(TOP_K, 64, enter_phase=phases.append, **setting)
+def run(variant, format, tokens=2, sizes=(), extra=None, **setting):
+    """Builds a layer and calls it. The result is judged after the call of `choice`, which must leave it alone."""
+    experts, phases = weights(format, *sizes, extra=extra), []
+    setting = Setting(top_k_for(experts), 64, enter_phase=phases.append, **setting)
     with closing(backend.load(variant)(experts.clone(), setting)) as layer:
-        draws = [draw_for(experts, tokens, setting.ep, seed) for seed in (0, 1)]
-        outs = [call(layer, draw) for draw in draws]
+        draw = draw_for(experts, tokens, setting.ep)
+        out = call(layer, draw)
+        choice = layer.choice(tokens)
         untouched = draw_for(experts, tokens, setting.ep)
         parallel = layer.routed.moe_config.moe_parallel_config
+        error, wrong = judged(out, experts, draw, layer.declaration)
         return {
-            "error": max(error_of(out, layer, experts, draw) for out, draw in zip(outs, draws, strict=True)),
-            "inputs_kept": all(torch.equal(tensor, vars(untouched)[name]) for name, tensor in vars(draws[0]).items()),
-            "choice": layer.choice(tokens),
+            "error": error,
+            "wrong": wrong,
+            "wrong_if_undeclared": bool(layer.declaration and judged(out, experts, draw, None)[1]),
+            "inputs_kept": all(torch.equal(tensor, vars(untouched)[name]) for name, tensor in vars(draw).items()),
+            "choice": choice,
             "declared": layer.declaration and layer.declaration.text,
-            "rule": rule_of(layer, experts),
-            "limit": error_limit(rule_of(layer, experts)),
+            "rule": (layer.declaration or experts.format).activations,
             "method": type(layer.routed.quant_method).__name__,
             "phases": phases,
             "parallel": (parallel.tp_size, parallel.ep_size),
         }
+
+
+def outcome(case):
+    """Of a case of the matrix: its status and reason as one line, and the facts if it ran."""
+    options = {"producer": case.producer, "scale_shape": case.scale_shape}
+    try:
+        facts = run(case.variant, case.format, 6, case.sizes, case.extra, tp=case.tp, ep=case.ep, options=options)
+    except NotImplementedError as error:
+        return f"skipped: {error}", None
+    except Exception as error:
+        return " ".join(f"crashed: {type(error).__name__}: {error}".split()), None
+    return f"wrong: {facts['wrong']}" if facts["wrong"] else "ok", facts
+
+
+def built_for_gpt_oss():
+    """The experts class that vLLM picks for gpt-oss's MXFP4, once the weights are converted for it."""
+    with closing(backend.load(None)(weights("mxfp4-a16", extra="gpt-oss"), Setting(TOP_K, 8))) as layer:
+        return type(layer.routed.quant_method.moe_kernel.fused_experts).__name__, layer.declaration
+
+
+def run_with_smallest_input_scales():
+    """A fault in just the step that is declared: the conversion merges the experts' scales to the wrong end."""
+    backend.load(None)
+    from vllm.model_executor.layers.quantization import modelopt
+
+    convert = modelopt.convert_to_nvfp4_moe_kernel_format
+
+    def faulty(**arguments):
+        return convert(**arguments | {key: arguments[key].min() for key in ("a13_scale", "a2_scale")})
+
+    with mock.patch.object(modelopt, "convert_to_nvfp4_moe_kernel_format", faulty):
+        return run("emulation", "nvfp4", 4, (2, 128, 64))
+
+
+def run_without_quark(*arguments):
+    backend.load(None)
+    from vllm.utils.import_utils import _has_module
+
+    _has_module.cache_clear()
+    with mock.patch.dict(sys.modules, quark=None):
+        try:
+            return run(*arguments)
+        finally:
+            _has_module.cache_clear()
 
 
 def run_broken(target, error, variant, format):
@@ -118,7 +184,7 @@ def requantized_as_vllm_does():
     backend.load(None)
     from vllm.model_executor.layers.quantization.utils.fp8_utils import requant_weight_ue8m0_inplace
 
-    from moebench.backends.vllm.selection import requantized
+    from moebench.backends.vllm.departures import requantized
 
     experts = weights("fp8-block")
     declared, converted = requantized(experts).w1.dequantize(), experts.w1.clone()
@@ -144,7 +210,7 @@ def run_monolithic(padded):
         mock.patch.multiple(Method, is_monolithic=True, apply_monolithic=routed),
         closing(build(experts.clone(), Setting(TOP_K, 8))) as layer,
     ):
-        return error_of(call(layer, draw), layer, experts, draw), layer.choice(5).notes
+        return judged(call(layer, draw), experts, draw, None)[1], layer.choice(5).notes
 
 
 def live_after_close(variant, format):

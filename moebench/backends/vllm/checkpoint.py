@@ -4,32 +4,68 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import itemgetter
 
+import torch
 from torch import Tensor
 
-from moebench.formats.checkpoints.producers import producer_misfit, producers_of
+from moebench.formats.checkpoints.producers import producer_misfit, producers_of, quantization_config
 from moebench.formats.checkpoints.write import write_experts
+from moebench.formats.detect import Config
 from moebench.formats.weights import Experts
 
-# Formats by name, or all of an element type. Before adding one, see what `selection.declaration` must say of it.
-FORMATS = ("bf16", "fp16", "fp8-block", "int4")
 RUN_BYTES = 2**28  # a whole unsharded layer can take tens of GB, in each of several workers on one GPU
+GPT_OSS_SWIGLU = (7.0, 1.702)  # the limit and alpha that vLLM's `swigluoai` has built in
+
+
+def is_gpt_oss(experts: Experts) -> bool:
+    return experts.swiglu_limit is not None
+
+
+def in_act_order(experts: Experts) -> bool:
+    return experts.w1.groups is not None or experts.w2.groups is not None
 
 
 def producer_for(experts: Experts, wanted: str | None) -> str:
-    """Raises NotImplementedError for weights that this backend does not hand to vLLM."""
+    """Raises NotImplementedError for weights that cannot be handed to vLLM."""
     format = experts.format
-    if format.name not in FORMATS and format.element not in FORMATS:
-        raise NotImplementedError(f"the vllm backend takes {', '.join(FORMATS)}, and not {format.name}")
-    if experts.extras:
-        raise NotImplementedError(f"the vllm backend takes no experts with {' or '.join(experts.extras)}")
-    if wanted == "gpt-oss":
-        raise NotImplementedError("vLLM loads gpt-oss's layout in its model file, not in the MoE layer")
     if wanted and (reason := producer_misfit(format, wanted)):
         raise NotImplementedError(reason)
+    if is_gpt_oss(experts):
+        return _gpt_oss_producer(experts, wanted)
+    if experts.w1_bias is not None or experts.w2_bias is not None:
+        raise NotImplementedError("the vllm backend takes biases only with gpt-oss's clamped SwiGLU")
+    if wanted == "gpt-oss":
+        raise NotImplementedError("vLLM runs gpt-oss's layout with its clamped SwiGLU: set variant to gpt-oss")
+    if wanted == "awq" and in_act_order(experts):
+        raise NotImplementedError("awq cannot store weights in act-order")
     return wanted or producers_of(format)[0]
 
 
-def named_tensors(experts: Experts, producer: str, scale_shape: str | None, tp: int) -> Iterator[tuple[str, Tensor]]:
+def _gpt_oss_producer(experts: Experts, wanted: str | None) -> str:
+    format = experts.format
+    if (experts.swiglu_limit, experts.swiglu_alpha) != GPT_OSS_SWIGLU:
+        raise NotImplementedError("vLLM's gpt-oss has a SwiGLU limit of {} and an alpha of {}".format(*GPT_OSS_SWIGLU))
+    stacking = ("gpt-oss", "transformers") if format.bits == 16 else ("gpt-oss", "quark") * (format.scaling == "mx")
+    able = [name for name in stacking if name in producers_of(format) and wanted in (None, name)]
+    if not able:
+        raise NotImplementedError(
+            "the vllm backend takes gpt-oss's experts in 16 bits, and in MXFP4 or MXFP6 from gpt-oss or quark; "
+            f"not in {format.name}" + (f" from {wanted}" if wanted else "")
+        )
+    return able[0]
+
+
+def config_for(experts: Experts, producer: str, named: bool) -> Config | None:
+    """The `quantization_config`: exactly the producer's if the scenario `named` it."""
+    config = quantization_config(experts.format, producer, in_act_order(experts))
+    if config and experts.format.name == "int8-a16" and not named:
+        # compressed-tensors reads both -1 and null as one scale a row. It writes null, on which vLLM 0.24.0 fails.
+        config["config_groups"]["group_0"]["weights"]["group_size"] = -1
+    return config
+
+
+def named_tensors(
+    experts: Experts, producer: str, scale_shape: str | None, tp: int, ep: int = 1
+) -> Iterator[tuple[str, Tensor]]:
     """Unsharded tensors, named like `0.gate_proj.weight`, written a run of experts at a time."""
     count = experts.w1.shape[0]
     step = max(1, RUN_BYTES * count // (tp * (experts.w1.data.nbytes + experts.w2.data.nbytes)))
@@ -38,4 +74,17 @@ def named_tensors(experts: Experts, producer: str, scale_shape: str | None, tp: 
         w1, w2 = (replace(matrix, shape=(len(matrix.data), *matrix.shape[1:])) for matrix in (run.w1, run.w2))
         for name, tensor in write_experts(replace(run, w1=w1, w2=w2), producer, scale_shape, tp).tensors:
             expert, _, rest = name.partition(".")
-            yield f"{first + int(expert)}.{rest}", tensor
+            # Some kernels take the largest input scale of all ranks' experts, so the other ranks get copies.
+            for rank in range(ep if rest.endswith(".input_scale") else 1):
+                yield f"{rank * count + first + int(expert)}.{rest}", tensor
+
+
+def gpt_oss_parameters(experts: Experts) -> Iterator[tuple[str, Tensor]]:
+    """This rank's part of each stacked parameter, as vLLM's gpt-oss model cuts it: gate and up rows alternate."""
+    for stack, matrix, bias in (("w13", experts.w1, experts.w1_bias), ("w2", experts.w2, experts.w2_bias)):
+        if bias is None:
+            bias = torch.zeros(matrix.shape[:2], device=experts.device)
+        for suffix, tensor in (("weight", matrix.data), ("weight_scale", matrix.scales), ("bias", bias)):
+            if tensor is not None:
+                rows = torch.stack(tensor.chunk(2, 1), 2).flatten(1, 2) if stack == "w13" else tensor
+                yield f"{stack}_{suffix}", rows

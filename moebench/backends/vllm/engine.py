@@ -34,6 +34,8 @@ class Model:
     moe_backend: str = "auto"
     expert_parallel: bool = False
     max_tokens: int = SERVER_BATCH
+    gpt_oss: bool = False  # biases, a clamped SwiGLU, and gate and up rows in turn
+    weight_on_input: bool = False
 
 
 class MoebenchForCausalLM(torch.nn.Module):
@@ -83,7 +85,7 @@ def config_for(model: Model) -> Any:
     """The `VllmConfig` of a server for that model. Its TP stays 1, since vLLM refuses more than there are cards."""
     fields = {
         "architectures": [MoebenchForCausalLM.__name__],
-        "model_type": "qwen3_moe",
+        "model_type": "gpt_oss" if model.gpt_oss else "qwen3_moe",
         "dtype": model.dtype,
         "hidden_size": model.hidden,
         "moe_intermediate_size": model.intermediate,

@@ -16,9 +16,8 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.utils import flashinfer
 
 from moebench.backends.base import Choice, Draw, Layer, Setting
-from moebench.backends.vllm import checkpoint, engine, selection
+from moebench.backends.vllm import checkpoint, departures, engine, selection
 from moebench.backends.vllm.observe import observe
-from moebench.formats.checkpoints.producers import quantization_config
 from moebench.formats.weights import Experts
 
 SHARDS = {"gate_proj": ("w13", "w1"), "up_proj": ("w13", "w3"), "down_proj": ("w2", "w2")}  # parameter, shard id
@@ -30,10 +29,15 @@ _open_layers: set[str] = set()
 def build(requested: str, experts: Experts, setting: Setting) -> Layer:
     if experts.device.type != engine.device().type:
         raise NotImplementedError(f"this build of vLLM runs on {engine.device().type}, not on {experts.device.type}")
-    producer, quantization = selection.route(experts.format, requested, setting.options.get("producer"))
+    wanted = setting.options.get("producer")
+    producer, quantization = selection.route(experts, requested, wanted)
     producer = checkpoint.producer_for(experts, producer)
     # vLLM's ranks split either the experts or their width. Given both, it is told of the narrower experts.
     tp = setting.tp if setting.ep == 1 else 1
+    if checkpoint.in_act_order(experts) and tp > 1:
+        raise NotImplementedError("one rank's part of act-order weights cannot be handed to vLLM: set tp to 1")
+    if experts.weight_on_input and setting.top_k > 1:
+        raise NotImplementedError("vLLM applies routing weights to the input only when top_k is 1")
     local_experts, hidden, shard = experts.w2.shape
     model = engine.Model(
         hidden=hidden,
@@ -41,20 +45,27 @@ def build(requested: str, experts: Experts, setting: Setting) -> Layer:
         experts=local_experts * setting.ep,
         top_k=setting.top_k,
         dtype=experts.format.dtype,
-        quantization_config=json.dumps(quantization_config(experts.format, producer)),
+        quantization_config=json.dumps(checkpoint.config_for(experts, producer, named=bool(wanted))),
         quantization=quantization,
         moe_backend=requested,
         expert_parallel=setting.ep > 1,
         max_tokens=setting.max_tokens,
+        gpt_oss=checkpoint.is_gpt_oss(experts),
+        weight_on_input=experts.weight_on_input,
     )
     with selection.refusals_skip():
         layer = VllmLayer(model, ranks=tp * setting.ep)
     try:
         selection.require(requested, layer.routed.quant_method)
-        layer.load(checkpoint.named_tensors(experts, producer, setting.options.get("scale_shape"), tp))
+        if model.gpt_oss:
+            layer.fill(checkpoint.gpt_oss_parameters(experts))
+        else:
+            layer.load(checkpoint.named_tensors(experts, producer, setting.options.get("scale_shape"), tp, setting.ep))
         setting.enter_phase("convert")
         layer.convert()
-        layer.declaration = selection.declaration(experts.format, layer.routed.quant_method)
+        layer.declaration = departures.declaration(experts, layer.routed.quant_method)
+        if departures.skips_quantizer(experts.format, layer.routed.quant_method):  # too small an effect for the check
+            layer.notes = ("vLLM leaves the activations unquantized",)
     except BaseException:
         layer.close()
         raise
@@ -62,6 +73,8 @@ def build(requested: str, experts: Experts, setting: Setting) -> Layer:
 
 
 class VllmLayer(Layer):
+    notes: tuple[str, ...] = ()
+
     def __init__(self, model: engine.Model, ranks: int) -> None:
         self.model = model
         self.config = engine.config_for(model)
@@ -77,6 +90,9 @@ class VllmLayer(Layer):
                 quant_config=self.config.quant_config,
                 tp_size=ranks,
                 prefix=self.name,
+                has_bias=model.gpt_oss,
+                activation="swigluoai" if model.gpt_oss else "silu",
+                apply_router_weight_on_input=model.weight_on_input,
             )
         self.routed = self.runner.routed_experts
         _open_layers.add(self.name)
@@ -94,6 +110,11 @@ class VllmLayer(Layer):
                 parameter = getattr(self.routed, f"{stack}_{suffix}")
                 full_name = f"{self.name}.routed_experts.{stack}_{suffix}"
                 parameter.weight_loader(parameter, tensor, full_name, shard_id=shard_id, expert_id=int(expert))
+
+    def fill(self, parameters: Iterable[tuple[str, Tensor]]) -> None:
+        """Loads as gpt-oss's model file does, past the layer's loader. A kernel may have asked for padding."""
+        for name, tensor in parameters:
+            getattr(self.routed, name).data[tuple(map(slice, tensor.shape))].copy_(tensor)
 
     def convert(self) -> None:
         with self._building():
@@ -131,7 +152,7 @@ class VllmLayer(Layer):
         notes = ["includes routing"] if method.is_monolithic else []
         if "emulation" in selection.backend_name(method):
             notes.append("emulated")
-        return replace(choice, notes=(*notes, *choice.notes))
+        return replace(choice, notes=(*notes, *self.notes, *choice.notes))
 
     def close(self) -> None:
         if self.name not in _open_layers:

@@ -1,28 +1,26 @@
-"""Which MoE backend vLLM chose, whether that is the one asked for, and what it computes."""
+"""Which MoE backend vLLM chose, and whether that is the one asked for."""
 
+import importlib.util
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from enum import Enum
 from typing import Any
 
 from pydantic import ValidationError
 from vllm.model_executor.layers.fused_moe.oracle import int_wna16
 from vllm.platforms import current_platform
-from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
-from moebench.backends.base import Declaration
-from moebench.formats import codecs
-from moebench.formats.facts import Format
-from moebench.formats.weights import Experts, Matrix
+from moebench.backends.vllm.checkpoint import in_act_order, is_gpt_oss
+from moebench.formats.weights import Experts
 
 # These have no backend to select: they call the functional `fused_experts`.
 TRITON_METHODS = ("MoeWNA16Method", "CompressedTensorsWNA16MoEMethod")
-POWER_OF_TWO_RULE = "fp8-group128-e8m0"  # of no format: only vLLM applies it
 _REFUSAL = re.compile(
-    r"\bnot support|\bunsupported\b|\bonly\b.*\bsupport|disabled for this configuration|unknown moe_backend", re.I
+    r"\bnot support|\bunsupported\b|\bonly\b.*\bsupport|disabled for this configuration|unknown moe_backend"
+    r"|\bno supported\b|\bno \w+ MoE backends available|\bno longer support|\bhas been removed",
+    re.I,
 )
 
 
@@ -35,17 +33,22 @@ def refusals_skip() -> Iterator[None]:
         if not str(error):  # a method that someone forgot to write
             raise RuntimeError("vLLM raised NotImplementedError without a reason") from error
         raise
-    except (ValueError, AssertionError) as error:
+    except (ValueError, AssertionError, RuntimeError) as error:
         reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
         if _REFUSAL.search(reason):
             raise NotImplementedError(f"vLLM refuses this: {reason.removeprefix('Value error, ')}") from error
         raise
 
 
-def route(format: Format, requested: str, producer: str | None) -> tuple[str | None, str | None]:
+def route(experts: Experts, requested: str, producer: str | None) -> tuple[str | None, str | None]:
     """The checkpoint producer and the `--quantization` that lead to the requested backend."""
+    format = experts.format
+    # Without FP4 hardware, Quark's MXFP4 can only be emulated, while compressed-tensors' runs on Marlin.
+    if format.name == "mxfp4" and requested != "emulation" and current_platform.is_cuda() and not is_gpt_oss(experts):
+        return producer or "compressed-tensors", None
     selects_int4 = hasattr(int_wna16, "map_wna16_backend")
-    if format.element == "int4" and requested == "triton" and not selects_int4 and producer != "compressed-tensors":
+    suits_wna16 = format.element == "int4" and producer != "compressed-tensors" and not in_act_order(experts)
+    if requested == "triton" and suits_wna16 and not selects_int4:
         return producer or ("awq" if format.asymmetric else "gptq"), "moe_wna16"
     return producer, None
 
@@ -60,20 +63,10 @@ def require(requested: str, method: Any) -> None:
     if requested != "auto" and not _is_requested(requested, method):
         chosen = f"{backend_name(method)} ({type(method).__name__})"
         raise NotImplementedError(f"vLLM ignored the request for the MoE backend {requested} and chose {chosen}")
-
-
-def declaration(format: Format, method: Any) -> Declaration | None:
-    if format.activations is None:
-        return None
-    if method.moe_quant_config.quant_dtype is None:
-        return Declaration("activations stay in 16 bits", None)
-    # With DeepGEMM installed, vLLM's shared quantizer rounds scales up, whichever kernel follows it.
-    quantizes_itself = method.moe_kernel.fused_experts.expects_unquantized_inputs
-    if format.name != "fp8-block" or quantizes_itself or not is_deep_gemm_e8m0_used():
-        return None
-    if backend_name(method) == "deepgemm":
-        return Declaration("weight and activation scales are powers of two", POWER_OF_TWO_RULE, requantized)
-    return Declaration("activation scales are powers of two", POWER_OF_TWO_RULE)
+    # vLLM may notice this only in the first call, as an ImportError.
+    emulates_mx = getattr(getattr(method, "experts_cls", None), "__name__", "").startswith("OCP_MX")
+    if emulates_mx and getattr(importlib.util.find_spec("quark"), "origin", None) is None:
+        raise NotImplementedError("vLLM's MX emulation needs amd-quark, which is not installed for this interpreter")
 
 
 def _backend(method: Any) -> Enum | None:
@@ -98,19 +91,3 @@ def _is_requested(requested: str, method: Any) -> bool:
                 return False
             return backend in (meant if isinstance(meant, list) else [meant])
     return False
-
-
-def requantized(experts: Experts) -> Experts:
-    """FP8 blocks encoded again, with each scale rounded up to a power of two."""
-
-    def rounded(matrix: Matrix) -> Matrix:
-        result = matrix.clone()
-        assert result.scales is not None
-        for expert in range(matrix.shape[0]):
-            blocks = matrix.dequantize(expert).unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
-            scales = (blocks.abs().amax((1, 3), keepdim=True).clamp_min(1e-4) / codecs.E4M3_MAX).log2().ceil().exp2()
-            result.data[expert] = (blocks / scales).reshape(matrix.shape[1:]).to(matrix.data.dtype)
-            result.scales[expert] = scales[:, 0, :, 0]
-        return result
-
-    return replace(experts, w1=rounded(experts.w1), w2=rounded(experts.w2))

@@ -1,0 +1,121 @@
+"""Where vLLM, by design, computes something else than the format says.
+
+Only what its kernels and methods state goes in here: a dtype, or how many scales they keep. No value is ever read
+from the converted layer, so a conversion that gets one wrong is still `wrong`.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
+
+from moebench.backends.base import Declaration
+from moebench.backends.vllm.selection import backend_name
+from moebench.formats import codecs, elements
+from moebench.formats.facts import Format
+from moebench.formats.weights import Experts, Matrix, chunks
+
+POWER_OF_TWO_RULE = "fp8-group128-e8m0"  # of no format: only vLLM applies it
+
+
+class Change(NamedTuple):
+    text: str
+    apply: Callable[[Experts], Experts]
+
+
+def declaration(experts: Experts, method: Any) -> Declaration | None:
+    """For the converted `method` that was loaded with these experts."""
+    text, rule = _activations(experts.format, method)
+    changes = list(_changes(experts, method, rule))
+    if rule == POWER_OF_TWO_RULE and backend_name(method) == "deepgemm":
+        return Declaration("weight and activation scales are powers of two", rule, requantized)
+    if not text and not changes:
+        return None
+    return Declaration(
+        "; ".join(filter(None, [text, *(change.text for change in changes)])),
+        rule,
+        lambda given: reduce(lambda so_far, change: change.apply(so_far), changes, given),
+    )
+
+
+def skips_quantizer(format: Format, method: Any) -> bool:
+    """Whether a kernel that was chosen to quantize these activations was then set up not to. That is a fault."""
+    chosen_to = format.activations is not None and backend_name(method) in ("triton", "emulation")
+    return chosen_to and method.moe_quant_config.quant_dtype is None
+
+
+def _activations(format: Format, method: Any) -> tuple[str | None, str | None]:
+    """What is unusual about them, if anything, and the rule that they really follow."""
+    dtype = getattr(method.moe_quant_config, "quant_dtype", None)
+    if format.element == "e2m1" and dtype == "mxfp8":  # FlashInfer has such kernels for gpt-oss
+        return "activations are quantized to MXFP8", "mxfp8-rceil"
+    if backend_name(method) == "deepgemm_mxfp4":
+        return "activations are quantized to FP8", POWER_OF_TWO_RULE if is_deep_gemm_e8m0_used() else "fp8-group128"
+    if format.activations is None or skips_quantizer(format, method):
+        return None, format.activations
+    if dtype is None or method.moe_kernel.fused_experts.quant_dtype is None:
+        return "activations stay in 16 bits", None
+    # With DeepGEMM installed, vLLM's shared quantizer rounds scales up, whichever kernel follows it.
+    quantizes_itself = method.moe_kernel.fused_experts.expects_unquantized_inputs
+    if format.name == "fp8-block" and not quantizes_itself and is_deep_gemm_e8m0_used():
+        return "activation scales are powers of two", POWER_OF_TWO_RULE
+    return None, format.activations
+
+
+def _changes(experts: Experts, method: Any, rule: str | None) -> Iterator[Change]:
+    """Those that make a difference for these experts."""
+    format, config, count = experts.format, method.moe_quant_config, experts.w1.shape[0]
+    scales = experts.w1.global_scales
+    if scales is not None and not torch.equal(scales[:, 0], scales[:, 1]):
+        if format.scaling == "tensor":
+            yield Change("gate and up are requantized to the larger scale", with_one_fp8_scale)
+        elif config.g1_alphas is not None and config.g1_alphas.numel() == count:
+            yield Change("up takes gate's global scale", _with_gates_scale)
+    if rule and experts.a1_scales is not None and experts.a2_scales is not None:
+        kept = config.a1_gscale if format.scaling == "nvfp4" else config.a1_scale
+        merges = getattr(method, "use_global_sf", False) or (kept is not None and kept.numel() == 1)
+        if merges and any(scales.min() < scales.max() for scales in (experts.a1_scales, experts.a2_scales)):
+            yield Change("all experts take the largest activation scale", _with_largest_input_scales)
+
+
+def _with_gates_scale(experts: Experts) -> Experts:
+    assert experts.w1.global_scales is not None
+    return replace(experts, w1=replace(experts.w1, global_scales=experts.w1.global_scales[:, :1].repeat(1, 2)))
+
+
+def _with_largest_input_scales(experts: Experts) -> Experts:
+    assert experts.a1_scales is not None and experts.a2_scales is not None
+    a1, a2 = (scales.max().repeat(len(scales)) for scales in (experts.a1_scales, experts.a2_scales))
+    return replace(experts, a1_scales=a1, a2_scales=a2)
+
+
+def with_one_fp8_scale(experts: Experts) -> Experts:
+    """In vLLM's steps, fp16 and then a reciprocal: a last bit that flips one code flips an eighth of the weights."""
+    w1 = experts.w1
+    assert w1.global_scales is not None
+    larger = w1.global_scales.amax(1, keepdim=True)
+    data = torch.empty_like(w1.data)
+    for run in chunks(w1.shape):
+        decoded = w1.data[run].half().unflatten(1, (2, -1)) * w1.global_scales[run, :, None, None].half()
+        scaled = decoded.flatten(1, 2).float() * larger[run, None].reciprocal()
+        data[run] = elements.store("e4m3", elements.nearest("e4m3", scaled))
+    return replace(experts, w1=replace(w1, data=data, global_scales=larger.repeat(1, 2)))
+
+
+def requantized(experts: Experts) -> Experts:
+    """FP8 blocks encoded again, with each scale rounded up to a power of two."""
+
+    def rounded(matrix: Matrix) -> Matrix:
+        result = matrix.clone()
+        assert result.scales is not None
+        for expert in range(matrix.shape[0]):
+            blocks = matrix.dequantize(expert).unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+            scales = (blocks.abs().amax((1, 3), keepdim=True).clamp_min(1e-4) / codecs.E4M3_MAX).log2().ceil().exp2()
+            result.data[expert] = (blocks / scales).reshape(matrix.shape[1:]).to(matrix.data.dtype)
+            result.scales[expert] = scales[:, 0, :, 0]
+        return result
+
+    return replace(experts, w1=rounded(experts.w1), w2=rounded(experts.w2))
