@@ -3,7 +3,8 @@
     python benchmarks/verdicts.py OUT [identical] [two-percent] [half-percent] [table]
 
 Each experiment is one `moebench ab` of HEAD against HEAD: two copies, each with its own compile caches. The planted
-ones need `identical` in OUT. An experiment that was cut short goes on where it stopped.
+ones take each call's usual time from `identical` in OUT, or else from the committed run, which suits an H200.
+An experiment that was cut short goes on where it stopped.
 """
 
 import json
@@ -33,7 +34,7 @@ def experiment(out: Path, *arguments: str) -> None:
     rows = moebench("ab", *arguments, "--base", "HEAD", "--pr", "HEAD", "--out", str(out), "--resume")
     print(f"{out.name}: {time.monotonic() - began:.0f} s of wall time")
     for label, part in (("all rows", rows), (f"up to {SMALL} tokens", [row for row in rows if row["tokens"] <= SMALL])):
-        deltas = sorted(100 * row["delta"] for row in part if row["delta"] is not None)
+        deltas = sorted(100 * row["delta"] for row in part if row["delta"] is not None) or [float("nan")]
         print(
             f"  {label}: {dict(Counter(row['verdict'] for row in part))}, "
             f"{statistics.mean(row['pairs'] for row in part):.1f} pairs on average, "
@@ -42,7 +43,7 @@ def experiment(out: Path, *arguments: str) -> None:
 
 
 def planted(out: Path, percent: float, margin: float) -> None:
-    identical = out.with_name("identical")
+    identical = out.with_name("identical") if out.with_name("identical").exists() else Path("results/h200-identical")
     rows = [row for row in moebench("report", str(identical)) if row["tokens"] <= SMALL]
     records = map(json.loads, (identical / "records.jsonl").read_text().splitlines())
     mhz = statistics.median(record["telemetry"]["sm_mhz"][1] for record in records)
@@ -51,6 +52,7 @@ def planted(out: Path, percent: float, margin: float) -> None:
         layer = cycles.setdefault(f"{row['format']} {row['hidden']}", {"top_k": row["top_k"]})
         layer[str(row["tokens"])] = (row["base"] + SPIN_US) * mhz
     file = out.with_name("cycles.json").resolve()
+    file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps(cycles))
     experiment(
         out,

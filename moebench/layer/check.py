@@ -8,8 +8,7 @@ sketch, and compute the reference only if that comparison is not clearly fine. S
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -17,11 +16,11 @@ import torch
 from torch import Tensor
 
 from moebench.backends.base import Declaration
-from moebench.formats.facts import error_limit
+from moebench.formats.facts import RULES, error_limit
 from moebench.formats.weights import Experts
 from moebench.layer.diagnosis import diagnose, relative_errors
 from moebench.layer.inputs import Draws
-from moebench.layer.reference import reference, rounded_references
+from moebench.layer.reference import ROUNDINGS, reference
 
 TOKEN_FACTOR = 4  # one token may be this many times further off than the whole output
 SKETCH_COLUMNS = 128  # estimates a distance to about 6%
@@ -74,12 +73,12 @@ class Checker:
 
     def _match_rounding(self, actual: Tensor, error: float) -> float:
         """Adopts a reference that rounds as the kernel does and returns the error against it, or raises WrongResult."""
-        with self._operands() as operands:
-            for expected in rounded_references(*operands, self.activations) if error < math.inf else ():
-                whole, token = _worst(actual, expected.view(actual.shape))
-                if self._within(whole, token, 1.0):
-                    self.expected = expected.view(actual.shape)
-                    return whole
+        for rounding in ROUNDINGS if self.activations and error < math.inf else ():
+            expected = self._reference(self.activations, rounding)
+            whole, token = _worst(actual, expected)
+            if self._within(whole, token, 1.0):
+                self.expected = expected
+                return whole
         unquantized = self._reference(None) if self.activations else None
         reason = diagnose(actual, self.expected, unquantized, self.draws.topk_ids, self.limit, TOKEN_FACTOR)
         raise WrongResult(reason, error if error < math.inf else None)
@@ -98,21 +97,21 @@ class Checker:
         """fp32 [draws, M, H]."""
         return self._reference(self.activations)
 
-    def _reference(self, activations: str | None) -> Tensor:
-        with self._operands() as operands:
-            return reference(*operands, activations).view(self.draws.x.shape)
-
-    @contextmanager
-    def _operands(self) -> Iterator[tuple[Experts, Tensor, Tensor, Tensor]]:
-        """All draws as one batch, and full precision meanwhile: a backend may have switched to TF32."""
+    def _reference(self, activations: str | None, rounding: tuple[str, ...] = ()) -> Tensor:
         experts = self.declaration.experts(self.experts) if self.declaration else self.experts
-        x, weights, ids, _ = (tensor.flatten(0, 1) for tensor in self.draws.tensors())
-        precision = torch.get_float32_matmul_precision()
+        # Tokens are independent, so all draws go in one batch, unless a scale is taken over a whole call's input.
+        together = 1 if activations and RULES[activations].scaling == "tensor" else len(self.draws)
+        batches = zip(*(tensor.split(together) for tensor in self.draws.tensors()[:3]), strict=True)
+        precision = torch.get_float32_matmul_precision()  # a backend may have switched to TF32
         torch.set_float32_matmul_precision("highest")
         try:
-            yield experts, x, weights, ids
+            parts = [
+                reference(experts, x.flatten(0, 1), weights.flatten(0, 1), ids.flatten(0, 1), activations, rounding)
+                for x, weights, ids in batches
+            ]
         finally:
             torch.set_float32_matmul_precision(precision)
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(self.draws.x.shape)
 
     def _within(self, whole: float, token: float, share: float) -> bool:
         return whole <= share * self.limit and token <= share * self.limit * TOKEN_FACTOR  # False for NaN

@@ -26,7 +26,7 @@ def diagnose(
     else:
         summary = f"one token's relative error {by_token.max():.3g} exceeds {limit * token_factor:g}"
     cause = next(_known_causes(actual, expected, unquantized, limit), None)
-    bad = by_token > max(limit, float(by_token.max()) / 8)
+    bad = by_token > max(limit, min(float(by_token.max()) / 8, limit * token_factor))
     return "; ".join([summary, *([cause] if cause else _places(actual, expected, ids, bad))])
 
 
@@ -50,7 +50,7 @@ def _known_causes(actual: Tensor, expected: Tensor, unquantized: Tensor | None, 
     if unquantized is not None and matches(actual, unquantized, limit / 3):
         yield "it matches the reference without activation quantization"
     stale = matches(actual, expected[:1].expand_as(actual)) or matches(actual, expected.roll(-1, 0))
-    if stale or torch.equal(actual[0], actual[-1]):
+    if len(actual) > 1 and (stale or torch.equal(actual[0], actual[-1])):
         yield "it is the answer of an earlier call: new inputs are ignored, or work runs on another stream"
     scale = float((actual * expected).sum() / expected.square().sum().clamp_min(1e-30))
     if abs(scale - 1) > limit and scale and matches(actual / scale, expected):

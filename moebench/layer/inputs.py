@@ -46,7 +46,8 @@ def seeded_draws(job: Job, device: str) -> Draws:
     dtype = getattr(torch, format_named(job.format).dtype)
     x = torch.randn(*shape, job.hidden, generator=generator, device=device, dtype=dtype)
     x *= magnitudes.to(dtype).repeat_interleave(128, -1)[..., : job.hidden]
-    weights = (2 * uniform(job.top_k)).softmax(-1)
+    scores = 2 * uniform(job.top_k)
+    weights = scores.softmax(-1) if job.top_k > 1 else (scores - 1).sigmoid()  # a weight of 1 would hide its misuse
     return Draws(x, weights, global_ids.masked_fill(global_ids >= job.experts, -1), global_ids)
 
 

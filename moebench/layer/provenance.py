@@ -11,6 +11,7 @@ from typing import Any
 
 HARNESS = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_NOT_CODE_UNDER_TEST = ("sitecustomize", "_remote_module_", "torch._inductor.")  # the last two write temporary files
 _LARGEST_DATA_FILE = 2**26
 
 
@@ -24,6 +25,9 @@ class Provenance:
     def __init__(self, packages: set[str]) -> None:
         self._packages = packages
         self._root = Path.cwd()
+        # Triton and Inductor import what they generate. That follows from the other files, and holds its own path.
+        folders = (os.environ.get("TRITON_CACHE_DIR", "~/.triton"), os.environ.get("TORCHINDUCTOR_CACHE_DIR"))
+        self._generated = {Path(os.path.expanduser(folder)).resolve() for folder in folders if folder}  # noqa: PTH111
         self._seen_modules: set[str] = set()
         self._seen_files: set[Path] = set()
         self._opened: set[str] = set()
@@ -57,6 +61,8 @@ class Provenance:
             file, top = Path(members["__file__"]).resolve(), name.partition(".")[0]
             if top in ("moebench", "__main__", "__mp_main__"):
                 files += [file] if name.startswith("moebench.kernels") else []
+            elif _under(file, self._generated) or name.startswith(_NOT_CODE_UNDER_TEST):
+                continue
             elif top in self._packages or not _is_installed(file.parent):
                 files.append(file)
             elif name == top and top not in sys.stdlib_module_names and isinstance(members.get("__version__"), str):
@@ -68,7 +74,7 @@ class Provenance:
 
     def _is_own(self, file: Path) -> bool:
         """A virtual environment may lie inside the checkout, and so may the harness."""
-        return not file.is_relative_to(HARNESS) and (
+        return not _under(file, {HARNESS, *self._generated}) and (
             not _is_installed(file.parent) or _under(file, set(self._package_folders()))
         )
 

@@ -11,7 +11,9 @@ from moebench.formats.facts import RULES
 from moebench.formats.weights import Experts, Matrix, chunks
 
 # What a right kernel may round to 16 bits before it quantizes the second matmul's input, the likeliest first.
-# `operands` are the decoded weights and activations of an emulation.
+# `operands` are the decoded weights and activations of an emulation. A rounding flips a few codes in that quantizer.
+# Over many tokens this averages out, but one token can land 0.3 from the plain reference, farther than most faults. So
+# the check tries each of these, under the same limit, before it calls a result wrong.
 ROUNDINGS = tuple(
     (*operands, *stages)
     for operands in ((), ("operands",))
@@ -64,18 +66,6 @@ def reference(
         outputs = _project(inner[rows], matrices, run, _select(experts.w2_bias, ids[rows]))
         out.index_add_(0, tokens[rows], outputs if experts.weight_on_input else outputs.mul_(weights[rows]))
     return out
-
-
-def rounded_references(
-    experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, activations: str | None
-) -> Iterator[Tensor]:
-    """The references that round as right kernels do. Try them, under the same limit, before calling a result wrong.
-
-    A rounding flips a few codes in the second quantizer. Over many tokens that averages out, but one token can land
-    0.3 from the plain reference, farther than most faults.
-    """
-    for rounding in ROUNDINGS if activations else ():
-        yield reference(experts, x, topk_weights, topk_ids, activations, rounding)
 
 
 def _decoded(matrix: Matrix, active: Tensor, sizes: list[int]) -> Iterator[tuple[slice, Tensor, list[int]]]:

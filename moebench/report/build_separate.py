@@ -93,8 +93,8 @@ def separate_document(base_runs: Sequence[Run], pr_runs: Sequence[Run], margin: 
 def _row(name: str, base: _Pool, pr: _Pool, rule: Rule, obstacle: str | None) -> Row:
     old, new = (pool.cases.get(name, Measured(None, [], [])) for pool in (base, pr))
     row = separate_row(CaseRecord(name=name, kind="kernel", sides={}), old, new, rule, obstacle)
-    shared = old.settings.keys() & new.settings.keys() if old.settings and new.settings else set()
-    unlike = sorted(key for key in shared if key not in _FREE_KEYS and row.get(key, 0) is None)
+    before, after = (old.settings, new.settings) if old.settings and new.settings else ({}, {})
+    unlike = sorted(key for key in before.keys() & after.keys() if key not in _FREE_KEYS and before[key] != after[key])
     if unlike or name in base.conflicts | pr.conflicts:
         what = f"its {', '.join(unlike)} changed" if unlike else "the runs of one side define it differently"
         row |= {"verdict": "unmatched", "reason": f"not the same case: {what}", "pairs": 0}

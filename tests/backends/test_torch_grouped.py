@@ -1,6 +1,6 @@
 import pytest
 import torch
-from formats.draws import VARIANTS, draw, relative_error
+from formats.draws import VARIANTS, draw, relative_error, rounded_references
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -9,7 +9,7 @@ from moebench.backends import torch_grouped
 from moebench.backends.base import Setting
 from moebench.formats.facts import NAMES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.layer.reference import reference, rounded_references
+from moebench.layer.reference import reference
 
 
 @pytest.fixture(params=["grouped_mm", "bmm"])

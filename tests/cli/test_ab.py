@@ -96,7 +96,7 @@ def test_per_side_options_need_no_git_and_leak_no_secret(tmp_path):
     faulty = kernel(top="HOME = os.path.expanduser('~/weights')", before=leaky)
     write(tmp_path, {"a.py": kernel(), "b.py": faulty, "s.yaml": SCENARIO})
     sides = ("--base-set", "backend=a.py:fused_moe", "--pr-set", "backend=b.py:fused_moe")
-    user = {"HF_TOKEN": "inherited-secret", "HOME": str(tmp_path / "home/carol77"), "LOGNAME": "carol77"}
+    user = {"HF_TOKEN": "inherited-secret", "HOME": str(tmp_path.with_name("carol77")), "LOGNAME": "carol77"}
 
     done = moebench(
         tmp_path, "ab", "s.yaml", *sides, "--pr-env", "MY_TOKEN=given-secret", "--out", "run", *CHECK_ONLY, env=user

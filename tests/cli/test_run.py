@@ -39,6 +39,7 @@ def test_quick_is_checked_timed_stored_and_shown_again(quick):
     assert (run / "latency.png").exists()
     assert moebench(folder, "report", run, "--to", "json").json == done.json
     assert list(package.load(run)["time_us"]) == [row["time_us"] for row in done.rows]
+    assert {row["verdict"] for row in moebench(folder, "compare", run, run, "--to", "json").rows} == {"unresolved"}
     assert run.name in moebench(folder, "list").stdout
     assert moebench(folder, "run", "--out", run).status == 2
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from moebench.layer.reference import ROUNDINGS, reference
+
 VARIANTS = {
     "plain": {},
     "gpt-oss": {"biases": True, "swiglu_limit": 7.0},
@@ -25,3 +27,7 @@ def draw(experts, tokens, top_k, seed=0):
 
 def relative_error(actual, expected):
     return float((actual.float() - expected).norm() / expected.norm().clamp_min(1e-30))
+
+
+def rounded_references(experts, x, weights, ids, rule):
+    return (reference(experts, x, weights, ids, rule, rounding) for rounding in (ROUNDINGS if rule else ()))

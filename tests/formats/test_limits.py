@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from formats.draws import draw, relative_error
+from formats.draws import draw, relative_error, rounded_references
 from formats.simulated import PLACEMENTS, simulate
 
 from moebench.formats.codecs import round_activations
 from moebench.formats.facts import NAMES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.layer.reference import reference, rounded_references
+from moebench.layer.reference import reference
 
 SEEDS = 8
 

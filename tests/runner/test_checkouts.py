@@ -1,0 +1,152 @@
+"""Sides from real git repositories."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from commands import commit, git, write
+
+from moebench.errors import InputError, JobError
+from moebench.runner import cache
+from moebench.runner.sides import Request, check_out, resolve_versions
+
+ENGINE = {
+    ".gitignore": "*.so\n_version.py\n/.venv/\n__pycache__/\n",
+    "engine/__init__.py": "",
+    "engine/moe.py": "tile = 16",
+    "csrc/ops.c": "int answer(void) { return 1; }",
+}
+
+
+@pytest.fixture
+def repo(tmp_path):
+    commit(tmp_path / "a répo", ENGINE)
+    git(tmp_path / "a répo", "checkout", "-qb", "feature")
+    return tmp_path / "a répo"
+
+
+def sides(repo, build=None, base=None, pr=None):
+    requests = {"base": Request(sys.executable, base), "pr": Request(sys.executable, pr)}
+    with ExitStack() as held:
+        versions, working = resolve_versions(repo, requests, False, [], held)
+        return check_out(versions, working, repo, build, held, lambda text: None)
+
+
+def test_the_base_is_the_merge_base_with_the_freshest_main(repo):
+    upstream = commit(repo, {"a": "landed upstream"})
+    commit(repo, {"b": "the change"})
+    git(repo, "checkout", "-q", "--detach", upstream)
+    git(repo, "update-ref", "refs/remotes/origin/main", commit(repo, {"c": "landed later"}))
+    git(repo, "checkout", "-q", "feature")
+    base, pr = sides(repo / "engine")
+    assert base.record.commit == upstream
+    assert [[(side.root / name).exists() for name in "abc"] for side in (base, pr)] == [[1, 0, 0], [1, 1, 0]]
+
+
+def test_the_working_tree_is_copied_at_the_start_and_each_side_has_its_own_caches(repo):
+    write(repo, {"engine/moe.py": "tile = 32", "new file.py": "", "env/pyvenv.cfg": "", "env/lib/big.py": ""})
+    (repo / "csrc/ops.c").unlink()
+    base, pr = sides(repo)
+    write(repo, {"engine/moe.py": "tile = 64"})
+    assert [(side.root / "engine/moe.py").read_text() for side in (base, pr)] == ["tile = 16", "tile = 32"]
+    assert [(pr.root / name).exists() for name in ("new file.py", "csrc/ops.c", "env")] == [True, False, False]
+    assert not pr.root.is_relative_to(repo)
+    caches = [name for name in base.variables if name.endswith(("_DIR", "_ROOT", "_BASE"))]
+    assert "TRITON_CACHE_DIR" in caches
+    assert all(base.variables[name] != pr.variables[name] for name in caches)
+    assert sides(repo)[0].root == base.root
+
+
+def test_precompiled_files_are_reused_until_a_native_source_differs(repo):
+    write(
+        repo, {"engine/_C.abi3.so": "binary", "engine/_version.py": "1", ".venv/lib/x.so": "", "engine/moe.py": "new"}
+    )
+    base, _ = sides(repo)
+    write(repo, {"engine/_C.abi3.so": "rebuilt"})
+    assert [(base.root / name).read_text() for name in ("engine/_C.abi3.so", "engine/_version.py")] == ["binary", "1"]
+    assert not (base.root / ".venv").exists()
+    assert (sides(repo)[0].root / "engine/_C.abi3.so").read_text() == "rebuilt"
+
+    write(repo, {"csrc/ops.c": "int answer(void) { return 2; }"})
+    with pytest.raises(InputError, match=r"csrc/ops\.c.*--build"):
+        sides(repo)
+
+
+def test_builds_are_cached_by_native_sources(repo, tmp_path, need):
+    need(shutil.which("cc"), "a C compiler")
+    count = tmp_path / "builds"
+    build = f"cc -shared -fPIC csrc/ops.c -o engine/_C.so && echo built >> '{count}'"
+
+    def answers():
+        return [ctypes.CDLL(str(side.root / "engine/_C.so")).answer() for side in sides(repo, build)]
+
+    write(repo, {"engine/moe.py": "tile = 32"})
+    assert (answers(), count.read_text().count("built")) == ([1, 1], 1)
+    assert (sides(repo, build)[1].root / "engine/moe.py").read_text() == "tile = 32"
+    write(repo, {"csrc/ops.c": "int answer(void) { return 2; }"})
+    assert (answers(), count.read_text().count("built")) == ([1, 2], 2)
+    write(repo, {"csrc/ops.c": "not C"})
+    with pytest.raises(JobError, match=r"(?s)failed on the pr side.*ops\.c"):
+        answers()
+
+
+def test_submodules_come_along_with_their_edits(repo, tmp_path):
+    commit(tmp_path / "inner", {"inner.py": "old"})
+    git(repo, "-c", "protocol.file.allow=always", "submodule", "add", "-q", str(tmp_path / "inner"), "third")
+    added = commit(repo, {})
+    write(repo, {"third/inner.py": "new"})
+    base, pr = sides(repo, base=added)
+    assert [(side.root / "third/inner.py").read_text() for side in (base, pr)] == ["old", "new"]
+    assert pr.record.dirty
+
+
+def test_a_linked_worktree_works(repo, tmp_path):
+    git(repo, "worktree", "add", "-q", "-b", "other", str(tmp_path / "linked"))
+    write(tmp_path / "linked", {"engine/moe.py": "linked"})
+    assert (sides(tmp_path / "linked")[1].root / "engine/moe.py").read_text() == "linked"
+
+
+def test_a_kernel_file_is_taken_from_the_side_then_from_beside_the_scenario(repo, tmp_path):
+    commit(repo, {"bench/k.py": ""})
+    write(tmp_path, {"elsewhere/adapter.py": ""})
+    _, pr = sides(repo)
+    for written, folder in (("bench/k.py", tmp_path), ("k.py", repo / "bench"), (repo / "bench/k.py", tmp_path)):
+        assert pr.backend(f"{written}:f", folder) == f"{pr.root}/bench/k.py:f"
+    assert pr.backend("adapter.py:f", tmp_path / "elsewhere") == f"{tmp_path}/elsewhere/adapter.py:f"
+
+
+def test_old_entries_are_pruned_unless_in_use(monkeypatch):
+    monkeypatch.setattr(cache, "KEPT_ENTRIES", 1)
+    with ExitStack() as held:
+        used = cache.cached("pruned", "used", lambda folder: None, held)
+        for age, key in enumerate(("old", "new")):
+            for marker in used.parent.glob("*.whole"):
+                os.utime(marker, (age, age))
+            with ExitStack() as briefly:
+                cache.cached("pruned", key, lambda folder: None, briefly)
+        assert {entry.name for entry in used.parent.iterdir() if entry.is_dir()} == {"used", "new"}
+
+
+def test_provenance_covers_binaries_and_data_but_not_generated_code(tmp_path, need):
+    need(shutil.which("cc") and sys.platform == "linux", "a C compiler and Linux")
+    side = write(tmp_path / "side", {"k.py": "", "tiles.json": "{}", "unread.json": "", "ops.c": "int x;"})
+    write(tmp_path, {"triton-cache/launcher.py": ""})
+    subprocess.run(["cc", "-shared", "ops.c", "-o", "ops.so"], cwd=side, check=True)
+    code = """
+import ctypes, os, sys
+from moebench.layer.provenance import Provenance
+watch = Provenance(set()); watch.report()
+sys.path.append(os.environ["TRITON_CACHE_DIR"])
+import k, launcher, json, yaml
+open("tiles.json").read(); first = watch.report()
+ctypes.CDLL("./ops.so"); second = watch.report()
+print(*first["code"], *first["data"], *second["code"], *first["packages"].keys() & {"yaml"})
+"""
+    variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "triton-cache")}
+    done = subprocess.run([sys.executable, "-c", code], cwd=side, env=variables, capture_output=True, text=True)
+    assert [Path(word).name for word in done.stdout.split()] == ["k.py", "tiles.json", "ops.so", "yaml"], done.stderr

@@ -1,0 +1,134 @@
+"""Run order, stopping and failures, with workers that give fixed times."""
+
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from moebench.compare.stopping import Sequential
+from moebench.report.build import document_of
+from moebench.results import store
+from moebench.results.records import CaseRecord, Environment, Header, Rule, SideRecord
+from moebench.runner import schedule
+from moebench.runner.machine import Machine
+from moebench.runner.pacing import Pacer
+from moebench.runner.process import Failed
+from moebench.runner.side import Side
+from moebench.scenario.plan import plan_cases
+from moebench.scenario.reader import parse
+from moebench.scenario.source import Scenario
+
+ENVIRONMENT = Environment(device="CPU", gpu=False, python="3", torch="2")
+
+
+@pytest.fixture
+def measure(tmp_path, monkeypatch):
+    """`behave(worker, request)` returns a time or raises Failed. Gives the rows, and every request in order."""
+
+    def run(tokens, behave, cores=16):
+        log, workers, lock = [], [], threading.Lock()
+
+        class FakeWorker:
+            def __init__(self, side):
+                with lock:
+                    self.side, self.pid, self.alive, self.tokens = side.name, len(workers), True, None
+                    self.number = sum(worker.side == side.name for worker in workers)
+                    workers.append(self)
+
+            def ask(self, request, seconds, late):
+                self.tokens = request.get("settings", {"tokens": self.tokens})["tokens"]
+                self.crowd = sum(worker.alive for worker in workers)
+                log.append(SimpleNamespace(do=request["do"], side=self.side, pid=self.pid, tokens=self.tokens))
+                time_us = behave(self, request["do"])
+                return {"time_us": time_us} if request["do"] == "sample" else {}
+
+            def forget_output(self):
+                pass
+
+            def stop(self, grace_seconds=0):
+                self.alive = False
+
+        monkeypatch.setattr(schedule, "WorkerProcess", FakeWorker)
+        scenario = Scenario("s", "", parse(f"model: tiny\ntokens: {tokens}", "s", tmp_path))
+        cases = plan_cases([scenario], {}, {}, {"base": {}, "pr": {}}, gpu=False)
+        sides = [Side(SideRecord(name=name), "python", Path("/nowhere")) for name in ("base", "pr")]
+        rule = Rule(margin=0.01, looks=(8, 16, 24), rows=len(cases))
+        stored = [
+            CaseRecord(name=c.name, kind=c.kind, sides={n: o.settings for n, o in c.sides.items()}) for c in cases
+        ]
+        records = [side.record for side in sides]
+        header = Header(moebench="0", created="", command=[], scenarios={}, sides=records, rule=rule, cases=stored)
+        machine = Machine({"base": ENVIRONMENT, "pr": ENVIRONMENT}, 2**40, 2**40, cores)
+        quiet = SimpleNamespace(**dict.fromkeys(("say", "plan", "working_on", "recorded"), lambda _: None))
+        with store.recording(tmp_path, header) as recorder:
+            schedule.Schedule(sides, machine, Sequential(rule), recorder, quiet, Pacer(False, None)).measure(cases)
+        assert not any(worker.alive for worker in workers)
+        return {row["tokens"]: row for row in document_of(store.read_run(tmp_path)).rows}, log
+
+    return run
+
+
+def failure(status, reason):
+    return Failed({"status": status, "phase": "eager", "reason": reason})
+
+
+def test_pairs_are_fresh_take_turns_in_balance_and_nothing_else_runs_meanwhile(measure):
+    _, log = measure([1, 64], lambda worker, do: 10.0)
+    assert [step.tokens for step in log if step.do == "check"] == [64] * 16 + [1] * 16
+    for tokens in (1, 64):
+        places = [place for place, step in enumerate(log) if step.do == "sample" and step.tokens == tokens]
+        assert places == list(range(places[0], places[0] + 64))
+        pairs = [[log[place] for place in places[start : start + 8]] for start in range(0, 64, 8)]
+        assert ["".join(step.side[0] for step in pair) for pair in pairs] == ["bppbbppb", "pbbppbbp"] * 4
+        assert all(len({step.pid for step in pair}) == 2 for pair in pairs)
+        assert len({step.pid for pair in pairs for step in pair}) == 16
+
+
+def test_settled_cases_stop_and_open_ones_go_on(measure):
+    def behave(worker, do):
+        noisy = 10 * (1.05 if worker.number % 2 else 0.95)
+        return 10.0 if worker.side == "base" else {1: 10.0, 2: 12.0, 3: 8.0, 4: noisy}.get(worker.tokens)
+
+    rows, log = measure([1, 2, 3, 4], behave, cores=2)
+    assert {tokens: (row["verdict"], row["pairs"]) for tokens, row in rows.items()} == {
+        1: ("same", 8),
+        2: ("slower", 8),
+        3: ("faster", 8),
+        4: ("unresolved", 24),
+    }
+    assert len({step.pid for step in log if step.tokens == 1}) == 16
+    assert "run again with --looks" in rows[4]["reason"]
+    assert rows[2]["delta"] == pytest.approx(0.2)
+
+
+def test_one_failure_in_a_late_replicate_breaks_the_case(measure):
+    def behave(worker, do):
+        if (worker.side, worker.number, worker.tokens, do) == ("pr", 5, 2, "sample"):
+            raise failure("wrong", "a race")
+        return 10.0
+
+    rows, _ = measure([1, 2], behave, cores=2)
+    assert (rows[1]["verdict"], rows[2]["verdict"], rows[2]["pr"]) == ("same", "broke", None)
+    assert "a race" in rows[2]["reason"]
+
+
+def test_running_out_of_memory_in_a_crowd_is_not_the_kernels_fault(measure):
+    def behave(worker, do):
+        if worker.side == "pr" and do == "capture" and (worker.crowd > 4 or worker.tokens == 1):
+            raise failure("crashed", "OutOfMemoryError: CUDA out of memory")
+        return 10.0
+
+    rows, _ = measure([1, 2], behave)
+    assert (rows[1]["verdict"], rows[2]["verdict"], rows[2]["pairs"]) == ("broke", "same", 8)
+
+
+def test_a_backend_that_fails_to_import_is_tried_once(measure):
+    def behave(worker, do):
+        if worker.side == "pr":
+            raise failure("crashed", "ImportError")
+        return 10.0
+
+    rows, log = measure([1, 2, 3], behave, cores=2)
+    assert {row["verdict"] for row in rows.values()} == {"broke"}
+    assert [step.do for step in log if step.side == "pr"] == ["open"]

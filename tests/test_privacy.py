@@ -1,0 +1,37 @@
+import pytest
+
+from moebench import privacy
+
+
+@pytest.fixture(autouse=True)
+def someone(monkeypatch):
+    monkeypatch.setattr(privacy, "_identity", lambda: ("/data/u/carol", "carol", ["gpu7.example.org", "gpu7"]))
+    monkeypatch.setattr(privacy, "_given_secrets", set())
+    privacy.hide_values({"WANDB_API_KEY": "0123456789abcdef", "MAX_TOKENS": "16777216", "TOKENIZER_PATH": "a/folder"})
+
+
+@pytest.mark.parametrize(
+    ("text", "scrubbed"),
+    [
+        ('File "/data/u/carol/k.py"', 'File "~/k.py"'),
+        ("/home/dave/x and /Users/erin", "~/x and ~"),
+        ("/scratch/carol/m", "/scratch/<user>/m"),
+        ("/opt/env/lib/python3.12/site-packages/vllm/a.py", "<site>/vllm/a.py"),
+        ("carol@gpu7.example.org, torchinductor_carol on gpu7", "<user>@<host>, torchinductor_<user> on <host>"),
+        ("key 0123456789abcdef", "key <redacted>"),
+        ("bad hf_" + "a" * 34, "bad <redacted>"),
+        ("https://dave:hunter2@example.org/x", "https://<redacted>@example.org/x"),
+        ("Authorization: Bearer abcdefgh1234", "Authorization: Bearer <redacted>"),
+        ("MY_SECRET=hunter22 {'api_key': 'hunter22'}", "MY_SECRET=<redacted> {'api_key': '<redacted>'}"),
+    ],
+)
+def test_private_text_goes(text, scrubbed):
+    assert privacy.scrub(text) == scrubbed
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["tokens=[1,8,32]", "16777216 a/folder carolina", "eos_token=151643", "token: unexpected", "per_token_quant=False"],
+)
+def test_ordinary_text_stays(text):
+    assert privacy.scrub(text) == text
