@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,34 @@ def read_json(path: Path, limit_mib: int) -> Any:
         raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend or replace the file.") from None
     except RecursionError:
         raise InputError(f"{path}: nested too deeply. Check that it is the right file.") from None
+
+
+def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Each value of a text that holds one or many, with the line on which it starts."""
+    decoder, position, line = json.JSONDecoder(object_pairs_hook=_without_doubles), 0, 1
+    while True:
+        while text[position : position + 1].isspace() or text[position : position + 1] == "\ufeff":
+            line += text[position] == "\n"
+            position += 1
+        if position >= len(text):
+            return
+        try:
+            value, end = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend or replace the file.") from None
+        except (RecursionError, ValueError) as error:
+            cause = error if isinstance(error, InputError) else "nested too deeply, or with too long a number"
+            raise InputError(f"{path}:{line}: {cause}. Mend or replace the file.") from None
+        yield line, value
+        line, position = line + text.count("\n", position, end), end
+
+
+def _without_doubles(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content = dict(pairs)
+    if len(content) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise InputError(f"'{next(key for key in content if keys.count(key) > 1)}' is given twice")
+    return content
 
 
 def write_whole(path: Path, text: str) -> None:

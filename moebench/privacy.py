@@ -26,6 +26,7 @@ _INSTALL_ROOTS = re.compile(r"(?<![\w.>-])[~/][^\s:'\"]*/(?:site|dist)-packages/
 # Accounts and hosts with these names identify nobody, and the words mean something else in a report.
 _COMMON = {"root", "user", "admin", "runner", "localhost", "base", "main", "test", "torch", "triton", "vllm", "cuda"}
 _given_secrets: set[str] = set()
+_given_hosts: set[str] = set()
 
 
 def is_secret(name: str) -> bool:
@@ -37,12 +38,21 @@ def hide_values(variables: Mapping[str, str]) -> None:
     _given_secrets.update(value for name, value in variables.items() if is_secret(name) and len(value) >= 6)
 
 
+def hide_host(name: str) -> None:
+    """For the host of a server's URL. Loopback identifies nobody."""
+    if not re.fullmatch(r"localhost|127\.[\d.]+|0\.0\.0\.0|::1", name):
+        _given_hosts.add(name)
+
+
 def scrub_paths(text: str) -> str:
     """For names and settings, where a bare word that equals the user's name means something else."""
     home, user, _ = _identity()
     for secret in sorted(_given_secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
     text = _SECRET_FORMS.sub(REDACTED, text)
+    for host in _given_hosts:  # a bare word, such as vllm, is a host only in a URL
+        start = r"(?<![\w.-])" if re.search("[.:]", host) else "(?<=://)"
+        text = re.sub(rf"{start}{re.escape(host)}(?![\w-]|\.\w)", "<host>", text, flags=re.IGNORECASE)
     if "/" not in text:
         return text
     if len(home) > 1:

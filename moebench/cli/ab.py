@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from moebench.runner.sides import Request, Version
 
 SIDES = ("base", "pr")
+DEFAULT_LAUNCHES = 5
 _PER_SIDE = tuple(f"{side}_{what}" for side in SIDES for what in ("set", "env", "python"))
 
 
@@ -58,6 +59,14 @@ def _read_looks(context: click.Context, parameter: click.Parameter, text: str | 
 )
 @margin_option
 @click.option("--looks", metavar="N,...", callback=_read_looks, help="Pairs at which to judge.  [default: 8,16,24]")
+@click.option(
+    "--launches",
+    metavar="N",
+    type=click.IntRange(1, 1000),
+    default=DEFAULT_LAUNCHES,
+    show_default=True,
+    help="Launches of each side's server, for serving cases.",
+)
 @strict_option
 def ab(**options: Any) -> None:
     """Measure base against PR, and write a report for the PR description.
@@ -88,6 +97,7 @@ def ab(**options: Any) -> None:
             sides.default_settings(working),
             Rule(margin=options["margin"] / 100, looks=options["looks"] or DEFAULT_LOOKS, rows=0),
             options["budget"],
+            options["launches"],
         )
         order.check()
         if dry_run:
@@ -136,5 +146,7 @@ def _words(options: dict[str, Any], versions: list["Version"], same_code: bool) 
             yield from (f"--{key.replace('_', '-')}", value)
     if options["margin"] != 1:
         yield from ("--margin", f"{options['margin']:g}")
+    if options["launches"] != DEFAULT_LAUNCHES:
+        yield from ("--launches", str(options["launches"]))
     if options["looks"]:
         yield from ("--looks", ",".join(map(str, options["looks"])))

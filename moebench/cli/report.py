@@ -15,17 +15,17 @@ from moebench.cli.options import to_option
 )
 @to_option
 def report(run: str, out: Path | None, to: str) -> None:
-    """Print a stored run, and draw its report and plots again.
+    """Print a stored run or another tool's result file, and draw its report and plots again.
 
-    With --to json or csv, files are written only if --out is given.
+    For such a file, or with --to json or csv, files are written only if --out is given.
     """
     from moebench.cli.outcome import show
-    from moebench.report.build import read_document, run_folder
+    from moebench.report.build import is_peer_file, read_document, run_folder
     from moebench.report.render import write_reports
 
     document = read_document(run)
     show(document, to)
-    if out or to not in ("json", "csv"):
+    if out or not (to in ("json", "csv") or is_peer_file(run)):
         folder = out or run_folder(run)
         try:
             folder.mkdir(parents=True, exist_ok=True)

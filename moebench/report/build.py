@@ -2,12 +2,14 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from moebench.compare.interval import overall
 from moebench.compare.replicates import log_ratios, outcomes, paired_times
 from moebench.errors import InputError
 from moebench.report import findings
+from moebench.report.build_separate import separate_document
 from moebench.report.comparison_rows import interleaved_row
 from moebench.report.document import Document, Row
 from moebench.report.run_rows import run_row
@@ -28,12 +30,40 @@ def run_folder(path: str | os.PathLike[str]) -> Path:
     return given
 
 
+def is_peer_file(path: str | os.PathLike[str]) -> bool:
+    """A file that is no part of a stored run may be another tool's result."""
+    given = Path(path).expanduser()
+    return given.is_file() and not (given.name in (store.HEADER, store.RECORDS) and store.is_run(given.parent))
+
+
 def read_document(path: str | os.PathLike[str]) -> Document:
+    if is_peer_file(path):
+        from moebench.report.serving.build import peer_document
+
+        return peer_document(Path(path).expanduser())
     return document_of(store.read_run(run_folder(path)))
 
 
+def compare_sources(base: Sequence[Run | Path], pr: Sequence[Run | Path], margin: float, command: str) -> Document:
+    """Each source is a stored run, or the path of another tool's file."""
+    old, new = ([run for run in side if isinstance(run, Run) and not _serves(run)] for side in (base, pr))
+    if len(old) == len(base) and len(new) == len(pr):
+        return separate_document(old, new, margin, command)
+    from moebench.report.serving.separate import compare_serving
+
+    return compare_serving(base, pr, margin, command)
+
+
 def document_of(run: Run) -> Document:
+    if _serves(run):
+        from moebench.report.serving.build import mixed_document
+
+        return mixed_document(run, document_of)
     return _comparison(run, run.header.rule) if run.header.rule else _single(run)
+
+
+def _serves(run: Run) -> bool:
+    return any(case.kind == "serving" for case in run.header.cases)
 
 
 def _single(run: Run) -> Document:

@@ -53,15 +53,18 @@ class _Pool:
         return self.runs[0].header.sides[0].model_copy(update={"name": name, "settings": settings})
 
 
-def separate_document(base_runs: Sequence[Run], pr_runs: Sequence[Run], margin: float, command: str) -> Document:
+def separate_document(
+    base_runs: Sequence[Run], pr_runs: Sequence[Run], margin: float, command: str, other_rows: int = 0
+) -> Document:
+    """`other_rows` will stand in the same table, and take their share of its error rate."""
     base, pr = _Pool(base_runs), _Pool(pr_runs)
     # One backend against another: the backend is then the thing compared, and no part of a case's name.
     by_backend = len(base.backends) == len(pr.backends) == 1 and base.backends != pr.backends
     for pool in (base, pr):
         pool.gather(by_backend)
     names = list(base.cases | pr.cases)
-    rule = Rule(margin=margin, looks=(1,), rows=max(1, len(base.cases.keys() & pr.cases.keys())))
-    obstacle = next(_obstacles(base_runs, pr_runs), None)
+    rule = Rule(margin=margin, looks=(1,), rows=max(1, len(base.cases.keys() & pr.cases.keys()) + other_rows))
+    obstacle = next(obstacles(base_runs, pr_runs), None)
     rows = [_row(name, base, pr, rule, obstacle) for name in names]
     sides = [base.record(BASE, by_backend), pr.record(PR, by_backend)]
     code_warnings, code_notes = findings.code_findings(sides[0], sides[1], base.all_outcomes, pr.all_outcomes)
@@ -102,7 +105,7 @@ def _row(name: str, base: _Pool, pr: _Pool, rule: Rule, obstacle: str | None) ->
     return row
 
 
-def _obstacles(base: Sequence[Run], pr: Sequence[Run]) -> Iterator[str]:
+def obstacles(base: Sequence[Run], pr: Sequence[Run]) -> Iterator[str]:
     runs = [*base, *pr]
     if len({run.header.environment.device for run in runs if run.header.environment}) > 1:
         yield "the runs come from different devices"

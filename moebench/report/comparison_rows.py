@@ -46,7 +46,7 @@ def interleaved_row(case: CaseRecord, records: list[Record], header: Header, rul
         pairs = paired_times(records)
         judgement = judge(log_ratios(pairs), rule)
         used = pairs[: judgement.pairs]
-        row |= _change(judgement.change) | {"verdict": judgement.verdict, "pairs": len(used)}
+        row |= change_keys(judgement.change) | {"verdict": judgement.verdict, "pairs": len(used)}
         row["base"], row["pr"] = (geometric_mean(times) for times in zip(*used, strict=True))
         if judgement.verdict == "unresolved":
             row["reason"] = _what_it_would_take(log_ratios(pairs), records, rule)
@@ -59,7 +59,7 @@ def separate_row(case: CaseRecord, base: Measured, pr: Measured, rule: Rule, obs
     if row["verdict"] is None:
         change = unpaired(base.times, pr.times, rule.alpha / rule.rows)
         change = Change(change.log_ratio) if obstacle else change
-        row |= _change(change) | {"verdict": classify(change, rule.margin)}
+        row |= change_keys(change) | {"verdict": classify(change, rule.margin)}
         row["pairs"] = min(len(base.times), len(pr.times))
         if change.bounds is None:
             row["reason"] = (
@@ -83,7 +83,7 @@ def _statuses(case: CaseRecord, base: Measured, pr: Measured, roofline: Roofline
     elif verdict == "skipped" and base.outcome and pr.outcome and base.outcome.reason == pr.outcome.reason:
         reason = base.outcome.reason
     elif failed:
-        reason = "; ".join(f"{name} {_failure(outcome)}" for name, outcome in failed if outcome)
+        reason = "; ".join(f"{name} {failure_text(outcome)}" for name, outcome in failed if outcome)
     first = [side.outcomes[0] if side.outcomes else None for side in (base, pr)]
     floors = {floor_us(outcome, roofline) for outcome in first} - {None}
     return case_keys(case, [side.settings for side in (base, pr) if side.settings]) | {
@@ -109,13 +109,13 @@ def _statuses(case: CaseRecord, base: Measured, pr: Measured, roofline: Roofline
     }
 
 
-def _failure(outcome: Outcome) -> str:
+def failure_text(outcome: Outcome) -> str:
     what = {"wrong": "is wrong", "timeout": "timed out", "skipped": "skips it"}.get(outcome.status, outcome.status)
     where = f" ({outcome.phase})" if outcome.phase and outcome.status != "skipped" else ""
     return f"{what}{where}: {outcome.reason}"
 
 
-def _change(change: Change) -> Row:
+def change_keys(change: Change) -> Row:
     low, high = change.bounds or (None, None)
     return {"delta": change.delta, "low": low, "high": high}
 

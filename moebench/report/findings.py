@@ -32,7 +32,9 @@ def comparison_headline(rows: Sequence[Row], margin: float) -> str:
         lead = "Unresolved"
     else:
         lead = "No change" if counts["same"] else "Nothing compared"
-    return f"{lead}: of {_count(len(rows), 'case')}, {parts}"
+    cases = len({row["case"] for row in rows})  # a serving case has two rows
+    times = f"{len(rows):,} times in " if cases < len(rows) else ""
+    return f"{lead}: of {times}{_count(cases, 'case')}, {parts}"
 
 
 def side_warnings(base: SideRecord, pr: SideRecord) -> Iterator[str]:

@@ -69,8 +69,9 @@ def _side(side: SideRecord, environment: str | None, said: list[str]) -> str:
 
 def _failures(document: Document) -> list[Part]:
     if document.is_comparison:
-        broke = [row for row in document.rows if row.get("verdict") == "broke"]
-        failed = [row for row in document.rows if row.get("verdict") == "failed"]
+        cases = [row for row in document.rows if row.get("metric") != "tpot_ms"]  # it fails with its case's TTFT
+        broke = [row for row in cases if row.get("verdict") == "broke"]
+        failed = [row for row in cases if row.get("verdict") == "failed"]
         groups = {"Broke": broke, "Failed on both sides": failed}
     else:
         groups = {"Failed": [row for row in document.rows if row.get("status") in _FAILED]}
@@ -86,7 +87,6 @@ def _failures(document: Document) -> list[Part]:
 
 def _failure_table(rows: list[Row], is_comparison: bool) -> Table:
     keys = {"base_status": "Base", "pr_status": "PR"} if is_comparison else {"status": "Status"}
-    keys |= {"metric": "Metric"} if any(row.get("metric") not in (None, "time_us") for row in rows) else {}
     keys |= {"phase": "Phase"}
     refs = also_refs(rows)
     columns = [Column(title, numeric=False, status=True) for title in [*keys.values(), *refs]]

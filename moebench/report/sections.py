@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # Each is handed a document with the rows of its kind only, and is imported only then.
 SECTIONS: dict[str, tuple[str, str | None]] = {
     "kernel": ("moebench.report.kernel", "moebench.report.plots.kernel"),
+    "serving": ("moebench.report.serving", "moebench.report.serving.plots"),
 }
 
 

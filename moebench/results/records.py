@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from moebench.results.serving import Served
+
 FORMAT_VERSION = 1
 Status = Literal["ok", "wrong", "crashed", "timeout", "skipped"]
 BASE, PR, ONLY = "base", "pr", "run"  # names of sides; any other side gives a status only
@@ -67,6 +69,7 @@ class Header(Stored):
     environment: Environment | None = None  # of the first side
     roofline: Roofline | None = None
     rule: Rule | None = None  # only `ab` has one
+    serving_rule: Rule | None = None  # for its serving cases, whose looks count launches; the two share their rows
     cases: list[CaseRecord]
 
 
@@ -106,6 +109,7 @@ class Outcome(Stored):
     error: float | None = None  # the largest relative L2 error of any checked call
     checked_calls: int = 0
     autotuned: dict[str, str] = {}  # Triton kernel to the config that its autotuner chose
+    serving: Served | None = None  # of a serving case
 
     kernel: str | None = None
     tuned_file: str | None = None

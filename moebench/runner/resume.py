@@ -36,6 +36,8 @@ def _differences(stored: Header, now: Header) -> Iterator[str]:
             yield from _changes(f"of the {old.name} side", dict(old.environment), dict(new.environment))
     if stored.rule and now.rule:
         yield from _changes("of the verdict rule", dict(stored.rule), dict(now.rule), "rows")
+    if stored.serving_rule and now.serving_rule and stored.serving_rule.looks != now.serving_rule.looks:
+        yield f"--launches was {stored.serving_rule.looks[-1]}"
 
 
 def _changes(owner: str, old: dict[str, Any], new: dict[str, Any], free: str | None = None) -> Iterator[str]:

@@ -7,7 +7,7 @@ from moebench.errors import InputError
 from moebench.privacy import scrub_paths
 from moebench.scenario.case import Case
 from moebench.scenario.source import Scenario
-from moebench.scenario.sweep import Point, Values, canonical_key, expand
+from moebench.scenario.sweep import Point, Values, canonical_key, expand, keys_in_use
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,9 @@ def plan_cases(
     per_side = {canonical_key(key) for values in sides.values() for key in values}
     planned: dict[str, dict[str, Case]] = {}
     for side, own in sides.items():
+        in_use = {key for scenario in scenarios for key in keys_in_use(scenario.root, [overrides, own])}
         for scenario in scenarios:
-            for point in expand(scenario.root, defaults, [overrides, own], gpu):
+            for point in expand(scenario.root, defaults, [overrides, own], gpu, in_use):
                 if clash := sorted(per_side & point.swept.keys()):
                     raise InputError(
                         f"{point.where}: '{clash[0]}' is set per side, but the {side} side sweeps it. "

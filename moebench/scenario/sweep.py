@@ -3,15 +3,16 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from importlib import import_module
 
 from moebench.errors import suggest
 from moebench.scenario.case import Case, Kind
 from moebench.scenario.kernel import KERNEL
 from moebench.scenario.reader import Given
 
-KINDS: dict[str, Kind] = {"kernel": KERNEL}
+KINDS = ("kernel", "serving")  # each is a module here, imported when used, with its Kind under the name in capitals
 MAX_CASES = 200_000
 Values = dict[str, Given]
 
@@ -24,8 +25,13 @@ class Point:
     where: str
 
 
-def expand(root: Given, defaults: Values, overrides: list[Values], gpu: bool) -> Iterator[Point]:
-    """Later layers win: `defaults`, the top level, an entry of `cases`, their `without_gpu`, then `overrides`."""
+def expand(
+    root: Given, defaults: Values, overrides: list[Values], gpu: bool, in_use: Collection[str] = ()
+) -> Iterator[Point]:
+    """Later layers win: `defaults`, the top level, an entry of `cases`, their `without_gpu`, then `overrides`.
+
+    `in_use` names the keys of all kinds in the command: an override for another of those kinds passes this one by.
+    """
     top = _mapping(root, "a scenario")
     entries = top.pop("cases", None)
     if entries is not None and not (isinstance(entries.content, list) and entries.content):
@@ -35,7 +41,9 @@ def expand(root: Given, defaults: Values, overrides: list[Values], gpu: bool) ->
         layers = [dict(top), _mapping(entry, "an entry of 'cases'")]
         fallbacks = [_mapping(layer.pop("without_gpu"), "'without_gpu'") for layer in layers if "without_gpu" in layer]
         kind = _kind([*layers, *overrides])
-        checked = [_known(layer, kind) for layer in (*layers, *fallbacks, *overrides)]
+        foreign = set(in_use) - {*kind.keys.model_fields, *kind.aliases}
+        own = [{key: given for key, given in layer.items() if key not in foreign} for layer in overrides]
+        checked = [_known(layer, kind) for layer in (*layers, *fallbacks, *own)]
         values: Values = {}
         for layer in (*checked[:2], *checked[2 + len(fallbacks) :]) if gpu else checked:
             values |= layer
@@ -47,8 +55,19 @@ def expand(root: Given, defaults: Values, overrides: list[Values], gpu: bool) ->
         yield from _points(kind, values, entry, gpu)
 
 
+def keys_in_use(root: Given, overrides: list[Values]) -> set[str]:
+    """The keys of each kind that a scenario holds."""
+    top = _mapping(root, "a scenario")
+    entries = top["cases"].content if "cases" in top else None
+    layers = (
+        [entry.content for entry in entries if isinstance(entry.content, dict)] if isinstance(entries, list) else []
+    )
+    kinds = (_kind([top, layer, *overrides]) for layer in layers or [{}])
+    return {key for kind in kinds for key in (*kind.keys.model_fields, *kind.aliases)}
+
+
 def canonical_key(key: str) -> str:
-    return next((kind.aliases[key] for kind in KINDS.values() if key in kind.aliases), key)
+    return KERNEL.aliases.get(key, key)
 
 
 def _points(kind: Kind, values: Values, entry: Given, gpu: bool) -> Iterator[Point]:
@@ -80,7 +99,8 @@ def _kind(layers: list[Values]) -> Kind:
     name = str(given.plain).lower() if given else "kernel"
     if given and name not in KINDS:
         raise given.error(f"unknown kind '{given.plain}'. {suggest(name, KINDS)}")
-    return KINDS[name]
+    kind: Kind = getattr(import_module(f"moebench.scenario.{name}"), name.upper())
+    return kind
 
 
 def _known(layer: Mapping[str, Given], kind: Kind) -> Values:

@@ -1,0 +1,95 @@
+"""From the replies of a launch to its numbers, and what two sides' replies have in common."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from moebench.results.serving import Drafts, Reply, Served, Spread, Summary, time_per_token
+
+BUSY_CLIENT, LATE_CLIENT_MS = 0.8, 5.0
+_BRIEF_SECONDS = 0.2  # in less, setting up the requests is most of the client's time
+
+
+def summarize(served: Served, notes: Sequence[str] = ()) -> Summary:
+    good = [reply for reply in served.replies if reply.error is None]
+    errors = [reply.error for reply in served.replies if reply.error is not None]
+    outputs, cached = _known(reply.output_tokens for reply in good), _known(reply.cached_tokens for reply in good)
+    strained = served.client_busy > BUSY_CLIENT or served.client_lag_ms > LATE_CLIENT_MS
+    return Summary(
+        ttft=Spread.of(reply.ttft_ms for reply in good),
+        tpot=Spread.of(time_per_token(reply.ttft_ms, reply.latency_ms, reply.output_tokens) for reply in good),
+        itl=Spread.of(gap for reply in good for gap in reply.gaps_ms),
+        latency=Spread.of(reply.latency_ms for reply in good),
+        requests=len(served.replies),
+        failed=len(errors),
+        first_error=errors[0] if errors else None,
+        input_tokens=mean_of(reply.input_tokens for reply in good),
+        output_tokens=mean_of(outputs),
+        tokens_per_second=sum(outputs) / served.seconds if outputs and served.seconds else None,
+        acceptance_length=acceptance_length(served.drafts, outputs) if served.drafts else None,
+        cached_tokens=sum(cached) if cached else None,
+        truncated=sum(reply.truncated for reply in good),
+        held_back=sum(reply.held_back for reply in good),
+        accuracy=mean_of(reply.correct for reply in served.replies),
+        client_bound=strained and served.seconds > _BRIEF_SECONDS,
+        notes=list(notes),
+    )
+
+
+def acceptance_length(drafts: Drafts, output_tokens: Sequence[int]) -> float | None:
+    """Tokens per decoding step: 1 + accepted drafts / steps, with the steps that had no draft counted too.
+
+    Each step gives one token of the target's own, so there were at least as many steps as such tokens.
+    """
+    steps = max(drafts.steps, sum(tokens - 1 for tokens in output_tokens) - drafts.accepted)
+    return 1 + drafts.accepted / steps if steps > 0 else None
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Of the same requests on two sides. Counts are of requests; None is unknown."""
+
+    requests: int
+    other_counts: int | None  # whose input or output tokens differ, in any pair of launches
+    other_text: int
+    unsteady: bool  # a side's own text changed from launch to launch
+    lost: int | None  # right on the base and wrong on the PR, in the first pair
+    gained: int | None
+
+
+def agreement(base: Sequence[Served], pr: Sequence[Served]) -> Agreement:
+    pairs = [
+        (index, old, new)
+        for before, after in zip(base, pr, strict=False)
+        for index, (old, new) in enumerate(zip(before.replies, after.replies, strict=False))
+        if old.error is None and new.error is None
+    ]
+    counted = any(old.output_tokens is not None and new.output_tokens is not None for _, old, new in pairs)
+    first = zip(base[0].replies, pr[0].replies, strict=False)
+    graded = [(old.correct, new.correct) for old, new in first if None not in (old.correct, new.correct)]
+    return Agreement(
+        requests=len({index for index, _, _ in pairs}),
+        other_counts=len({index for index, old, new in pairs if _counts(old) != _counts(new)}) if counted else None,
+        other_text=len({index for index, old, new in pairs if old.text_hash != new.text_hash}),
+        unsteady=_unsteady(base) or _unsteady(pr),
+        lost=graded.count((True, False)) if graded else None,
+        gained=graded.count((False, True)) if graded else None,
+    )
+
+
+def mean_of(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
+def _known(values: Iterable[int | None]) -> list[int]:
+    return [value for value in values if value is not None]
+
+
+def _counts(reply: Reply) -> tuple[int | None, int | None]:
+    return reply.input_tokens, reply.output_tokens
+
+
+def _unsteady(launches: Sequence[Served]) -> bool:
+    by_request = zip(*(launch.replies for launch in launches), strict=False)
+    return any(len({reply.text_hash for reply in replies} - {None}) > 1 for replies in by_request)

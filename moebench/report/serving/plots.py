@@ -1,0 +1,56 @@
+"""The plot of serving rows: TTFT and TPOT side by side, a line a case."""
+
+from matplotlib.axes import Axes
+
+from moebench.report.document import Document, Row
+from moebench.report.plots.canvas import BAND, COLOURS, MUTED, Plot, Sheet, label, left_out, style
+from moebench.report.text import change, duration, known
+
+_MOST_CASES, _ROW_INCHES = 24, 0.42
+_METRICS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
+_MARKS = {"slower": (COLOURS[1], ">"), "faster": (COLOURS[0], "<")}
+
+
+def plots(document: Document) -> list[Plot]:
+    keys = ("delta",) if document.is_comparison else tuple(_METRICS)
+    timed = {row["case"]: row["labels"] for row in document.rows if any(known(row[key]) for key in keys)}
+    if not (cases := list(timed)[:_MOST_CASES]):
+        return []
+    title = "Change in TTFT and TPOT (left is faster)" if document.is_comparison else "TTFT and TPOT"
+    device = [document.environment.device] if document.environment else []
+    subtitle = ", ".join([*device, *dict.fromkeys(word for case in cases for word in timed[case])])
+    footer = "Lines are intervals; the grey band is the margin. " if document.is_comparison else "Medians. "
+    height = _ROW_INCHES * len(cases)
+    with style():
+        sheet = Sheet(title, subtitle, Sheet.TOP + height + 0.75, footer + left_out(len(cases), len(timed)))
+        for index, (metric, name) in enumerate(_METRICS.items()):
+            axes = sheet.axes(2.6 + 2.7 * index, Sheet.TOP + 0.1, 2.45, height)
+            rows = {row["case"]: row for row in document.rows if row.get("metric", metric) == metric}
+            if document.is_comparison:
+                _changes(axes, [rows[case] for case in cases], 100 * (document.margin or 0))
+            else:
+                _times(axes, [rows[case][metric] for case in cases])
+            axes.set_yticks(range(len(cases)), [label(case, 34, 2) if index == 0 else "" for case in cases], size=8.5)
+            axes.set_ylim(len(cases) - 0.5, -0.7)
+            axes.set_xlabel(f"{name}, {'%' if document.is_comparison else 'ms'}")
+    return [Plot("serving", title, sheet.figure)]
+
+
+def _changes(axes: Axes, rows: list[Row], margin: float) -> None:
+    axes.axvspan(-margin, margin, color=BAND, linewidth=0)
+    axes.axvline(0, color=MUTED, linewidth=0.6)
+    for place, row in ((place, row) for place, row in enumerate(rows) if known(row["delta"])):
+        colour, marker = _MARKS.get(row["verdict"], (MUTED, "o"))
+        if known(row["low"]):
+            axes.plot([100 * row["low"], 100 * row["high"]], [place, place], color=colour)
+        axes.plot(100 * row["delta"], place, marker, color=colour)
+        axes.text(100 * row["delta"], place - 0.16, change(row["delta"], 1), ha="center", size=8)
+    reach = max(2 * margin, 1, *(100 * abs(row["delta"]) for row in rows if known(row["delta"])))
+    low, high = axes.get_xlim()
+    axes.set_xlim(max(min(low, -1.3 * reach), -6 * reach), min(max(high, 1.3 * reach), 6 * reach))
+
+
+def _times(axes: Axes, times: list[float | None]) -> None:
+    bars = axes.barh(range(len(times)), [time or 0 for time in times], height=0.5, color=COLOURS[0])
+    axes.bar_label(bars, [duration(time) for time in times], padding=3, size=8)
+    axes.margins(x=0.25)

@@ -1,0 +1,155 @@
+"""The serving table, whose columns reviewers know, and what stands below it."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from moebench.report.blocks import Block, Bullets, Column, Footnotes, Part, Rank, Table
+from moebench.report.document import Document, Row
+from moebench.report.outline import also_refs, also_status
+from moebench.report.serving.measured import RUNNING_SERVERS
+from moebench.report.sweeps import CHANGED, grouped
+from moebench.report.text import MISSING, change, counted, duration, interval, known, number
+
+_SIDES = {"base": "base", "pr": "PR"}
+_SHOWN_ABOVE = ("broke", "failed")  # the outline gives their reasons
+_WIDEST_SYMMETRIC = 0.1  # an interval on a ratio is lopsided, which shows once it is this wide
+_TIMES = {"ttft": "TTFT ms", "tpot": "TPOT ms", "itl": "Chunk gap ms", "latency": "Latency ms"}
+
+
+def run_parts(document: Document) -> list[Part]:
+    footnotes = Footnotes()
+    shown: dict[Column, Callable[[Row], str]] = {
+        Column("Status", numeric=False, status=True): lambda row: row["status"] or "not run",
+        Column("TTFT ms"): lambda row: duration(row["ttft_ms"]),
+        Column("TPOT ms"): lambda row: duration(row["tpot_ms"]),
+        Column("Tokens/s"): lambda row: number(row["tokens_per_second"]),
+        Column("Tokens", "in"): lambda row: _tokens(row["input_tokens"]),
+        Column("Tokens", "out"): lambda row: _tokens(row["output_tokens"]),
+        Column("Acceptance", "length"): lambda row: number(row["acceptance_length"], 4),
+        Column("Step ms"): lambda row: duration(row["step_ms"]),
+        Column("Accuracy"): lambda row: _percent(row["accuracy"]),
+    }
+    cells = []
+    for row in document.rows:
+        notes = [*([row["reason"]] if row["status"] == "skipped" else []), *row["notes"]]
+        cells.append([_name(row, footnotes.marks(notes)), *(cell(row) for cell in shown.values())])
+    table = Table([Column("Case", numeric=False), *shown], cells).without_blank_columns(MISSING)
+    details = [[row["case"], *_percentiles(row, "")] for row in document.rows if row["status"] == "ok"]
+    return [Part("Serving", Rank.RESULTS, [table, *footnotes.blocks()]), _details(details)]
+
+
+def comparison_parts(document: Document) -> list[Part]:
+    footnotes, cases = Footnotes(), list(grouped(document.rows, lambda row: row["case"]).values())
+    columns = [Column("Case", numeric=False)]
+    for name in ("TTFT", "TPOT"):
+        columns += [Column(f"{name} ms base"), Column(f"{name} ms PR"), Column(f"{name} Δ")]
+    cells = []
+    for rows in cases:
+        cells.append([_name(rows[0], footnotes.marks(rows[0]["notes"]))])
+        for row in rows:
+            cells[-1] += [_time(row, "base"), _time(row, "pr"), _change(row, footnotes)]
+    firsts = [rows[0] for rows in cases]
+    facts = [*_checks(firsts, RUNNING_SERVERS in document.warnings), *(fact for row in firsts for fact in _facts(row))]
+    blocks: list[Block] = [Table(columns, cells), *footnotes.blocks(), *([Bullets(facts)] if facts else [])]
+    details = [
+        [f"{row['case']}: {label}", *_percentiles(row, f"{side}_")]
+        for row in firsts
+        for side, label in _SIDES.items()
+        if row[f"{side}_status"] == "ok"
+    ]
+    return [Part("Serving", Rank.RESULTS, blocks), _details(details)]
+
+
+def _name(row: Row, marks: str) -> str:
+    labels = f"({', '.join(row['labels'])})" if row["labels"] else ""
+    return " ".join(filter(None, [row["case"], labels, marks]))
+
+
+def _time(row: Row, side: str) -> str:
+    status = row[f"{side}_status"]
+    return duration(row[side]) if status in (None, "ok") else str(status)
+
+
+def _change(row: Row, footnotes: Footnotes) -> str:
+    delta, low, high, verdict = row["delta"], row["low"], row["high"], row["verdict"]
+    words = [change(delta, 1)] if known(delta) else []
+    if known(low) and known(high):
+        # Rounded up, and about the estimate as it is printed, so that it is never narrower than it is.
+        reach = max(high - round(delta, 3), round(delta, 3) - low)
+        reach = math.ceil(1000 * reach) / 1000
+        misleads = reach >= _WIDEST_SYMMETRIC or (verdict in CHANGED and reach >= abs(round(delta, 3)))
+        words += [f"({interval(low, high)})" if misleads else f"±{100 * reach:.1f}"]
+    words += [verdict] if verdict != "unresolved" or not words else []
+    reasons = [f"{verdict}: {row['reason']}"] if row["reason"] and verdict not in _SHOWN_ABOVE else []
+    return " ".join(filter(None, [*words, footnotes.marks(reasons)]))
+
+
+def _checks(rows: list[Row], has_url: bool) -> Iterator[str]:
+    """From one row of each case."""
+    rows = [row for row in rows if row["base_status"] == row["pr_status"] == "ok"]
+    if not rows:
+        return
+    launches = sorted({row[f"{side}_server_launches"] for row in rows for side in _SIDES})
+    span = f"{launches[0]} to {launches[-1]}" if len(launches) > 1 else launches[0]
+    rounds = " (for a URL, rounds on one launch)" if has_url else ""
+    yield f"Launches per side{rounds}: {span}. A positive change is slower."
+    said = []
+    for key, what in (("same_token_counts", "Token counts"), ("same_text", "Greedy text")):
+        if checked := [row[key] for row in rows if row[key] is not None]:
+            scope = "" if len(checked) == len(rows) else f" (checked in {len(checked)} of {len(rows)} cases)"
+            result = "identical" if all(checked) else f"not identical in {counted(checked.count(False), 'case')}"
+            said.append(f"{what}: {result}{scope}.")
+    for key, what in (
+        ("failed_requests", "Failed requests"),
+        ("truncated_requests", "Truncated replies"),
+        ("cached_tokens", "Cached prompt tokens a launch"),
+    ):
+        counts = [row[f"{side}_{key}"] for row in rows for side in _SIDES if row[f"{side}_{key}"] is not None]
+        total = max(counts, default=0) if key == "cached_tokens" else sum(counts)
+        said.append(f"{what}: {(f'{total:,.0f}' if total else 'none') if counts else 'not reported'}.")
+    yield " ".join(said)
+
+
+def _facts(row: Row) -> Iterator[str]:
+    def both(key: str, show: Callable[..., str]) -> str:
+        return ", ".join(f"{label} {show(row[f'{side}_{key}'])}" for side, label in _SIDES.items())
+
+    if row["base_acceptance_length"] or row["pr_acceptance_length"]:
+        yield (
+            f"{row['case']}: acceptance length {both('acceptance_range', _range)}{_moved(row, 'acceptance_length')}; "
+            f"step time in ms {both('step_ms', duration)}{_moved(row, 'step_ms')}."
+        )
+    if known(row["base_accuracy"]) or known(row["pr_accuracy"]):
+        flips = f"; right to wrong {row['answers_lost']}, wrong to right {row['answers_gained']}"
+        yield f"{row['case']}: accuracy {both('accuracy', _percent)}{flips if known(row['answers_lost']) else ''}."
+    for ref in also_refs([row]):
+        reason = row["also"][ref]["reason"]
+        yield f"{row['case']}: on {ref}, {also_status(row, ref)}{f': {reason}' if reason else ''}."
+
+
+def _moved(row: Row, key: str) -> str:
+    old, new = row[f"base_{key}"], row[f"pr_{key}"]
+    return f" ({change(new / old - 1, 1)})" if old and new else ""
+
+
+def _range(bounds: list[float] | None) -> str:
+    return " to ".join(dict.fromkeys(f"{bound:.3f}" for bound in bounds)) if bounds else "none"
+
+
+def _percentiles(row: Row, prefix: str) -> list[str]:
+    times = [duration(row[f"{prefix}{time}{part}_ms"]) for time in _TIMES for part in ("", "_p90", "_p99")]
+    return [*times, number(row[f"{prefix}tokens_per_second"])]
+
+
+def _details(cells: list[list[str]]) -> Part:
+    columns = [Column(title, name) for title in _TIMES.values() for name in ("p50", "p90", "p99")]
+    table = Table([Column("Case", numeric=False), *columns, Column("Tokens/s")], cells).without_blank_columns(MISSING)
+    return Part("Serving percentiles", Rank.REST, [table] if cells else [], folded=True)
+
+
+def _tokens(count: float | None) -> str:
+    return f"{count:,.1f}".removesuffix(".0") if known(count) else MISSING
+
+
+def _percent(share: float | None) -> str:
+    return f"{share:.1%}" if known(share) else MISSING

@@ -1,0 +1,92 @@
+"""Measures serving cases. A replicate is one launch of each side's server, and the sides take turns."""
+
+import secrets
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from moebench.errors import InputError
+from moebench.results.records import Outcome, Record, Telemetry
+from moebench.results.store import Recorder
+from moebench.runner.schedule import Progress
+from moebench.runner.serving_plan import Job, job_of
+from moebench.runner.serving_turn import take_turn
+from moebench.runner.side import Side
+from moebench.runner.telemetry import Monitor
+from moebench.runner.wave import TIMED_SIDES
+from moebench.scenario.plan import Planned
+
+Group = dict[str, dict[str, Job]]  # cases that share their launches: by name, then by side
+
+
+def plan_launches(cases: list[Planned], sides: list[Side], held: ExitStack) -> list[Group]:
+    groups: dict[tuple[object, ...], Group] = {}
+    for case in cases:
+        jobs = {s.name: job_of(case.name, case.sides[s.name], s, held) for s in sides if s.name in case.sides}
+        groups.setdefault(tuple((side, job.spec) for side, job in jobs.items()), {})[case.name] = jobs
+    return list(groups.values())
+
+
+@dataclass
+class ServingSchedule:
+    sides: list[Side]
+    recorder: Recorder
+    progress: Progress
+    monitor: Monitor | None
+    deadline: float  # on time.monotonic(); a case gets its first pair regardless
+
+    def measure(self, groups: list[Group]) -> None:
+        """Every group gets a pair before any gets another, so that a short budget is spread over the table."""
+        rule = self.recorder.run.header.serving_rule
+        replicates = range(rule.looks[-1] if rule else 1)
+        self.progress.plan(sum(self._lacks(name, index) for group in groups for name in group for index in replicates))
+        for index in replicates:
+            for group in groups:
+                open_cases = {name: jobs for name, jobs in group.items() if self._lacks(name, index)}
+                if open_cases and (index == 0 or time.monotonic() + self._seconds(open_cases) < self.deadline):
+                    self._measure_pair(open_cases, index)
+
+    def _lacks(self, name: str, index: int) -> bool:
+        records = self.recorder.run.records.get(name, [])
+        statuses = {own.status for record in records for side, own in record.sides.items() if side in TIMED_SIDES}
+        return statuses <= {"ok"} and all(record.replicate != index for record in records)
+
+    def _seconds(self, cases: Group) -> float:
+        """What the latest pair took."""
+        return sum(record.seconds for name in cases for record in self.recorder.run.records.get(name, [])[-1:])
+
+    def _measure_pair(self, cases: Group, index: int) -> None:
+        first, began = next(iter(cases.values())), time.monotonic()
+        sides = [side for side in self.sides if side.name in first and (index == 0 or side.name in TIMED_SIDES)]
+        outcomes: dict[str, dict[str, Outcome]] = {}
+        salt, urls, others = secrets.token_hex(8), set(), 0
+        for side in reversed(sides) if index % 2 else sides:
+            spec = first[side.name].spec
+            if not spec.is_url:
+                others = max(others, len(self.monitor.process_ids() or []) if self.monitor else 0)
+            elif spec.server in urls:  # one server for both sides must not answer the second from its cache
+                salt = secrets.token_hex(8)
+            urls.add(spec.server)
+            jobs = {name: by_side[side.name] for name, by_side in cases.items()}
+            outcomes[side.name] = take_turn(side, jobs, salt, self.progress.working_on)
+            for name, outcome in outcomes[side.name].items():
+                self._check_program(name, side, outcome)
+        for name in cases:
+            record = Record(
+                case=name,
+                replicate=index,
+                sides={side.name: outcomes[side.name][name] for side in sides},
+                telemetry=Telemetry(other_processes=others) if others else None,
+                seconds=round((time.monotonic() - began) / len(cases), 3),
+            )
+            self.recorder.append(record)
+            self.progress.recorded(record)
+
+    def _check_program(self, name: str, side: Side, outcome: Outcome) -> None:
+        for record in self.recorder.run.records.get(name, [])[:1]:
+            before, now = record.sides[side.name].serving, outcome.serving
+            if before and now and before.program_id != now.program_id:
+                raise InputError(
+                    f"the server of the {side.name} side ({now.program}) changed since the first launch of "
+                    f"'{name}'. Undo the change, or start a new run without --resume."
+                )

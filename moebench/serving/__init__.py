@@ -1,0 +1,1 @@
+"""Workloads, the streaming client and server launchers. All of it runs in the controller, without torch."""

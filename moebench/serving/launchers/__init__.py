@@ -1,0 +1,18 @@
+"""The servers that moebench can start. A new one is one file with `launch(spec, place)`, and one line here."""
+
+from importlib import import_module
+
+from moebench.serving.launchers.base import Launch, Place, ServerSpec
+
+MODULES = {
+    "vllm": "moebench.serving.launchers.vllm",
+    "sglang": "moebench.serving.launchers.sglang",
+    "llama.cpp": "moebench.serving.launchers.llama_cpp",
+}
+_ANY_COMMAND = "moebench.serving.launchers.command"
+
+
+def plan_launch(spec: ServerSpec, place: Place) -> Launch:
+    """Raises Unavailable."""
+    launch: Launch = import_module(MODULES.get(spec.server, _ANY_COMMAND)).launch(spec, place)
+    return launch

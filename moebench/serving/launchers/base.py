@@ -1,0 +1,72 @@
+"""What a launcher is given, and what it gives back."""
+
+import shutil
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+HOST = "127.0.0.1"
+_FIND_PACKAGE = "import importlib.util as u, sys; print(getattr(u.find_spec(sys.argv[1]), 'origin', None) or '')"
+
+
+class Unavailable(Exception):
+    """The server is not installed, or cannot do what the case asks. The case is skipped."""
+
+
+@dataclass(frozen=True)
+class Speculation:
+    method: str  # eagle3, mtp, draft or ngram
+    tokens: int
+    model: str | None = None
+    acceptance: float | None = None  # a synthetic acceptance length
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    """Cases with equal specs share a launch."""
+
+    server: str
+    model: str | None = None  # an absolute path, a hub id, or the name that a server knows it by
+    dummy: bool = False
+    prefix_cache: bool = False
+    speculation: Speculation | None = None
+    arguments: tuple[str, ...] = ()  # the user's, which come last and so win
+
+    @property
+    def is_url(self) -> bool:
+        return is_url(self.server)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a server is to run."""
+
+    python: str
+    root: Path
+    variables: dict[str, str]
+    port: int
+
+    def executable(self, name: str) -> str | None:
+        found = shutil.which(self.root / name if "/" in name else name, path=self.variables.get("PATH"))
+        return str(found) if found else None
+
+    def package(self, name: str) -> str:
+        """The file that importing it would load. It is not imported."""
+        command = [self.python, "-c", _FIND_PACKAGE, name]
+        asked = subprocess.run(command, cwd=self.root, env=self.variables, capture_output=True, text=True, check=False)
+        if not (lines := asked.stdout.strip().splitlines()):
+            raise Unavailable(f"{name} is not installed: install it, or name its environment with --python")
+        return lines[-1]
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    program: str  # the file that is the server's own code
+    variables: dict[str, str] = field(default_factory=dict)  # defaults: the side's own win
+    fields: dict[str, Any] = field(default_factory=dict)  # added to every request
+
+
+def is_url(server: str) -> bool:
+    return server.lower().startswith(("http://", "https://"))

@@ -1,0 +1,32 @@
+"""llama.cpp's llama-server: the side's own build if it has one, else the one on its PATH."""
+
+from pathlib import Path
+
+from moebench.serving.launchers.base import HOST, Launch, Place, ServerSpec, Speculation, Unavailable
+
+_TYPES = {"eagle3": "draft-eagle3", "mtp": "draft-mtp", "draft": "draft-simple", "ngram": "ngram-simple"}
+
+
+def launch(spec: ServerSpec, place: Place) -> Launch:
+    if spec.dummy or (spec.speculation and spec.speculation.acceptance):
+        raise Unavailable("llama.cpp has neither dummy weights nor synthetic acceptance")
+    program = place.executable("build/bin/llama-server") or place.executable("llama-server")
+    if program is None:
+        raise Unavailable("llama-server is neither in build/bin nor on the PATH: install it, or give --build")
+    command = [program, *_model(str(spec.model), "--model", "--hf-repo")]
+    command += ["--host", HOST, "--port", str(place.port), "--seed", "0"]
+    command += [] if spec.prefix_cache else ["--no-cache-prompt", "--cache-ram", "0"]
+    command += _speculative_flags(spec.speculation) if spec.speculation else []
+    return Launch([*command, *spec.arguments], program)
+
+
+def _model(model: str, local: str, on_the_hub: str) -> list[str]:
+    return [local if Path(model).is_absolute() else on_the_hub, model]
+
+
+def _speculative_flags(speculation: Speculation) -> list[str]:
+    words, tokens = ["--spec-type", _TYPES[speculation.method]], str(speculation.tokens)
+    if speculation.method == "ngram":  # it drafts nothing if asked for fewer tokens than it looks up
+        return [*words, "--spec-ngram-simple-size-m", tokens, "--spec-ngram-simple-size-n", str(min(3, int(tokens)))]
+    words += _model(speculation.model, "--spec-draft-model", "--spec-draft-hf") if speculation.model else []
+    return [*words, "--spec-draft-n-max", tokens]

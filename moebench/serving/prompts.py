@@ -1,0 +1,104 @@
+"""Prompt files shaped like GSM8K, AIME, MMStar or ShareGPT."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from moebench.errors import InputError, suggest
+from moebench.serving import images
+from moebench.serving.answers import expected_answer
+from moebench.serving.tables import read_rows
+
+ON_THE_HUB = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)/(.+)")
+_TEXT = ("prompt", "question", "problem", "instruction", "query", "input", "text")
+_CHAT = ("messages", "conversations", "conversation")
+_ANSWER = ("answer", "final_answer", "expected_answer", "ground_truth", "target", "label")
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
+_LETTERS = "ABCDEFGH"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    turns: tuple[tuple[str, str], ...]  # role and text; the user's is last
+    image: str | None = None  # a data URL
+    answer: str | None = None
+
+
+@lru_cache(maxsize=16)
+def read_prompts(source: str, most: int) -> tuple[Prompt, ...]:
+    """The first prompts of a file. It is read once, so that editing it during a run cannot part the sides."""
+    path = _download(*match.groups()) if (match := ON_THE_HUB.fullmatch(source)) else Path(source)
+    rows = read_rows(path, lambda name: _key(name) in _TEXT)
+    prompts = tuple(islice(filter(None, (_prompt(where, row, path.parent) for where, row in rows)), most))
+    if not prompts:
+        raise InputError(f'{path}: holds no prompt. Add a line such as {{"prompt": "What is 2 + 2?"}}.')
+    return prompts
+
+
+def _prompt(where: str, row: object, folder: Path) -> Prompt | None:
+    cells = {_key(key): value for key, value in (row if isinstance(row, dict) else {"prompt": row}).items()}
+    filled = {key: value for key, value in cells.items() if value is not None and str(value).strip()}
+    content = next((filled[key] for key in (*_CHAT, *_TEXT) if key in filled), None)
+    try:
+        if isinstance(content, list):
+            turns = _conversation(content, "messages" in filled)
+        elif isinstance(content, str):
+            turns = [("user", "\n".join([content.strip(), *_choices(filled)]))]
+        elif key := next((key for key in (*_CHAT, *_TEXT) if key in cells), None):
+            raise InputError(f"'{key}' holds no text. Fill it in, or remove the row.")
+        else:
+            raise InputError(f"no prompt among {', '.join(cells)}. Give text as 'prompt', 'question' or 'problem'.")
+        image = images.from_cell(filled["image"], folder) if "image" in filled else None
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    return Prompt(tuple(turns), image, _answer(filled)) if turns else None
+
+
+def _conversation(messages: list[Any], whole: bool) -> list[tuple[str, str]]:
+    """A recorded ShareGPT talk gives its first question, as in other benchmarks; `messages` go up to their last."""
+    turns = []
+    for message in messages:
+        cells = {_key(key): value for key, value in message.items()} if isinstance(message, dict) else {}
+        role, text = _key(cells.get("role") or cells.get("from") or ""), cells.get("content", cells.get("value"))
+        if not (role and isinstance(text, str)):
+            raise InputError("a turn should have 'role' and 'content', or 'from' and 'value', with plain text.")
+        if _ROLES.get(role, role) not in _KNOWN_ROLES:
+            raise InputError(f"unknown role '{role}'. {suggest(role, [*_KNOWN_ROLES, *_ROLES])}")
+        turns.append((_ROLES.get(role, role), text.strip()))
+    asked = [index for index, (role, _) in enumerate(turns) if role == "user"]
+    if not asked:
+        return []  # ShareGPT has such talks
+    return turns[: asked[-1] + 1] if whole else [*(t for t in turns[: asked[0]] if t[0] == "system"), turns[asked[0]]]
+
+
+def _choices(cells: dict[str, Any]) -> list[str]:
+    listed = cells.get("choices") or cells.get("options")
+    if isinstance(listed, list):
+        return [f"{letter}. {choice}" for letter, choice in zip(_LETTERS, listed, strict=False)]
+    columns = [f"{letter}. {cells[letter.lower()]}" for letter in _LETTERS if letter.lower() in cells]
+    return columns if len(columns) > 1 else []
+
+
+def _answer(cells: dict[str, Any]) -> str | None:
+    answer = next((cells[key] for key in _ANSWER if key in cells), None)
+    if type(answer) is int and isinstance(cells.get("choices"), list) and 0 <= answer < len(_LETTERS):
+        return _LETTERS[answer]
+    return expected_answer(str(answer)) if isinstance(answer, str | int | float) else None
+
+
+def _key(name: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def _download(repository: str, file: str) -> Path:
+    from huggingface_hub import hf_hub_download  # slow to import
+
+    try:
+        return Path(hf_hub_download(repository, file, repo_type="dataset"))
+    except Exception as error:  # the hub client raises its own, its HTTP library's and OS errors
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(f"the hub gave no {file} for {repository}: {cause} Give `prompts` a local file.") from None

@@ -1,0 +1,124 @@
+"""Model folders without weights, for `weights: dummy` with nothing downloaded: a config and a word-level tokenizer."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from moebench.serving.workload import TOKEN_IDS, WORDS
+
+Config = dict[str, Any]
+_SHARED: Config = {"hidden_size": 2048, "hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+_SHARED |= {"torch_dtype": "bfloat16", "bos_token_id": 0, "eos_token_id": 1}
+_SPECIAL = ["<s>", "</s>", "<unk>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+_TEMPLATE = (
+    "{% for message in messages %}{% if message['content'] is string %}{{ message['content'] }} {% else %}"
+    "{% for part in message['content'] %}{% if part['type'] == 'text' %}{{ part['text'] }} {% else %}"
+    "<|vision_start|><|image_pad|><|vision_end|> {% endif %}{% endfor %}{% endif %}{% endfor %}"
+)
+_PATCHES: Config = {"patch_size": 16, "temporal_patch_size": 2}
+
+
+def _qwen3(layers: int | None) -> Config:
+    return _SHARED | {
+        "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_hidden_layers": layers or 48,
+        "vocab_size": 151936, "max_position_embeddings": 40960, "rope_theta": 1e6,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "intermediate_size": 6144,
+        "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True,
+        "decoder_sparse_step": 1, "mlp_only_layers": [],
+    }  # fmt: skip
+
+
+def _qwen3_6(layers: int | None) -> Config:
+    kinds = ["linear_attention" if (index + 1) % 4 else "full_attention" for index in range(layers or 40)]
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    text = _SHARED | {
+        "model_type": "qwen3_5_moe_text", "num_hidden_layers": len(kinds), "layer_types": kinds,
+        "vocab_size": 248320, "max_position_embeddings": 262144, "partial_rotary_factor": 0.25,
+        "rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+        "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "attn_output_gate": True,
+        "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "mamba_ssm_dtype": "float32",
+        "linear_num_key_heads": 16, "linear_key_head_dim": 128,
+        "linear_num_value_heads": 32, "linear_value_head_dim": 128,
+        "moe_intermediate_size": 512, "num_experts": 256, "num_experts_per_tok": 8,
+        "shared_expert_intermediate_size": 512, "mtp_num_hidden_layers": 1,
+    }  # fmt: skip
+    vision = _PATCHES | {
+        "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "in_channels": 3,
+        "hidden_act": "gelu_pytorch_tanh", "num_position_embeddings": 2304, "out_hidden_size": 2048,
+        "spatial_merge_size": 2, "deepstack_visual_indexes": [],
+    }  # fmt: skip
+    return {
+        "architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe",
+        "torch_dtype": "bfloat16", "tie_word_embeddings": False, "text_config": text, "vision_config": vision,
+        "vision_start_token_id": 3, "vision_end_token_id": 4, "image_token_id": 5, "video_token_id": 6,
+    }  # fmt: skip
+
+
+SHAPES = {"qwen3-30b-a3b": _qwen3, "qwen3.5-35b-a3b": _qwen3_6, "qwen3.6-35b-a3b": _qwen3_6}
+FORMATS = ("bf16", "int4-g32", "int4-g64", "int4-g128")
+
+
+def model_files(preset: str, layers: int | None, format: str | None, lm_head: str | None) -> dict[str, Config]:
+    config = SHAPES[preset](layers) | {"transformers_version": "5.0.0"}  # without it, the tokenizer is warned about
+    if quantization := _quantization(format, lm_head):
+        config["quantization_config"] = quantization
+    files = {"config.json": config, **_tokenizer(config.get("text_config", config)["vocab_size"])}
+    if "vision_config" in config:
+        shared = _PATCHES | {"merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        shared |= {"processor_class": "Qwen3VLProcessor"}
+        image = {"image_processor_type": "Qwen2VLImageProcessor", "size": _pixels(2**16, 2**24)}
+        video = {"video_processor_type": "Qwen3VLVideoProcessor", "size": _pixels(2**12, 3 * 2**23)}
+        files |= {"preprocessor_config.json": shared | image, "video_preprocessor_config.json": shared | video}
+    return files
+
+
+def eagle3_files(preset: str) -> dict[str, Config]:
+    """A head of the shape that SpecForge trains for Qwen3-30B-A3B."""
+    target = SHAPES[preset](None)
+    target = target.get("text_config", target)
+    head = _SHARED | {key: target[key] for key in ("vocab_size", "max_position_embeddings")}
+    head |= {
+        "architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "intermediate_size": 12288,
+        "draft_vocab_size": 32000,
+    }  # fmt: skip
+    return {"config.json": head}
+
+
+def write_files(files: dict[str, Config], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+
+
+def _quantization(format: str | None, lm_head: str | None) -> Config | None:
+    """As compressed-tensors describes it. Routers, linear attention, vision and drafters stay in 16 bits."""
+
+    def group(target: str, bits: int, size: int) -> Config:
+        weights = {"type": "int", "num_bits": bits, "symmetric": True, "strategy": "group", "group_size": size}
+        return {"targets": [target], "weights": weights}
+
+    groups = {"body": group("Linear", 4, int(format.rpartition("g")[2]))} if format and format != "bf16" else {}
+    groups |= {"head": group("re:.*lm_head$", 8, 32)} if lm_head == "int8" else {}
+    kept = ["mlp.gate$", "shared_expert_gate$", "linear_attn", "visual", "mtp"]
+    kept += [] if "head" in groups else ["lm_head$"]
+    shared = {"quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed"}
+    return shared | {"config_groups": groups, "ignore": [f"re:.*{name}" for name in kept]} if groups else None
+
+
+def _tokenizer(size: int) -> dict[str, Config]:
+    words = [*_SPECIAL, *(f"t{index}" for index in range(len(_SPECIAL), size))]
+    words[TOKEN_IDS.start : TOKEN_IDS.start + len(WORDS)] = WORDS
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    # None is special: dummy weights can settle on any token, and a special one would stream no text.
+    added = [{"id": index, "content": word, "special": False} | flags for index, word in enumerate(_SPECIAL)]
+    model = {"type": "WordLevel", "vocab": {word: index for index, word in enumerate(words)}, "unk_token": "<unk>"}
+    return {
+        "tokenizer.json": {
+            "version": "1.0", "added_tokens": added, "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model,
+        },
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _TEMPLATE},
+    }  # fmt: skip
+
+
+def _pixels(least: int, most: int) -> Config:
+    return {"shortest_edge": least, "longest_edge": most}

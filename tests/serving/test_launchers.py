@@ -1,0 +1,147 @@
+import json
+import os
+import sys
+
+import pytest
+from commands import commit, write
+
+from moebench.serving import weightless
+from moebench.serving.launchers import plan_launch
+from moebench.serving.launchers.base import Place, ServerSpec, Speculation, Unavailable
+from moebench.serving.process import find_cause
+
+ENGINE_DEATH = """\
+\x1b[0;36m(EngineCore pid=7)\x1b[0m WARNING 10:00 ImportError: no deep_gemm, going on without
+(EngineCore pid=7) ERROR 10:01 [core.py:9] Traceback (most recent call last):
+(EngineCore pid=7) ERROR 10:01 [core.py:9]     raise ValueError(message)
+(EngineCore pid=7) ERROR 10:01 [core.py:9] torch.OutOfMemoryError: CUDA out of memory.
+(APIServer pid=3) Traceback (most recent call last):
+(APIServer pid=3) RuntimeError: Engine core initialization failed. See root cause above.
+"""
+# Starts the paced server in place of vLLM, with the checkout's own step time.
+STAND_IN = "import os, sys\nport = sys.argv[sys.argv.index('--port') + 1]\n"
+STAND_IN += "os.execv(sys.executable, [sys.executable, '-S', {!r}, '--port', port, '--step', '{}'])\n"
+
+
+@pytest.fixture
+def place(tmp_path):
+    write(tmp_path, {"vllm/__init__.py": "", "sglang/__init__.py": "", "build/bin/llama-server": ""})
+    (tmp_path / "build/bin/llama-server").chmod(0o755)
+    return Place(sys.executable, tmp_path, dict(os.environ), 1234)
+
+
+def test_vllm_flags(place):
+    spec = ServerSpec("vllm", "m/n", dummy=True, speculation=Speculation("draft", 3, "/d", 1.87), arguments=("--x",))
+    command = plan_launch(spec, place).command
+    assert {"--no-enable-prefix-caching", "dummy", "1234", "127.0.0.1"} < set(command)
+    assert command[-1] == "--x"
+    assert json.loads(command[command.index("--speculative-config") + 1]) == {
+        "method": "draft_model", "model": "/d", "num_speculative_tokens": 3,
+        "rejection_sample_method": "synthetic", "synthetic_acceptance_length": 1.87,
+    }  # fmt: skip
+    assert "--enable-prefix-caching" in plan_launch(ServerSpec("vllm", "m/n", prefix_cache=True), place).command
+
+
+def test_sglang_counts_one_more_draft_token(place):
+    launch = plan_launch(ServerSpec("sglang", "m/n", speculation=Speculation("mtp", 3, acceptance=2.0)), place)
+    line = " ".join(launch.command)
+    assert "--disable-radix-cache --speculative-algorithm NEXTN --speculative-num-draft-tokens 4" in line
+    assert "--speculative-num-steps 3 --speculative-eagle-topk 1" in line
+    assert (launch.variables, launch.fields) == (
+        {"SGLANG_SIMULATE_ACC_LEN": "2.0"},
+        {"return_spec_tokens_details": True},
+    )
+
+
+def test_llama_cpp_prefers_the_sides_build_and_has_no_dummy_weights(place):
+    assert plan_launch(ServerSpec("llama.cpp", "/m.gguf"), place).program == f"{place.root}/build/bin/llama-server"
+    with pytest.raises(Unavailable, match="dummy"):
+        plan_launch(ServerSpec("llama.cpp", "/m.gguf", dummy=True), place)
+
+
+def test_the_cause_is_the_engines_error_and_not_its_echo():
+    cause, log = find_cause(ENGINE_DEATH)
+    assert cause == "torch.OutOfMemoryError: CUDA out of memory."
+    assert log.endswith(cause)
+    assert find_cause("usage: x\nx: error: unrecognized arguments: --y\n")[0] == "x: error: unrecognized arguments: --y"
+
+
+def test_each_side_starts_the_package_of_its_own_checkout(desk):
+    def engine(step):
+        main = STAND_IN.format(str(desk.folder / "paced_server.py"), step)
+        return {"vllm/__init__.py": "", "vllm/entrypoints/cli/main.py": main}
+
+    commit(desk.folder / "repo", engine(1))
+    write(desk.folder / "repo", engine(60))
+    scenario = desk.scenario("model: qwen3-30b-a3b\nweights: dummy\nlayers: 4\nrequests: 1\n", server="vllm")
+    done = desk.moebench("ab", scenario, "--repo", "repo", "--launches", 1)
+    row = done.by("metric")["tpot_ms"]
+    assert row["pr"] > 2 * row["base"]
+    assert row["labels"] == ["dummy weights", "4 layers"]
+    assert "Each side's server was started from checkout:vllm/__init__.py." in done.json["notes"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "folder"), [("qwen3-30b-a3b", "Qwen3-30B-A3B"), ("qwen3.6-35b-a3b", "Qwen3.6-35B-A3B-NVFP4")]
+)
+def test_weightless_models_have_the_published_shapes(shared_data, preset, folder):
+    def differences(ours, theirs):
+        for key in ours.keys() & theirs.keys():
+            if isinstance(ours[key], dict):
+                yield from differences(ours[key], theirs[key])
+            elif ours[key] != theirs[key] and not key.endswith(("token_id", "_version")):
+                yield key
+
+    ours = weightless.model_files(preset, None, None, None)["config.json"]
+    theirs = json.loads((shared_data / "configs" / folder / "config.json").read_text())
+    assert list(differences(ours, theirs)) == []
+    assert ours.keys() - theirs.keys() <= {"torch_dtype", "transformers_version"}
+
+
+def test_the_weightless_tokenizer_counts_a_word_as_a_token():
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(json.dumps(weightless.model_files("qwen3-30b-a3b", 4, None, None)["tokenizer.json"]))
+    assert tokenizer.get_vocab_size() == 151936
+    assert len(set(tokenizer.encode("the world<|image_pad|>t9000").ids)) == 4
+
+
+@pytest.mark.parametrize("name", ["serving", "serving-dummy"])
+def test_shipped_scenarios_plan_four_cases_without_a_download(desk, name):
+    rows = desk.moebench("run", name, "--dry-run").rows
+    assert [row["speculative"] and row["speculative"]["method"] for row in rows] == [None, "eagle3", None, "mtp"]
+
+
+@pytest.mark.parametrize(
+    ("server", "text", "cause"),
+    [
+        ("builtin", "", "s.yaml:2: there is no built-in server yet"),
+        ("vlm", "", "Did you mean 'vllm'"),
+        ("python serve.py", "", "{port}"),
+        ("vllm", "", "'model' is missing"),
+        ("vllm", "model: qwen3-30b-a3b", "weights: dummy"),
+        ("vllm", "model: a/b\nlayers: 8", "'layers' needs"),
+        ("vllm", "model: a/b\nspeculative: eagle3", "needs a draft model"),
+        ("vllm", "model: a/b\nspeculative: {method: eagle}", "Did you mean 'eagle3'"),
+        ("vllm", "model: a/b\nspeculative: {method: mtp, token: 2}", "Did you mean 'tokens'"),
+        ("vllm", "model: a/b\nspeculative: {method: mtp, acceptance: 9}", "needs more than 3"),
+        ("vllm", "model: a/b\nserver_args: [--port, 1]", "free loopback port"),
+        ("vllm", "model: a/b\nserver_args: --api-key hunter22", "in the environment"),
+        ("vllm", "model: a/b\nprompts: gone.jsonl", "does not exist"),
+        ("vllm", "model: a/b\nimage: 0x5", "pixels"),
+        ("vllm", "model: a/b\nconcurrency: 0", "concurrency"),
+        ("http://me:secret@127.0.0.1:1", "", "MOEBENCH_API_KEY"),
+        ("http://127.0.0.1:port", "", "ort"),
+        ("http://127.0.0.1:1", "server_args: [--x]", "already running"),
+    ],
+)
+def test_mistakes_in_a_scenario_are_named(desk, server, text, cause):
+    done = desk.moebench("run", desk.scenario(text, server=server), "--dry-run")
+    assert done.status == 2
+    assert cause in done.stderr
+
+
+def test_a_remote_hosts_name_is_not_shown(desk):
+    done = desk.moebench("run", desk.scenario(server="http://gpu7.example.invalid:8000/v1/"), "--dry-run")
+    assert done.rows[0]["server"] == "http://<host>:8000"
+    assert "gpu7" not in done.stdout
