@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,7 +41,9 @@ class Client:
     def __init__(self, endpoint: Endpoint) -> None:
         self._url = endpoint.url
         trace = aiohttp.TraceConfig()
-        trace.on_connection_reuseconn.append(_note_reuse)
+        trace.on_connection_reuseconn.append(partial(_note, "reused"))
+        # Called just before the body is written: connecting and building headers are not the server's time.
+        trace.on_request_chunk_sent.append(partial(_note, "sent"))
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}  # compression would buffer
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -98,28 +101,28 @@ class Client:
                 gc.enable()
 
     async def _send(self, path: str, body: bytes, capture: Capture) -> None:
-        connection, size = {"reused": False}, 0
-        sent = time.perf_counter()
+        began, size = time.perf_counter(), 0
+        trace: dict[str, float] = {}
         try:
             async with self._session.post(
-                self._url + path, data=body, allow_redirects=False, trace_request_ctx=connection
+                self._url + path, data=body, allow_redirects=False, trace_request_ctx=trace
             ) as response:
                 capture.status = response.status
                 while data := await response.content.readany():
-                    capture.chunks.append((1000 * (time.perf_counter() - sent), data))
+                    capture.chunks.append((1000 * (time.perf_counter() - trace.get("sent", began)), data))
                     if (size := size + len(data)) > _LARGEST_REPLY_BYTES:
                         capture.chunks, capture.broken = [], "the reply did not end within 256 MiB"
                         return
         except (aiohttp.ClientError, OSError) as error:
-            if capture.status is None and connection["reused"]:  # the server had closed it while it was idle
+            if capture.status is None and "reused" in trace:  # the server had closed it while it was idle
                 await self._send(path, body, capture)
             else:
                 capture.broken = _describe(error)
 
 
-async def _note_reuse(session: object, context: SimpleNamespace, parameters: object) -> None:
+async def _note(event: str, session: object, context: SimpleNamespace, parameters: object) -> None:
     if context.trace_request_ctx is not None:
-        context.trace_request_ctx["reused"] = True
+        context.trace_request_ctx.setdefault(event, time.perf_counter())
 
 
 async def _beat(lags: list[float]) -> None:
