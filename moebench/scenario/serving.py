@@ -232,7 +232,7 @@ def _labels(keys: ServingKeys, settings: dict[str, Any]) -> dict[str, str]:
     usual |= {"input_tokens": None, "output_tokens": None, "concurrency": None if keys.request_rate else 1}
     usual |= {"requests": max(8, 4 * (settings["concurrency"] or 1))}
     usual |= {} if keys.server in MODULES else {"server": keys.server}
-    labels = {}
+    labels = {"speculative": "plain"} if "speculative" in keys.model_fields_set and not keys.speculative else {}
     for key, value in ((key, settings[key]) for key in usual if settings[key] != usual[key]):
         if key == "speculative":
             drafter = f"{Path(value['model']).name}-" if value["model"] else ""

@@ -15,7 +15,7 @@ from contextlib import suppress
 parser = argparse.ArgumentParser()
 parser.add_argument("--port", type=int, required=True)
 parser.add_argument("--ttft", type=float, default=5.0, help="ms")
-parser.add_argument("--step", type=float, default=1.0, help="ms")
+parser.add_argument("--step", type=float, default=12.0, help="ms")
 parser.add_argument("--accept", type=int, default=0, help="drafts accepted in each step, counted as vLLM does")
 parser.add_argument("--reply", default="", help="the first token's text")
 parser.add_argument("--journal", help="a file that gets a line of JSON for the start and for each request")

@@ -71,9 +71,9 @@ def test_each_side_starts_the_package_of_its_own_checkout(desk):
         main = STAND_IN.format(str(desk.folder / "paced_server.py"), step)
         return {"vllm/__init__.py": "", "vllm/entrypoints/cli/main.py": main}
 
-    commit(desk.folder / "repo", engine(1))
-    write(desk.folder / "repo", engine(60))
-    scenario = desk.scenario("model: qwen3-30b-a3b\nweights: dummy\nlayers: 4\nrequests: 1\n", server="vllm")
+    commit(desk.folder / "repo", engine(15))
+    write(desk.folder / "repo", engine(100))
+    scenario = desk.scenario("model: qwen3-30b-a3b\nweights: dummy\nlayers: 4\n", server="vllm")
     done = desk.moebench("ab", scenario, "--repo", "repo", "--launches", 1)
     row = done.by("metric")["tpot_ms"]
     assert row["pr"] > 2 * row["base"]

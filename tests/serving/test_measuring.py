@@ -12,13 +12,13 @@ QUESTIONS = "".join(json.dumps({"question": f"Q{n}?", "answer": n}) + "\n" for n
 
 
 def test_a_planted_slowdown_is_found_over_alternating_shared_launches(desk):
-    scenario = desk.scenario("requests: 1\nwarmup: 1\ncases: [{name: a}, {name: b, input_tokens: 16}]\n", "--step 10")
-    slow = f"server={json.dumps(desk.server('--step 80'))}"
+    scenario = desk.scenario("warmup: 1\ncases: [{name: a}, {name: b, input_tokens: 16}]\n", "--step 15")
+    slow = f"server={json.dumps(desk.server('--step 60'))}"
     done = desk.moebench("ab", scenario, "--pr-set", slow, "--out", "out")
     assert done.status == 3
     assert [row["verdict"] for row in done.rows if row["metric"] == "tpot_ms"] == ["slower"] * 2
-    assert [launch["step"] for launch in desk.journal("helper")] == [10, 80, 80, 10, 10, 80, 80, 10, 10, 80]
-    sent = [[entry["body"] for entry in desk.journal("body") if entry["step"] == step] for step in (10, 80)]
+    assert [launch["step"] for launch in desk.journal("helper")] == [15, 60, 60, 15, 15, 60, 60, 15, 15, 60]
+    sent = [[entry["body"] for entry in desk.journal("body") if entry["step"] == step] for step in (15, 60)]
     assert sent[0] == sent[1]
     rule = json.loads((desk.folder / "out/run.json").read_text())["serving_rule"]
     assert rule == {"margin": 0.01, "looks": [5], "rows": 4, "alpha": 0.05}

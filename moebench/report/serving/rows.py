@@ -92,7 +92,7 @@ def _numbers(side: Measured) -> Row:
 
 def _judged(metric: str, base: Measured, pr: Measured, method: Method) -> Row:
     row: Row = {"metric": metric, "base": base.typical(metric), "pr": pr.typical(metric)}
-    row |= dict.fromkeys(("delta", "low", "high", "verdict", "reason")) | {"pairs": 0}
+    row |= dict.fromkeys(("delta", "low", "high", "verdict", "reason", "pairs_needed")) | {"pairs": 0}
     if forced := _forced(base, pr):
         return row | dict(zip(("verdict", "reason"), forced, strict=True))
     old, new = ([time for time in side.medians(metric) if time] for side in (base, pr))
@@ -103,6 +103,8 @@ def _judged(metric: str, base: Measured, pr: Measured, method: Method) -> Row:
         ratios = log_ratios(list(zip(old, new, strict=True)))
         judgement = judge(ratios, rule)
         change, verdict, reason = judgement.change, judgement.verdict, _what_it_would_take(ratios, rule)
+        if verdict == "unresolved" and len(ratios) >= max(2, rule.looks[-1]) and not obstacle:
+            row["pairs_needed"] = pairs_needed(ratios, rule)
     else:
         change = unpaired(old, new, row_alpha(rule))
         verdict = classify(change, rule.margin)

@@ -50,6 +50,11 @@ def comparison_parts(document: Document) -> list[Part]:
             cells[-1] += [_time(row, "base"), _time(row, "pr"), _change(row, footnotes)]
     firsts = [rows[0] for rows in cases]
     facts = [*_checks(firsts, RUNNING_SERVERS in document.warnings), *(fact for row in firsts for fact in _facts(row))]
+    if needed := [row["pairs_needed"] for row in document.rows if row["pairs_needed"]]:
+        facts.append(
+            f"A change without a verdict is unresolved, though its interval bounds it. About {_span(needed)} launches "
+            "per side (--launches) would settle those without a footnote."
+        )
     blocks: list[Block] = [Table(columns, cells), *footnotes.blocks(), *([Bullets(facts)] if facts else [])]
     details = [
         [f"{row['case']}: {label}", *_percentiles(row, f"{side}_")]
@@ -80,7 +85,8 @@ def _change(row: Row, footnotes: Footnotes) -> str:
         misleads = reach >= _WIDEST_SYMMETRIC or (verdict in CHANGED and reach >= abs(round(delta, 3)))
         words += [f"({interval(low, high)})" if misleads else f"±{100 * reach:.1f}"]
     words += [verdict] if verdict != "unresolved" or not words else []
-    reasons = [f"{verdict}: {row['reason']}"] if row["reason"] and verdict not in _SHOWN_ABOVE else []
+    said_elsewhere = verdict in _SHOWN_ABOVE or row["pairs_needed"]
+    reasons = [f"{verdict}: {row['reason']}"] if row["reason"] and not said_elsewhere else []
     return " ".join(filter(None, [*words, footnotes.marks(reasons)]))
 
 
@@ -89,8 +95,7 @@ def _checks(rows: list[Row], has_url: bool) -> Iterator[str]:
     rows = [row for row in rows if row["base_status"] == row["pr_status"] == "ok"]
     if not rows:
         return
-    launches = sorted({row[f"{side}_server_launches"] for row in rows for side in _SIDES})
-    span = f"{launches[0]} to {launches[-1]}" if len(launches) > 1 else launches[0]
+    span = _span([row[f"{side}_server_launches"] for row in rows for side in _SIDES])
     rounds = " (for a URL, rounds on one launch)" if has_url else ""
     yield f"Launches per side{rounds}: {span}. A positive change is slower."
     said = []
@@ -130,6 +135,10 @@ def _facts(row: Row) -> Iterator[str]:
 def _moved(row: Row, key: str) -> str:
     old, new = row[f"base_{key}"], row[f"pr_{key}"]
     return f" ({change(new / old - 1, 1)})" if old and new else ""
+
+
+def _span(counts: list[int]) -> str:
+    return " to ".join(map(str, dict.fromkeys((min(counts), max(counts)))))
 
 
 def _range(bounds: list[float] | None) -> str:
