@@ -78,8 +78,10 @@ def _experts(ids: Tensor, bad: Tensor) -> Iterator[str]:
     slots = ids.long() + 1  # slot 0 is the id -1
     in_bad, in_good = (torch.bincount(slots[rows].flatten(), minlength=int(slots.max()) + 1) for rows in (bad, ~bad))
     suspects = (in_bad >= 2) & (in_good == 0)
-    if in_good.any() and suspects[slots[bad]].any(-1).all():
-        yield "exactly the tokens with an id of -1" if suspects[0] else f"all use experts {_ranges(suspects[1:])}"
+    if in_good.any() and (slots[bad] == 0).any(-1).all() and (slots[~bad] > 0).all(-1).any():
+        yield "only tokens with an id of -1"
+    elif in_good.any() and suspects[1:].any() and suspects[slots[bad]].any(-1).all():
+        yield f"all use experts {_ranges(suspects[1:])}"
 
 
 def _columns(faulty: Tensor) -> Iterator[str]:
