@@ -84,3 +84,8 @@ def write_whole(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """With ~ expanded as a shell does: an unknown user's is left as it is, where pathlib would raise."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -10,7 +10,10 @@ from functools import cache
 from pathlib import Path
 
 REDACTED = "<redacted>"
-_SECRET_NAME = r"[\w-]*(?:token(?!s|iz)|secret|passw|credential|api[_-]?key|[_-]key\b|auth(?!or)|cookie)[\w-]*"
+_SECRET_NAME = (
+    r"[\w-]*(?:(?:secret|passw|credential|api[_-]?key|cookie)[\w-]*"
+    r"|(?:token|(?<![a-z])(?:pass|pat|auth|authorization)|(?:access|private|license)[_-]key)(?![\w-]))"
+)
 _SECRET_FORMS = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|sk-[\w-]{16,}"
     r"|AKIA[0-9A-Z]{16}|xox[abp]-[\w-]{10,}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
@@ -19,7 +22,8 @@ _SECRET_FORMS = re.compile(
 )
 # A value after a secret's name. Short or all-digit values are settings, such as eos_token=2.
 _SECRET_ASSIGNMENT = re.compile(
-    rf"""(?<![\w-])({_SECRET_NAME}["']?(?:=|: ?(?=["']))["']?)(?!\d+\b)[^\s"',;&<]{{6,}}""", re.IGNORECASE
+    rf"""(?<![\w-])({_SECRET_NAME}["']?(?:=|: ?(?=["']))["']?|(?=--){_SECRET_NAME} +(?!-))(?!\d+\b)[^\s"',;&<]{{6,}}""",
+    re.IGNORECASE,
 )
 _OTHER_HOMES = re.compile(r"(?<![\w.~-])/(?:home|Users)/[^/\s:'\"]+")
 _INSTALL_ROOTS = re.compile(r"(?<![\w.>-])[~/][^\s:'\"]*/(?:site|dist)-packages/")
@@ -29,13 +33,15 @@ _given_secrets: set[str] = set()
 _given_hosts: set[str] = set()
 
 
-def is_secret(name: str) -> bool:
-    return re.fullmatch(_SECRET_NAME, name, re.IGNORECASE) is not None
+def is_secret(name: str, value: str | None = None) -> bool:
+    """Many a setting is called a key, so only a long one is taken for a secret."""
+    long_key = name.lower().endswith("_key") and len(value or "") >= 16
+    return long_key or re.fullmatch(_SECRET_NAME, name, re.IGNORECASE) is not None
 
 
 def hide_values(variables: Mapping[str, str]) -> None:
     """Treats the secrets among these variables as those of the environment."""
-    _given_secrets.update(value for name, value in variables.items() if is_secret(name) and len(value) >= 6)
+    _given_secrets.update(value for name, value in variables.items() if is_secret(name, value) and len(value) >= 6)
 
 
 def hide_host(name: str) -> None:

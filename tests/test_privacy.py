@@ -19,6 +19,8 @@ def someone(monkeypatch):
         ("/opt/env/lib/python3.12/site-packages/vllm/a.py", "<site>/vllm/a.py"),
         ("carol@gpu7.example.org, torchinductor_carol on gpu7", "<user>@<host>, torchinductor_<user> on <host>"),
         ("key 0123456789abcdef", "key <redacted>"),
+        ("make --api-key hunter22 --token hunter22 -j8", "make --api-key <redacted> --token <redacted> -j8"),
+        ("DB_PASS=hunter22 GH_PAT=hunter22", "DB_PASS=<redacted> GH_PAT=<redacted>"),
         ("bad hf_" + "a" * 34, "bad <redacted>"),
         ("https://dave:hunter2@example.org/x", "https://<redacted>@example.org/x"),
         ("Authorization: Bearer abcdefgh1234", "Authorization: Bearer <redacted>"),
@@ -31,7 +33,15 @@ def test_private_text_goes(text, scrubbed):
 
 @pytest.mark.parametrize(
     "text",
-    ["tokens=[1,8,32]", "16777216 a/folder carolina", "eos_token=151643", "token: unexpected", "per_token_quant=False"],
+    [
+        "tokens=[1,8,32]",
+        "MAX_TOKEN_TILE=narrow BYPASS=always MOE_CONFIG_KEY=triton",
+        "the token budget",
+        "16777216 a/folder carolina",
+        "eos_token=151643",
+        "token: unexpected",
+        "per_token_quant=False",
+    ],
 )
 def test_ordinary_text_stays(text):
     assert privacy.scrub(text) == text

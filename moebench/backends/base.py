@@ -59,6 +59,7 @@ class Layer(ABC):
     """One MoE layer, ready to be called. It owns the `Experts` that it was built from."""
 
     declaration: Declaration | None = None
+    routes_itself = False  # it takes logits, which can only give weights that sum to 1
 
     def arguments(self, draw: Draw) -> tuple[Tensor, ...]:
         """A draw in the form that `__call__` takes. Not timed."""

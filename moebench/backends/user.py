@@ -68,13 +68,18 @@ def _import_file(file: Path) -> ModuleType:
     """As part of its package if it has one, so that relative imports work. Its neighbours are importable."""
     root = next(folder for folder in file.parents if not (folder / "__init__.py").is_file())
     name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-    if str(root) not in sys.path:
-        sys.path.insert(0, str(root))
+    if str(root) not in sys.path:  # a file from elsewhere must not bring modules that hide the side's own
+        sys.path.insert(0 if root.is_relative_to(Path.cwd()) else len(sys.path), str(root))
     sys.dont_write_bytecode = True  # it may be the user's own folder
-    if root != file.parent and name.partition(".")[0] not in sys.modules:
+    if root != file.parent:
         sys.path.append(str(file.parent))
-        return importlib.import_module(name)
-    name = f"user_{file.stem}" if name in sys.modules or "." in name or name in ("triton", "vllm") else name
+        importlib.import_module(name.rpartition(".")[0] or name)
+    elif "." in name or name in (*sys.stdlib_module_names, "triton", "vllm"):
+        name = f"user_{file.stem}"
+    if loaded := sys.modules.get(name):
+        if Path(getattr(loaded, "__file__", None) or "").resolve() == file.resolve():
+            return loaded
+        name += "_user"
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

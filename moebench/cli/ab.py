@@ -1,3 +1,4 @@
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -87,8 +88,7 @@ def ab(**options: Any) -> None:
     requests = _requests(options)
     same_code = any(options[key] for key in _PER_SIDE) and not any(request.ref for request in requests.values())
     with ExitStack() as held:
-        leave_out = [target.folder.resolve()] if target.folder else []
-        versions, working = sides.resolve_versions(folder, requests, same_code, leave_out, held)
+        versions, working = sides.resolve_versions(folder, requests, same_code, held)
         order = execute.Order(
             target.scenarios,
             target.overrides,
@@ -133,7 +133,8 @@ def _variable(side: str, text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise InputError(f"--{side}-env {text}: write it as NAME=VALUE.")
-    return name, value
+    # As a shell does, and as a report's command needs: it has ~ for the home folder.
+    return name, os.pathsep.join(map(os.path.expanduser, value.split(os.pathsep)))
 
 
 def _words(options: dict[str, Any], versions: list["Version"], same_code: bool) -> Iterator[str]:
@@ -141,9 +142,9 @@ def _words(options: dict[str, Any], versions: list["Version"], same_code: bool) 
     for record in (version.record for version in versions if not same_code):
         if record.commit and not record.dirty:
             yield from (f"--{record.name.partition('-')[0]}", record.commit[:12])
-    for key in ("python", "build", *_PER_SIDE):
+    for key in ("repo", "python", "build", *_PER_SIDE):
         for value in options[key] if isinstance(options[key], tuple) else filter(None, [options[key]]):
-            yield from (f"--{key.replace('_', '-')}", value)
+            yield from (f"--{key.replace('_', '-')}", str(value))
     if options["margin"] != 1:
         yield from ("--margin", f"{options['margin']:g}")
     if options["launches"] != DEFAULT_LAUNCHES:

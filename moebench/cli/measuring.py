@@ -36,8 +36,8 @@ def find_target(
     continued = existing_run(out, resume, label)
     if continued and not names:
         header = store.read_header(continued)
-        names = tuple(str(Path(name).expanduser()) for name in header.scenarios)
-        overrides = overrides or tuple(header.overrides)
+        names = tuple(header.scenarios)
+        overrides = (*(kept for kept in header.overrides if kept not in overrides), *overrides)
     return Target(label, [open_scenario(name) for name in names or (DEFAULT,)], overrides, continued or out)
 
 

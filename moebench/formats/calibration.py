@@ -24,8 +24,10 @@ def calibrated(experts: Experts) -> Experts:
     device = experts.device
     generator = torch.Generator(device).manual_seed(0)
     by_token = torch.logspace(-1, 1, SAMPLE_TOKENS, base=2, device=device)[:, None]
-    by_column = torch.exp2(2 * torch.rand(-(-hidden // 128), generator=generator, device=device) - 1)
-    sample = torch.randn(SAMPLE_TOKENS, hidden, generator=generator, device=device)
+    by_column = torch.exp2(
+        2 * torch.rand(-(-hidden // 128), generator=generator, device=device, dtype=torch.float32) - 1
+    )
+    sample = torch.randn(SAMPLE_TOKENS, hidden, generator=generator, device=device, dtype=torch.float32)
     sample *= by_token * by_column.repeat_interleave(128)[:hidden]
     largest_inner = torch.empty(count, device=device)
     for chunk in chunks(experts.w1.shape):

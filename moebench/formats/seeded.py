@@ -29,7 +29,9 @@ def seeded_experts(
     def bias(rows: int, size: float) -> Tensor | None:
         if not biases:
             return None
-        return (size * torch.randn(experts, rows, generator=generator, device=device)).to(getattr(torch, format.dtype))
+        return (size * torch.randn(experts, rows, generator=generator, device=device, dtype=torch.float32)).to(
+            getattr(torch, format.dtype)
+        )
 
     return calibrated(
         Experts(
@@ -50,14 +52,19 @@ def _matrix(
     experts, rows, columns = shape
 
     def magnitudes(size: int, run: int) -> Tensor:
-        exponents = torch.rand(experts, -(-size // run), generator=generator, device=generator.device) - 0.5
+        exponents = (
+            torch.rand(experts, -(-size // run), generator=generator, device=generator.device, dtype=torch.float32)
+            - 0.5
+        )
         return torch.exp2(exponents).repeat_interleave(run, 1)[:, :size]
 
     by_row = magnitudes(rows, rows // projections) * magnitudes(rows, 128) * magnitudes(rows, 1) * gain * columns**-0.5
     by_column = magnitudes(columns, 128) * magnitudes(columns, 16)
     parts = []
     for chunk in chunks(shape):
-        values = torch.randn(chunk.stop - chunk.start, rows, columns, generator=generator, device=generator.device)
+        values = torch.randn(
+            chunk.stop - chunk.start, rows, columns, generator=generator, device=generator.device, dtype=torch.float32
+        )
         values.mul_(by_row[chunk, :, None]).mul_(by_column[chunk, None, :])
         parts.append(Matrix.quantize(format, values, projections))
     return Matrix.join(parts)

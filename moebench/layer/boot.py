@@ -47,13 +47,18 @@ class _KernelsOfCheckout:
         return PathFinder.find_spec(name, [str(self.package)]) if name == "moebench.kernels" else None
 
 
-def _prefer_checkout(root: Path, repository: "str | None", first: "list[str]") -> None:
+def _prefer_checkout(root: Path, start: Path, repository: "str | None", first: "list[str]") -> None:
     """Puts the side's files ahead of installed ones, wherever an editable install points into the repository."""
     entries = [Path(entry).resolve() for entry in sys.path if entry]
     mirrored = [
         root / entry.relative_to(repository) for entry in entries if repository and entry.is_relative_to(repository)
     ]
-    folders = [*mirrored, root, root / "src", root / "python"]
+    # Inside a package, a folder's modules would shadow top-level ones.
+    folders = [
+        folder
+        for folder in (start, *mirrored, root, root / "src", root / "python")
+        if not (folder / "__init__.py").exists()
+    ]
     sys.path[:0] = [*first, *dict.fromkeys(str(folder) for folder in folders if folder.is_dir())]
     if (root / "moebench" / "kernels" / "__init__.py").is_file():
         sys.meta_path.insert(0, _KernelsOfCheckout(root))
@@ -67,7 +72,7 @@ def main() -> None:
     _load_harness()
     from moebench.layer.worker import serve
 
-    _prefer_checkout(Path.cwd(), setup["repository"], setup["first_on_path"])
+    _prefer_checkout(Path.cwd(), Path(setup["start"]), setup["repository"], setup["first_on_path"])
     serve(setup["requests"], setup["replies"])
 
 

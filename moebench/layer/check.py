@@ -123,7 +123,7 @@ class Checker:
     def _signs(self) -> Tensor:
         device, hidden = self.draws.x.device, self.draws.x.shape[-1]
         generator = torch.Generator(device).manual_seed(0)
-        return torch.randn(hidden, SKETCH_COLUMNS, generator=generator, device=device).sign()
+        return torch.randn(hidden, SKETCH_COLUMNS, generator=generator, device=device, dtype=torch.float32).sign()
 
 
 def _worst(actual: Tensor, expected: Tensor) -> tuple[float, float]:

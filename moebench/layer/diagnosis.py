@@ -49,7 +49,9 @@ def _known_causes(actual: Tensor, expected: Tensor, unquantized: Tensor | None, 
         yield "the output is all zeros"
     if unquantized is not None and matches(actual, unquantized, limit / 3):
         yield "it matches the reference without activation quantization"
-    stale = matches(actual, expected[:1].expand_as(actual)) or matches(actual, expected.roll(-1, 0))
+    stale = matches(actual, expected[:1].expand_as(actual)) or any(
+        matches(actual, expected.roll(step, 0)) for step in (-1, 1)
+    )
     if len(actual) > 1 and (stale or torch.equal(actual[0], actual[-1])):
         yield "it is the answer of an earlier call: new inputs are ignored, or work runs on another stream"
     scale = float((actual * expected).sum() / expected.square().sum().clamp_min(1e-30))

@@ -32,12 +32,12 @@ class Draws:
         return Draw(*(tensor[index % len(self)] for tensor in self.tensors()))
 
 
-def seeded_draws(job: Job, device: str) -> Draws:
+def seeded_draws(job: Job, device: str, normalized: bool = False) -> Draws:
     generator = torch.Generator(device).manual_seed(job.seed + 7919 * (job.tokens + 1))
     shape = (job.draws, job.tokens)
 
     def uniform(*rest: int) -> Tensor:
-        return torch.rand(*shape, *rest, generator=generator, device=device)
+        return torch.rand(*shape, *rest, generator=generator, device=device, dtype=torch.float32)
 
     global_ids = route(job.routing, *shape, job.experts * job.ep, job.top_k, generator)
     global_ids = global_ids.masked_fill(uniform(1) < job.padding, -1)
@@ -46,15 +46,16 @@ def seeded_draws(job: Job, device: str) -> Draws:
     dtype = getattr(torch, format_named(job.format).dtype)
     x = torch.randn(*shape, job.hidden, generator=generator, device=device, dtype=dtype)
     x *= magnitudes.to(dtype).repeat_interleave(128, -1)[..., : job.hidden]
-    scores = 2 * uniform(job.top_k)
-    weights = scores.softmax(-1) if job.top_k > 1 else (scores - 1).sigmoid()  # a weight of 1 would hide its misuse
+    weights = (2 * uniform(job.top_k)).softmax(-1)
+    if not normalized:  # as in DeepSeek and OLMoE; a sum of 1 would hide a kernel that renormalizes or drops them
+        weights *= torch.exp2(2 * uniform(1) - 1)
     return Draws(x, weights, global_ids.masked_fill(global_ids >= job.experts, -1), global_ids)
 
 
 def routed_load(draws: Draws, experts: int) -> tuple[float, float]:
     """Means over the draws: the experts that get a token, and the (token, expert) pairs on this rank."""
     ids = draws.topk_ids.flatten(1).long()
-    used = torch.zeros(len(draws), experts + 1, device=ids.device).scatter_(1, ids + 1, 1.0)[:, 1:]
+    used = torch.zeros(len(draws), experts + 1, device=ids.device, dtype=torch.int32).scatter_(1, ids + 1, 1)[:, 1:]
     return used.sum().item() / len(draws), (ids >= 0).sum().item() / len(draws)
 
 

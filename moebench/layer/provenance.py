@@ -22,9 +22,9 @@ class Provenance:
     are known by their versions.
     """
 
-    def __init__(self, packages: set[str]) -> None:
+    def __init__(self, packages: set[str], repository: str | None = None) -> None:
         self._packages = packages
-        self._root = Path.cwd()
+        self._root, self._repository = Path.cwd(), {Path(repository)} if repository else set()
         # Triton and Inductor import what they generate. That follows from the other files, and holds its own path.
         folders = (os.environ.get("TRITON_CACHE_DIR", "~/.triton"), os.environ.get("TORCHINDUCTOR_CACHE_DIR"))
         self._generated = {Path(os.path.expanduser(folder)).resolve() for folder in folders if folder}  # noqa: PTH111
@@ -39,7 +39,8 @@ class Provenance:
         code, packages = self._new_modules()
         folders = {self._root, *self._package_folders()}
         if self._opened_library or len(self._seen_modules) > modules_before:
-            code += [file for file in _mapped_libraries() if _under(file, folders) and self._is_own(file)]
+            places = folders | self._repository  # a library path can lead to the user's own build
+            code += [file for file in _mapped_libraries() if _under(file, places) and self._is_own(file)]
         self._opened_library = False
         opened, self._opened = [Path(name).resolve() for name in self._opened], set()
         data = [file for file in opened if _under(file, folders) and self._is_own(file) and _is_data(file)]

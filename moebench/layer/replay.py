@@ -22,8 +22,9 @@ class Replay:
         self.outputs = self._calls()
 
     def poison_outputs(self) -> None:
-        for output in self.outputs:
-            output.fill_(torch.nan)
+        with torch.inference_mode():  # or a kernel that runs in that mode would return tensors that we may not fill
+            for output in self.outputs:
+                output.fill_(torch.nan)
 
 
 class GraphReplay(Replay):

@@ -8,7 +8,7 @@ def route(routing: str, draws: int, tokens: int, experts: int, top_k: int, gener
     """int32 [draws, tokens, top_k]. Each draw has its own popular experts, as each layer of a model does."""
 
     def uniform(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, device=generator.device)
+        return torch.rand(shape, generator=generator, device=generator.device, dtype=torch.float32)
 
     slots = torch.arange(tokens * top_k, device=generator.device)
     if routing == "last":
@@ -19,4 +19,4 @@ def route(routing: str, draws: int, tokens: int, experts: int, top_k: int, gener
     exponent = 0.0 if routing == "uniform" else float(routing.removeprefix("zipf-"))
     # The top k of log-weights plus Gumbel noise is a weighted sample without replacement.
     gumbel = -torch.log(-torch.log(uniform(draws, tokens, experts).clamp_min(1e-20)))
-    return (gumbel - exponent * torch.log(order + 1.0)[:, None, :]).topk(top_k).indices.int()
+    return (gumbel - exponent * torch.log(order.float() + 1)[:, None, :]).topk(top_k).indices.int()

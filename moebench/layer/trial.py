@@ -33,7 +33,7 @@ class Trial:
         """`harness_bytes` is the device memory that the worker held before it loaded any backend."""
         self.job, self._group, self._clock = job, group, clock
         self._gpu = clock.device == "cuda"
-        self._draws = seeded_draws(job, clock.device)
+        self._draws = seeded_draws(job, clock.device, normalized=group.layers[0].routes_itself)
         self._layers = [group.layers[index % len(group.layers)] for index in range(job.draws)]
         # The kernel only ever sees these buffers, never the tensors that the reference reads.
         self._buffers = [tuple(tensor.clone() for tensor in self._arguments(index)) for index in range(job.draws)]
@@ -42,6 +42,7 @@ class Trial:
         self._checker = Checker(group.experts, self._draws, self._layers[0].declaration)
         self._harness_bytes = harness_bytes
         self._replay_seconds = math.inf
+        self._thorough = self.has_run = False
         self.facts: dict[str, Any] = {"draws": job.draws, "weight_copies": len(group.layers)}
 
     def first_call(self) -> None:
@@ -50,10 +51,11 @@ class Trial:
         with layer.calling(self.job.tokens), AutotunerWatch() as watch:
             self._checker.check_form(layer(*self._buffers[0]))
         self._clock.synchronize()
-        self.facts["autotuned"] = watch.choices
+        self.has_run, self.facts["autotuned"] = True, watch.choices
 
     def check_eagerly(self, sketches: Path | None) -> None:
         """For a case's first replicate."""
+        self._thorough = True
         self.first_call()
         self._check_inputs_kept()
         self._describe()
@@ -70,7 +72,7 @@ class Trial:
         self._share_reference(sketches)
 
     def capture(self) -> None:
-        """Captures with each call on its neighbour's inputs, then checks a replay on its own."""
+        """Captures with each call on its neighbour's inputs, then checks replays on those and on its own."""
         make = GraphReplay if self.job.timing == "graph" else Replay
         self._load_inputs(shift=1)
         self._timed = self._checked = make(partial(_call_all, *self._operands))
@@ -78,6 +80,9 @@ class Trial:
         if len({output.data_ptr() for output in self._timed.outputs}) < self.job.draws:
             # The kernel reuses one output buffer, so only copies taken between its calls can be checked.
             self._checked = make(partial(_call_all, *self._operands, keep=True))
+        if self._thorough:  # these values have never been at these addresses
+            self._checked.run()
+            self._checker.check(self._checked.outputs[-1:] + self._checked.outputs[:-1])
         self._load_inputs(shift=0)
         self._checked_replay()
 

@@ -1,5 +1,6 @@
 """The worker's loop: one JSON request a line in, phase notices and one reply out."""
 
+import dis
 import gc
 import importlib
 import json
@@ -61,7 +62,7 @@ class Worker:
         release_idle_memory()
         return roofline
 
-    def open(self, backend: str, watch: bool) -> None:
+    def open(self, backend: str, watch: bool, repository: str | None) -> None:
         """Imports the backend. With `watch`, later replies say what was loaded."""
         module, variant = locate(backend)
         self._clock = GpuClock(device.cache_bytes()) if torch.cuda.is_available() else Clock()
@@ -71,7 +72,10 @@ class Worker:
         self._harness_bytes = allocated_bytes()
         if watch:
             owner = backend.partition(":" if ":" in backend else "-")[0].partition(".")[0]
-            self._provenance = Provenance({owner} - {"torch", "triton"})
+            self._provenance = Provenance({owner} - {"torch", "triton"}, repository)
+        if repository and (file := Path(backend.rpartition(":")[0])).is_relative_to(repository):
+            # The kernel file is borrowed from the user's tree, but the modules beside it are this side's own.
+            sys.path.append(str(Path.cwd() / file.parent.relative_to(repository)))
         self._build: Builder = importlib.import_module(module).load(variant)
         if self._clock.device == "cuda":
             leave_default_stream()
@@ -140,8 +144,7 @@ class Worker:
         failure = self._facts() | {"phase": self._phase}
         if isinstance(error, WrongResult):
             return failure | {"status": "wrong", "reason": str(error), "error": error.error}
-        # Once a kernel has run eagerly, what it lacks in a capture is a failure.
-        if isinstance(error, NotImplementedError) and self._phase != "capture":
+        if _is_refusal(error) and not (self._trial and self._trial.has_run):
             return failure | {"status": "skipped", "reason": str(error) or "not supported", "error": None}
         traceback.print_exception(error)
         reason = " ".join(f"{type(error).__name__}: {error}".split())
@@ -158,6 +161,15 @@ class Worker:
     def _send(self, message: Message) -> None:
         self._replies.write(json.dumps(message, default=str) + "\n")
         self._replies.flush()
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """A NotImplementedError that someone raised on purpose. torch's operators raise it too, for a wrong dtype."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    by_statement = last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return isinstance(error, NotImplementedError) and by_statement
 
 
 def _device_answers() -> bool:

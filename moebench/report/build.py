@@ -1,13 +1,13 @@
 """From a stored run to a Document."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from moebench.compare.interval import overall
 from moebench.compare.replicates import log_ratios, outcomes, paired_times
 from moebench.errors import InputError
+from moebench.files import user_path
 from moebench.report import findings
 from moebench.report.build_separate import separate_document
 from moebench.report.comparison_rows import interleaved_row
@@ -20,7 +20,7 @@ from moebench.results.store import Run
 
 def run_folder(path: str | os.PathLike[str]) -> Path:
     """Accepts a run's folder, one of its two files, or its name under `results/`."""
-    given = Path(path).expanduser()
+    given = user_path(path)
     if given.name in (store.HEADER, store.RECORDS):
         return given.parent
     if not given.exists() and store.is_run(store.DEFAULT_PARENT / given):
@@ -32,7 +32,7 @@ def run_folder(path: str | os.PathLike[str]) -> Path:
 
 def is_peer_file(path: str | os.PathLike[str]) -> bool:
     """A file that is no part of a stored run may be another tool's result."""
-    given = Path(path).expanduser()
+    given = user_path(path)
     return given.is_file() and not (given.name in (store.HEADER, store.RECORDS) and store.is_run(given.parent))
 
 
@@ -40,7 +40,7 @@ def read_document(path: str | os.PathLike[str]) -> Document:
     if is_peer_file(path):
         from moebench.report.serving.build import peer_document
 
-        return peer_document(Path(path).expanduser())
+        return peer_document(user_path(path))
     return document_of(store.read_run(run_folder(path)))
 
 
@@ -78,7 +78,7 @@ def _single(run: Run) -> Document:
         roofline=header.roofline,
         warnings=list(findings.condition_warnings(rows)),
         notes=list(findings.method_notes(rows, header.environment)),
-        command=shlex.join(header.command),
+        command=header.shell_line,
         scenarios=header.scenarios,
     )
 
@@ -111,7 +111,7 @@ def _comparison(run: Run, rule: Rule) -> Document:
             *findings.condition_warnings(rows),
         ],
         notes=[*code_notes, findings.rule_note(rule), *findings.method_notes(rows, header.environment)],
-        command=shlex.join(header.command),
+        command=header.shell_line,
         margin=rule.margin,
         geomean=_geomean(run, rows, rule),
         scenarios=header.scenarios,

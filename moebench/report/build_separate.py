@@ -16,7 +16,8 @@ NOT_INTERLEAVED = (
     "These runs were not interleaved, so anything that changed on the machine between them counts as a difference. "
     "`moebench ab` rules that out."
 )
-_FREE_KEYS = ("backend", "format", "timeout", "model")  # a case that keeps its name may change these
+_COMPARED_KEYS = ("backend", "format", "model")  # a case that keeps its name may change these
+_FREE_KEYS = (*_COMPARED_KEYS, "timeout")
 
 
 @dataclass
@@ -48,8 +49,10 @@ class _Pool:
                 measured.outcomes.extend(outcomes(records, ONLY)[:1])
                 measured.records.extend(records)
 
-    def record(self, name: str, with_backend: bool) -> SideRecord:
-        settings = {"backend": next(iter(self.backends))} if with_backend else {}
+    def record(self, name: str, changed: list[str]) -> SideRecord:
+        """With the values of the keys that differ between the sides."""
+        cases = [measured.settings or {} for measured in self.cases.values()]
+        settings = {key: ", ".join(dict.fromkeys(str(case.get(key)) for case in cases)) for key in changed}
         return self.runs[0].header.sides[0].model_copy(update={"name": name, "settings": settings})
 
 
@@ -66,7 +69,11 @@ def separate_document(
     rule = Rule(margin=margin, looks=(1,), rows=max(1, len(base.cases.keys() & pr.cases.keys()) + other_rows))
     obstacle = next(obstacles(base_runs, pr_runs), None)
     rows = [_row(name, base, pr, rule, obstacle) for name in names]
-    sides = [base.record(BASE, by_backend), pr.record(PR, by_backend)]
+    shared = [
+        (base.cases[name].settings or {}, pr.cases[name].settings or {}) for name in base.cases if name in pr.cases
+    ]
+    changed = [key for key in _COMPARED_KEYS if any(old.get(key) != new.get(key) for old, new in shared)]
+    sides = [base.record(BASE, changed), pr.record(PR, changed)]
     code_warnings, code_notes = findings.code_findings(sides[0], sides[1], base.all_outcomes, pr.all_outcomes)
     return Document(
         is_comparison=True,
@@ -98,6 +105,9 @@ def _row(name: str, base: _Pool, pr: _Pool, rule: Rule, obstacle: str | None) ->
     row = separate_row(CaseRecord(name=name, kind="kernel", sides={}), old, new, rule, obstacle)
     before, after = (old.settings, new.settings) if old.settings and new.settings else ({}, {})
     unlike = sorted(key for key in before.keys() & after.keys() if key not in _FREE_KEYS and before[key] != after[key])
+    row["differences"][:0] = [
+        f"{key}: {before.get(key)} → {after.get(key)}" for key in _COMPARED_KEYS if before.get(key) != after.get(key)
+    ]
     if unlike or name in base.conflicts | pr.conflicts:
         what = f"its {', '.join(unlike)} changed" if unlike else "the runs of one side define it differently"
         row |= {"verdict": "unmatched", "reason": f"not the same case: {what}", "pairs": 0}

@@ -74,10 +74,10 @@ def _statuses(case: CaseRecord, base: Measured, pr: Measured, roofline: Roofline
     """The row as far as statuses decide it. Its verdict is None if the times must."""
     verdict, reason = status_verdict(base.status, pr.status), None
     failed = [(name, side.outcome) for name, side in (("PR", pr), ("base", base)) if side.status not in ("ok", None)]
-    if base.settings and pr.settings and base.status is pr.status is None:
+    if base.settings and pr.settings and None in (base.status, pr.status):
         verdict, reason = "unresolved", "not measured yet"
     elif verdict == "unmatched":
-        reason = f"only the {'base' if base.status or not pr.settings else 'PR'} has this case"
+        reason = f"only the {'base' if base.settings else 'PR'} has this case"
     elif verdict is None and not (base.times and pr.times):
         verdict, reason = "skipped", NOTHING_TO_TIME
     elif verdict == "skipped" and base.outcome and pr.outcome and base.outcome.reason == pr.outcome.reason:
@@ -126,5 +126,5 @@ def _what_it_would_take(ratios: Sequence[float], records: Sequence[Record], rule
         return "too noisy, or too near the margin, for 1,000 pairs to settle: try another --margin"
     seconds = (needed - len(ratios)) * mean([record.seconds + record.start_seconds for record in records])
     duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-    remedy = "--resume continues" if needed <= rule.looks[-1] else f"run again with --looks {needed}"
+    remedy = "repeat the command with --resume" if needed <= rule.looks[-1] else f"run again with --looks {needed}"
     return f"{len(ratios)} of about {needed} pairs needed, some {duration} more for this row alone: {remedy}"

@@ -28,6 +28,8 @@ def comparison_headline(rows: Sequence[Row], margin: float) -> str:
         lead = "Mixed" if counts["faster"] else "Slower"
     elif counts["faster"] or counts["fixed"]:
         lead = "Faster" if counts["faster"] else "Fixed"
+    elif counts["failed"]:
+        lead = "Failing"
     elif counts["unresolved"]:
         lead = "Unresolved"
     else:
@@ -56,15 +58,18 @@ def code_findings(
     for name, loaded in (("base", old), ("PR", new)):
         if live := [file.partition(":")[2] for file in loaded.files if file.startswith("working-tree:")]:
             warnings.append(f"The {name} has no {_some(live)} of its own, and used the working tree's.")
-    # A worker that died reported nothing of what it loaded last.
-    all_reported = all(
-        outcome.loaded or outcome.status in ("ok", "skipped") for outcome in (*base_outcomes, *pr_outcomes)
-    )
+    both = (*base_outcomes, *pr_outcomes)
+    # After a failure, some of what a side would have loaded is unknown.
+    all_ran = {outcome.status for outcome in both} - {"skipped"} == {"ok"}
     same_stack = not (packages or environment_differences(base.environment, pr.environment))
+    # Other interpreters' packages and the headers of code that is compiled on the fly are not hashed.
+    same_setup = (base.interpreter, base.native, base.settings) == (pr.interpreter, pr.native, pr.settings)
     if files:
         notes.append(f"Loaded files that differ between the sides: {_some(files)}.")
-    elif all_reported and same_stack and base.settings == pr.settings:
+    elif all_ran and same_stack and same_setup:
         warnings.append(_identical(base, pr, len(new.files), any(file.startswith("checkout:") for file in new.files)))
+    if base.native != pr.native:
+        notes.append("The sides' native sources differ.")
     return warnings, notes
 
 
@@ -72,11 +77,11 @@ def _identical(base: SideRecord, pr: SideRecord, files: int, from_checkout: bool
     text = "Both sides ran identical code"
     text += f": all loaded modules, binaries and configs ({files}) have the same hashes." if files else "."
     if variables := sorted(key for key in base.env | pr.env if base.env.get(key) != pr.env.get(key)):
-        return f"{text} Only their environment differs: {_some(variables)}."
+        return f"{text} Their environment differs: {_some(variables)}."
     if base.tree == pr.tree:
         return text
     return f"{text} " + (
-        "These cases never reach the changed files."
+        "No changed file was seen to load."
         if from_checkout
         else "Nothing was loaded from the repository: check that `backend` names your kernel."
     )

@@ -1,5 +1,6 @@
 """The schema of `run.json` and `records.jsonl`. They hold raw samples; every statistic is derived when read."""
 
+import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -37,6 +38,9 @@ class SideRecord(Stored):
     commit: str | None = None
     dirty: bool = False  # the working tree differed from that commit
     tree: str | None = None  # hash of all its files
+    native: str | None = None  # hash of its native sources
+    interpreter: str | None = None  # hash of the path
+    setup: str | None = None  # hash of whatever else a resumed run must share: variables, built files, kernel files
     env: dict[str, str] = {}
     settings: dict[str, Any] = {}  # keys set for this side alone
     environment: Environment | None = None
@@ -64,6 +68,7 @@ class Header(Stored):
     created: str
     command: list[str]
     scenarios: dict[str, str]  # name to text
+    folder: str | None = None  # where it ran, if below the repository's root
     overrides: list[str] = []  # of --set
     sides: list[SideRecord]
     environment: Environment | None = None  # of the first side
@@ -71,6 +76,10 @@ class Header(Stored):
     rule: Rule | None = None  # only `ab` has one
     serving_rule: Rule | None = None  # for its serving cases, whose looks count launches; the two share their rows
     cases: list[CaseRecord]
+
+    @property
+    def shell_line(self) -> str:
+        return (f"cd {shlex.quote(self.folder)} && " if self.folder else "") + shlex.join(self.command)
 
 
 class Launch(Stored):
@@ -106,7 +115,7 @@ class Outcome(Stored):
     reason: str | None = None
     log: str | None = None  # the end of the worker's output
     samples_us: list[Annotated[float, Field(gt=0)]] = []  # per call, in the order taken
-    error: float | None = None  # the largest relative L2 error of any checked call
+    error: float | None = None  # relative L2 over all draws, in the worst checked replay
     checked_calls: int = 0
     autotuned: dict[str, str] = {}  # Triton kernel to the config that its autotuner chose
     serving: Served | None = None  # of a serving case

@@ -1,11 +1,13 @@
 """A side's cached copy of the repository, with the built files that it needs to run."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -21,7 +23,8 @@ _NATIVE_SUFFIXES = {
     *(".h", ".hh", ".hpp", ".cuh", ".inc", ".inl", ".cmake"),
 }
 _NATIVE_NAMES = {"CMakeLists.txt", "Makefile", "meson.build", "setup.py", "Cargo.toml", "Cargo.lock"}
-_BINARY_SUFFIXES = (".so", ".pyd", ".dylib", ".cubin", ".hsaco")
+_BINARY = re.compile(r".*\.(so(\.\d+)*|a|pyd|dylib|cubin|fatbin|hsaco|co)")
+_NEVER_BUILT = {".py", ".pyi", ".ipynb", ".json", ".yaml", ".yml", ".md", ".rst", ".png", ".jpg", ".svg"}
 
 
 def native_sources(snapshot: Snapshot) -> dict[str, str]:
@@ -29,6 +32,12 @@ def native_sources(snapshot: Snapshot) -> dict[str, str]:
         return path.suffix.lower() in _NATIVE_SUFFIXES or path.name in _NATIVE_NAMES or "csrc" in path.parts
 
     return {path: content for path, content in snapshot.files.items() if is_native(PurePosixPath(path))}
+
+
+def build_inputs(snapshot: Snapshot) -> dict[str, str]:
+    """A build may read templates and settings of any name, so only Python, data and prose are taken to be unread."""
+    others = {path: content for path, content in snapshot.files.items() if Path(path).suffix not in _NEVER_BUILT}
+    return others | native_sources(snapshot)
 
 
 @dataclass(frozen=True)
@@ -51,13 +60,13 @@ class Checkouts:
                     target.parent.mkdir(parents=True, exist_ok=True)
                     target.hardlink_to(built / path)
 
-        return cached("checkouts", f"{side}-{digest(snapshot.files, built.name)}", fill, self.held)
+        return cached("checkouts", f"{side}-{digest(snapshot.tree, snapshot.files, built.name)}", fill, self.held)
 
     def _reuse(self, side: str, snapshot: Snapshot) -> Path:
         root, files = self.working.repository.root, self._ignored_built_files
         ours, theirs = native_sources(self.working), native_sources(snapshot)
         changed = sorted(path for path in ours.keys() | theirs.keys() if ours.get(path) != theirs.get(path))
-        binaries = [path for path in files if path.endswith(_BINARY_SUFFIXES)]
+        binaries = [path for path in files if _BINARY.fullmatch(path)]
         if changed and binaries:
             raise InputError(
                 f"native sources of the {side} side differ from your working tree ({_some(changed)}), so its built "
@@ -82,7 +91,7 @@ class Checkouts:
         found: list[str] = []
         for listed in self.working.repository.ignored():
             path = PurePosixPath(listed)
-            if packages.intersection(path.parents) or path.suffix in (".egg-info", *_BINARY_SUFFIXES):
+            if packages.intersection(path.parents) or path.suffix == ".egg-info" or _BINARY.fullmatch(listed):
                 found += [f"{path}/{inner}" for inner in _files_under(root / path)] if listed[-1] == "/" else [listed]
         return sorted({path for path in found if (root / path).is_file() and not path.endswith(".pyc")})
 
@@ -92,7 +101,15 @@ class Checkouts:
         def fill(folder: Path) -> None:
             self.say(f"Building the {side} side: {command}")
             snapshot.export(folder)
-            _run_build(side, command, folder, environment)
+            before = _contents(folder, snapshot)
+            # The copy has no history, from which setuptools_scm would take the version.
+            version = {"SETUPTOOLS_SCM_PRETEND_VERSION": self.working.repository.last_version()}
+            _run_build(side, command, folder, version | environment)
+            if edited := sorted(path for path, _ in before.items() - _contents(folder, snapshot).items()):
+                raise InputError(
+                    f"--build changed files that git tracks ({_some(edited)}), and only its new files can be cached. "
+                    "Commit that change, or have git ignore those files."
+                )
             for path in snapshot.files:  # what is left is the build's own output, for any side with these sources
                 with suppress(OSError):
                     (folder / path).unlink()
@@ -102,7 +119,14 @@ class Checkouts:
         except ValueError as error:
             raise InputError(f"--build {command}: {error}. Check its quotes.") from None
         own_variables = sorted(environment.items() - os.environ.items())
-        key = digest(self.working.repository.root, native_sources(snapshot), command, scripts, python, own_variables)
+        key = digest(
+            self.working.repository.root,
+            sorted(build_inputs(snapshot).items()),
+            command,
+            scripts,
+            python,
+            own_variables,
+        )
         return cached("built", key, fill, self.held)
 
 
@@ -127,6 +151,10 @@ def _run_build(side: str, command: str, folder: Path, environment: dict[str, str
             log.seek(max(0, log.seek(0, os.SEEK_END) - 3000))
             tail = log.read().decode(errors="replace").strip()
             raise JobError(f"--build failed on the {side} side with status {build.returncode}. It ended with:\n{tail}")
+
+
+def _contents(folder: Path, snapshot: Snapshot) -> dict[str, int]:
+    return {path: zlib.crc32((folder / path).read_bytes()) for path in snapshot.files if (folder / path).is_file()}
 
 
 def _files_under(folder: Path) -> Iterator[str]:

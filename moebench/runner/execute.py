@@ -84,9 +84,13 @@ def execute(
             if machine:
                 side.record.environment = machine.environments[side.name]
                 side.record.environment.driver = monitor.driver() if monitor else None
-            side.record.tree = side.record.tree or _kernel_digest(side, cases)
+            kernels = _kernel_digest(side, cases)
+            side.record.tree, side.record.setup = side.record.tree or kernels, digest(side.record.setup, kernels)
+            side.record.interpreter = digest(str(Path(side.python).parent))
         pacer = Pacer(bool(machine and machine.first.gpu), monitor)
         header = _header(order, every, [side.record for side in sides])
+        if (start := sides[0].own(Path.cwd().resolve())) and start != sides[0].root:
+            header.folder = scrub(str(start.relative_to(sides[0].root)))
         if served:
             from moebench.runner import serving  # its HTTP client is slow to import
 
@@ -166,7 +170,7 @@ def _header(order: Order, cases: list[Planned], sides: list[SideRecord]) -> Head
 
 
 def _kernel_digest(side: Side, cases: list[Planned]) -> str:
-    """Outside git, a side's code is known by its kernel files."""
+    """Covers the kernels that git does not."""
     backends = {lane.backends.get(side.name, "") for lane in lanes_of(_of_side(cases, side), [side])}
     files = [Path(backend.rpartition(":")[0]) for backend in sorted(backends)]
     files += sorted((side.harness / "kernels").rglob("*.py")) if "triton" in backends else []

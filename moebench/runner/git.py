@@ -1,19 +1,23 @@
 """Reads a repository without changing it: every index and every new object goes to a scratch folder."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from moebench.errors import InputError, JobError, suggest
 
-MAIN_BRANCHES = ("main", "master", "origin/HEAD", "origin/main", "origin/master", "upstream/main", "upstream/master")
+MAIN_BRANCHES = ("main", "master", "origin/main", "origin/master", "upstream/main", "upstream/master")
 _SUBMODULE_MODE = "160000"
 # Under `git bisect run` or a hook, these would point our commands at the user's own index.
 _INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+_RUN_FILE = re.compile(r"run\.json|records\.jsonl|report\.(md|html)|.*\.(png|svg)")
 _SETTINGS = ("core.splitIndex=false", "core.fsmonitor=false", "core.hooksPath=/dev/null", "core.safecrlf=false")
 
 
@@ -58,7 +62,7 @@ class Repository:
         except GitError as error:
             if "not a git repository" in str(error) or not shutil.which("git"):
                 return None
-            raise
+            raise InputError(f"{error}. Give the repository's working folder as --repo.") from None
 
     def commit(self, ref: str) -> str | None:
         try:
@@ -76,14 +80,32 @@ class Repository:
     def merge_base(self, commit: str) -> str:
         """The newest merge base with any copy of the main branch, since the local copy is often stale."""
         mains = [found for name in MAIN_BRANCHES if (found := self.commit(name))]
+        if not mains and (default := self._default_branch()):
+            mains = [default]
         if not mains:
-            raise InputError("the repository has no branch called main or master. Name the base with --base REF.")
+            raise InputError(
+                "the repository has no branch called main or master. Fetch it, or name the base with --base REF."
+            )
         try:
             return self._git("merge-base", commit, *mains).strip()
         except GitError:
             raise InputError(
                 "the PR shares no history with the main branch. Fetch more of a shallow clone, or use --base REF."
             ) from None
+
+    def last_version(self) -> str:
+        with suppress(GitError):
+            if match := re.search(r"\d+(\.\d+)+", self._git("describe", "--tags", "--abbrev=0")):
+                return match[0]
+        return "0.0.0"
+
+    def _default_branch(self) -> str | None:
+        """In a clone of one branch, that branch is the remote's default, and no base for itself."""
+        with suppress(GitError):
+            default = self._git("symbolic-ref", "--short", "refs/remotes/origin/HEAD").strip()
+            if default != f"origin/{self._git('branch', '--show-current').strip()}":
+                return self.commit(default)
+        return None
 
     def snapshot_of_commit(self, commit: str) -> Snapshot:
         tree = self._git("rev-parse", f"{commit}^{{tree}}").strip()
@@ -94,21 +116,17 @@ class Repository:
             submodules[path] = inner.snapshot_of_commit(name)
         return Snapshot(self, tree, submodules)
 
-    def snapshot_of_working_tree(self, leave_out: list[Path]) -> Snapshot:
+    def snapshot_of_working_tree(self) -> Snapshot:
         """Tracked and untracked files as they are now, without those that git ignores."""
         index = self._scratch / "working-index"
         if (own := self._git_path("index")).exists():
             shutil.copy2(own, index)  # with its time, which git needs to tell changed files from unchanged ones
-        untracked = self._git("ls-files", "-z", "--others", "--exclude-standard").split("\0")
-        environments = [self.root / Path(path).parent for path in untracked if Path(path).name == "pyvenv.cfg"]
-        runs = [self.root / Path(path).parent for path in untracked if Path(path).name == "records.jsonl"]
-        excluded = [folder for folder in (*leave_out, *environments, *runs) if folder != self.root]
-        added = [path for path in untracked if path and not any((self.root / path).is_relative_to(f) for f in excluded)]
+        unwatched = [line[2:] for line in self._git("ls-files", "-z", "-v").split("\0") if line[:1].islower()]
+        self._git("update-index", "--no-assume-unchanged", "-z", "--stdin", index=index, feed=_listing(unwatched))
         self._git("add", "--update", index=index)
-        listing = "".join(f"{path}\0" for path in added if not path.endswith("/"))  # those are nested repositories
-        self._git("update-index", "--add", "-z", "--stdin", index=index, feed=listing)
+        self._git("update-index", "--add", "-z", "--stdin", index=index, feed=_listing(self._untracked_code()))
         tree = self._git("write-tree", index=index).strip()
-        inner = {path: found.snapshot_of_working_tree([]) for path, (found, _) in self._submodules(tree).items()}
+        inner = {path: found.snapshot_of_working_tree() for path, (found, _) in self._submodules(tree).items()}
         return Snapshot(self, tree, inner)
 
     def entries(self, tree: str) -> dict[str, tuple[str, str]]:
@@ -126,6 +144,18 @@ class Repository:
         listing = self._git("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
         return [path for path in listing.split("\0") if path]
 
+    def _untracked_code(self) -> list[str]:
+        """Without virtual environments, stored runs and nested repositories, whose names end in a slash."""
+        listed = self._git("ls-files", "-z", "--others", "--exclude-standard").split("\0")
+        paths = [Path(name) for name in listed if name and not name.endswith("/")]
+        environments = {path.parent for path in paths if path.name == "pyvenv.cfg"} - {Path()}
+        runs = {path.parent for path in paths if path.name == "records.jsonl"}
+        return [
+            str(path)
+            for path in paths
+            if environments.isdisjoint(path.parents) and not (path.parent in runs and _RUN_FILE.fullmatch(path.name))
+        ]
+
     def _submodules(self, tree: str) -> dict[str, tuple["Repository", str]]:
         return {
             path: (Repository(self.root / path, self._scratch), name)
@@ -139,6 +169,10 @@ class Repository:
     def _git(self, *arguments: str, index: Path | None = None, feed: str = "") -> str:
         variables = self._variables | ({"GIT_INDEX_FILE": str(index)} if index else {})
         return _git(self.root, variables, *arguments, feed=feed)
+
+
+def _listing(paths: Iterable[str]) -> str:
+    return "".join(f"{path}\0" for path in paths)
 
 
 def _git(folder: Path, variables: dict[str, str], *arguments: str, feed: str = "") -> str:

@@ -1,6 +1,7 @@
 """Asks each side's interpreter what it runs on."""
 
 import os
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -78,7 +79,7 @@ def _describe(side: str, worker: WorkerProcess) -> dict[str, Any]:
     try:
         return worker.ask({"do": "describe"}, START_SECONDS, f"no answer within {START_SECONDS:g} s")
     except Failed as failure:
-        raise JobError(
+        raise (JobError if worker.python == sys.executable else InputError)(
             f"the interpreter of the {side} side cannot run a worker: {failure}. "
             f"It needs Python 3.10 and torch 2.11, or later. Its output ended with:\n{failure.facts.get('log', '')}"
         ) from None

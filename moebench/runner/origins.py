@@ -29,6 +29,11 @@ def origin(side: Side, path: str) -> str:
 def name_loaded(side: Side, report: dict[str, Any], backend: str) -> Loaded:
     """`backend` is the kernel as the worker got it. A side that lacks its file may take it from beside the scenario."""
     for path in report["code"]:
+        if side.own_natives and not path.endswith(".py") and origin(side, path).startswith("working-tree:"):
+            raise JobError(
+                f"the {side.name} side loaded {path}, which was built from your working tree, but its own native "
+                "sources differ. Say how to build a side with --build CMD, and load the library from the side's folder."
+            )
         if _is_foreign(side, Path(path)) and path != backend.rpartition(":")[0]:
             raise JobError(
                 f"the {side.name} side loaded {path}, which is not its own copy, so the comparison would be false. "
@@ -48,7 +53,7 @@ def scrub_log(side: Side, text: str) -> str:
     for folder, stand_in in ((side.harness.parent, ""), (side.root, ""), (cache_folder(), "<cache>/")):
         if folder != folder.parent:
             text = text.replace(f"{folder}/", stand_in)
-    return scrub(text)
+    return scrub(text).encode(errors="backslashreplace").decode()  # a path that is not UTF-8 leaves surrogates
 
 
 def _is_foreign(side: Side, file: Path) -> bool:

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from moebench.errors import JobError
@@ -32,6 +33,7 @@ class Failed(Exception):
 
 class WorkerProcess:
     def __init__(self, side: Side) -> None:
+        self.python = side.python
         self._phase = "import"
         self._unread = b""
         self._stopping = threading.Lock()
@@ -46,6 +48,7 @@ class WorkerProcess:
             "lifeline": lifeline,
             "repository": side.repository and str(side.repository),
             "first_on_path": [entry for entry in side.variables.get("PYTHONPATH", "").split(os.pathsep) if entry],
+            "start": str(side.own(Path.cwd().resolve()) or side.root),
         }
         try:
             self._process = subprocess.Popen(

@@ -1,11 +1,11 @@
 """A run may be continued only with the cases, code and environment that it began with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from moebench.errors import InputError
-from moebench.results.records import Header
+from moebench.results.records import Header, Record
 
 
 def check_resumable(folder: Path, stored: Header, now: Header) -> None:
@@ -13,7 +13,7 @@ def check_resumable(folder: Path, stored: Header, now: Header) -> None:
         more = f" (and {len(differences) - 3} more differences)" if len(differences) > 3 else ""
         raise InputError(
             f"cannot resume {folder}: {'; '.join(differences[:3])}{more}. "
-            f"It was started as: {' '.join(stored.command)}. Undo the change, or start a new run without --resume."
+            f"It was started as: {stored.shell_line}. Repeat that with --resume, or start a new run without --resume."
         )
 
 
@@ -31,6 +31,10 @@ def _differences(stored: Header, now: Header) -> Iterator[str]:
     for old, new in zip(stored.sides, now.sides, strict=True):
         if old.tree != new.tree:
             yield f"the code of the {old.name} side changed"
+        elif old.interpreter != new.interpreter:
+            yield f"the {old.name} side has another interpreter"
+        elif old.setup != new.setup and old.env == new.env:
+            yield f"the variables, built files or kernel files of the {old.name} side changed"
         yield from _changes(f"of the {old.name} side", old.env, new.env)
         if old.environment and new.environment:
             yield from _changes(f"of the {old.name} side", dict(old.environment), dict(new.environment))
@@ -44,3 +48,22 @@ def _changes(owner: str, old: dict[str, Any], new: dict[str, Any], free: str | N
     for key in sorted((old.keys() | new.keys()) - {free}):
         if old.get(key) != new.get(key):
             yield f"{key} {owner} was {old.get(key)} and is {new.get(key)}"
+
+
+class CodeWatch:
+    """Refuses a record whose worker loaded other code than the run's earlier workers did."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._hashes: dict[tuple[str, str], str] = {}
+        for record in records:
+            self.check(record)
+
+    def check(self, record: Record) -> None:
+        for side, outcome in record.sides.items():
+            for name, content in outcome.loaded.files.items() if outcome.loaded else ():
+                is_code = name.endswith((".py", ".so")) or name.partition(":")[2] == outcome.tuned_file
+                if is_code and self._hashes.setdefault((side, name), content) != content:
+                    raise InputError(
+                        f"{name.partition(':')[2]} has changed since this run's earlier records, which are safe. "
+                        "Undo the change and use --resume, or start a new run."
+                    )

@@ -13,6 +13,7 @@ from moebench.runner.grouping import Lane, lanes_of
 from moebench.runner.machine import Machine
 from moebench.runner.pacing import Pacer
 from moebench.runner.process import WorkerProcess
+from moebench.runner.resume import CodeWatch
 from moebench.runner.seat import Seat
 from moebench.runner.side import Side
 from moebench.runner.warm import warm_caches
@@ -43,6 +44,7 @@ class Schedule:
 
     def measure(self, cases: list[Planned]) -> None:
         """Each round takes every open case to its next look, so that a short budget is spread over all lanes."""
+        self._code = CodeWatch(record for records in self.recorder.run.records.values() for record in records)
         cases = [self._fitted(case) for case in cases]
         while open_cases := [case for case in cases if self._missing(case)]:
             self.progress.plan(sum(len(self._missing(case)) for case in open_cases))
@@ -117,6 +119,7 @@ class Schedule:
             self._keep(Record(case=case.name, replicate=0, sides=outcomes))
 
     def _keep(self, record: Record) -> None:
+        self._code.check(record)
         self.recorder.append(record)
         if not any(outcome.autotuned for outcome in record.sides.values()):
             self._scouted.add(record.case)

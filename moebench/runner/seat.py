@@ -57,7 +57,9 @@ class Seat:
             self.worker, self._held = self._start(self.side), None
             if self._closed:  # by Ctrl-C, on another thread
                 self.worker.stop()
-            self._slow_step("importing", LEAST_START_SECONDS, do="open", backend=self._backend, watch=self.leads)
+            repository = self.side.repository and str(self.side.repository)
+            request = {"backend": self._backend, "watch": self.leads, "repository": repository}
+            self._slow_step("importing", LEAST_START_SECONDS, do="open", **request)
             if not self.ok:
                 self._import_failure = dict(self.facts)
                 self.worker.stop()
@@ -66,8 +68,9 @@ class Seat:
         if self.ok and self._load_failure and self._load_failure[0] is group:
             self.facts |= self._load_failure[1]
         if self.ok and self._held is not group:
-            largest = self._settings | {"tokens": max(case.sides[self.side.name].settings["tokens"] for case in group)}
-            copies = copies or sizing.weight_copies(largest, self._machine)
+            members = [case.sides[self.side.name].settings for case in group]
+            largest = self._settings | {"tokens": max(member["tokens"] for member in members)}
+            copies = copies or max(sizing.weight_copies(member, self._machine) for member in members)
             self._held = group
             self._slow_step("loading", LEAST_START_SECONDS, do="load", settings=largest, copies=copies)
             self._load_failure = None if self.ok else (group, dict(self.facts))

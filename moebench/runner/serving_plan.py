@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from moebench.files import user_path
 from moebench.runner.cache import cached, digest
 from moebench.runner.side import Side, process_environment
 from moebench.scenario.case import Case
@@ -80,7 +81,7 @@ def _located(text: str | None, case: Case, key: str) -> str | None:
 
 def _own_file(word: str, side: Side, folder: Path) -> str:
     """A script is code: the side's own copy, unless it lies outside the repository."""
-    path = Path(word).expanduser() if word.startswith("~/") else Path(word)
+    path = user_path(word) if word.startswith("~/") else Path(word)
     if not (path.suffix in (".py", ".sh") or word.startswith(("./", "../", "~/"))):
         return word
     if not path.is_absolute() and (side.root / path).exists():

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from moebench.errors import InputError
-from moebench.results.records import SideRecord
+from moebench.files import user_path
+from moebench.results.records import BASE, SideRecord
 from moebench.runner.cache import cache_folder, digest
 
 HARNESS = Path(__file__).resolve().parents[1]
@@ -32,29 +33,39 @@ class Side:
     foreign: tuple[Path, ...] = ()  # checkouts of the other sides
     caches: Path | None = None
     harness: Path = HARNESS
+    own_natives: bool = False  # its native sources are not those that the user's binaries were built from
 
     @property
     def name(self) -> str:
         return self.record.name
+
+    def own(self, path: Path) -> Path | None:
+        """This side's copy of a path in the user's repository."""
+        inside = self.repository and path.is_relative_to(self.repository)
+        return self.root / path.relative_to(self.repository) if self.repository and inside else None
 
     def backend(self, written: str, folder: Path | None) -> str:
         """With the side's own copy of a kernel file. `folder` is the scenario's."""
         source, _, name = written.rpartition(":")
         if not source.endswith(".py"):
             return written
-        path = Path(source).expanduser()
-        originals = [(start / path).resolve() for start in (folder or Path.cwd(), Path.cwd())]
-        users = self.repository
-        copies = [self.root / file.relative_to(users) for file in originals if users and file.is_relative_to(users)]
-        own = [] if path.is_absolute() else [self.root / path]
-        return next((f"{file}:{name}" for file in (*own, *copies, *originals) if file.is_file()), written)
+        path = user_path(source)
+        here, beside = ((start / path).resolve() for start in (Path.cwd(), folder or Path.cwd()))
+        copies = [self.own(here), None if path.is_absolute() else self.root / path, self.own(beside)]
+        if found := next((file for file in copies if file and file.is_file()), None):
+            return f"{found}:{name}"
+        # The base may borrow an adapter that the PR adds. A PR that removes the base's kernel has none.
+        for lost in (file for file in copies if file and self.name != BASE):
+            if any((root / lost.relative_to(self.root)).is_file() for root in self.foreign):
+                return f"{lost}:{name}"
+        return next((f"{file}:{name}" for file in (beside, here) if file.is_file()), written)
 
 
 def find_interpreter(option: str, given: str | None) -> str:
     """Links are not followed: a virtual environment's python is one."""
     if given is None:
         return sys.executable
-    path = Path(given).expanduser()
+    path = user_path(given)
     found = shutil.which(str(path / "bin" / "python") if path.is_dir() else os.path.expanduser(given))  # noqa: PTH111
     if found is None:
         raise InputError(f"{option} {given}: no such interpreter. Give a python executable or a virtual environment.")

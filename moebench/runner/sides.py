@@ -12,7 +12,7 @@ from moebench.errors import InputError
 from moebench.privacy import REDACTED, is_secret, scrub
 from moebench.results.records import BASE, ONLY, PR, SideRecord
 from moebench.runner.cache import cached, digest
-from moebench.runner.checkout import Checkouts
+from moebench.runner.checkout import Checkouts, native_sources
 from moebench.runner.git import Repository, Snapshot
 from moebench.runner.side import HARNESS, Side, own_caches, process_environment
 from moebench.scenario.reader import Given
@@ -45,7 +45,7 @@ def only_side(python: str) -> Side:
 
 
 def resolve_versions(
-    folder: Path, requests: dict[str, Request], same_code: bool, leave_out: list[Path], held: ExitStack
+    folder: Path, requests: dict[str, Request], same_code: bool, held: ExitStack
 ) -> tuple[list[Version], Snapshot | None]:
     """Each side's version, and the working tree as it is now. With `same_code`, the working tree is every side's."""
     repository = Repository.around(folder, Path(held.enter_context(tempfile.TemporaryDirectory(prefix="moebench-"))))
@@ -56,7 +56,7 @@ def resolve_versions(
                 "or compare settings, such as --base-set backend=torch --pr-set backend=triton."
             )
         return [Version(_record(name, request), request) for name, request in requests.items()], None
-    head, working = repository.commit("HEAD"), repository.snapshot_of_working_tree(leave_out)
+    head, working = repository.commit("HEAD"), repository.snapshot_of_working_tree()
     commits = {
         name: repository.require_commit(f"--{name.partition('-')[0]}", request.ref)
         for name, request in requests.items()
@@ -73,7 +73,10 @@ def resolve_versions(
         snapshot = repository.snapshot_of_commit(commits[name]) if name in commits else working
         record = _record(name, request)
         record.commit, record.dirty = commits.get(name, head), dirty and name not in commits
-        record.tree = digest(snapshot.files)
+        record.tree, record.native = (
+            digest(sorted(snapshot.files.items())),
+            digest(sorted(native_sources(snapshot).items())),
+        )
         if name == BASE and name in commits and request.ref is None:
             record.ref = "merge base"
         versions.append(Version(record, request, snapshot))
@@ -115,7 +118,12 @@ def check_out(
         caches = cached("compiled", f"{name}-{digest(root, request.python, request.variables)}", lambda _: None, held)
         variables |= own_caches(name, place, request.python, caches) | request.variables
         repository = place if working else None
-        sides.append(Side(version.record, request.python, root, variables, repository, (), caches, harness))
+        own_natives = bool(working and version.snapshot and native_sources(working) != native_sources(version.snapshot))
+        settings = sorted(item for item in request.variables.items() if not is_secret(*item))
+        version.record.setup = digest(root.name, build, settings)  # a checkout's name covers its built files
+        sides.append(
+            Side(version.record, request.python, root, variables, repository, (), caches, harness, own_natives)
+        )
     return [
         replace(side, foreign=tuple(other.root for other in sides if other.record.tree != side.record.tree))
         for side in sides
@@ -127,7 +135,7 @@ def _record(name: str, request: Request) -> SideRecord:
     return SideRecord(
         name=name,
         ref=request.ref and scrub(request.ref),
-        env={key: REDACTED if is_secret(key) else scrub(value) for key, value in request.variables.items()},
+        env={key: REDACTED if is_secret(key, value) else scrub(value) for key, value in request.variables.items()},
         settings={key: scrub(str(given.plain)) for key, given in request.settings.items()},
         notes=[f"{key} is set in the environment, so a side's own tuned configs may go unread." for key in inherited],
     )

@@ -30,8 +30,11 @@ def layer_bytes(settings: Settings) -> float:
 
 def weight_copies(settings: Settings, machine: Machine) -> int:
     """With a copy for each draw, the eviction before a replay leaves every call cold."""
-    wanted = math.ceil(CACHE_FACTOR * (machine.first.cache_bytes or 0) / layer_bytes(settings))
-    return max(1, min(wanted, MOST_DRAWS))
+    caches = (machine.first.cache_bytes or 0) / layer_bytes(settings)
+    wanted = CACHE_FACTOR * caches
+    if settings["routing"] == "last":  # every call reads the same few experts, so those alone must flush the cache
+        wanted = max(wanted, 1 + 2 * caches * settings["experts"] / min(settings["top_k"], settings["experts"]))
+    return max(1, min(math.ceil(wanted), MOST_DRAWS))
 
 
 def needed_bytes(settings: Settings, machine: Machine) -> tuple[float, float]:
@@ -42,8 +45,15 @@ def needed_bytes(settings: Settings, machine: Machine) -> tuple[float, float]:
     return (1 + weight_copies(settings, machine)) * layer_bytes(settings), inputs_and_outputs + scratch
 
 
+def reference_bytes(settings: Settings, machine: Machine) -> float:
+    """What a process needs beyond that to compute the fp32 reference and compare with it."""
+    per_token = 14 * settings["hidden"] + 4 * settings["top_k"] * settings["intermediate"]
+    return float(draws(settings, machine.first.gpu) * settings["tokens"] * per_token)
+
+
 def too_big(settings: Settings, machine: Machine, sides: int) -> str | None:
     weights, activations = (sides * part / 1e9 for part in needed_bytes(settings, machine))
+    activations += reference_bytes(settings, machine) / 1e9
     if weights + activations <= machine.free_bytes / 1e9:
         return None
     copies = sides * (1 + weight_copies(settings, machine))
@@ -55,6 +65,8 @@ def too_big(settings: Settings, machine: Machine, sides: int) -> str | None:
 
 def most_workers(cases: Iterable[Settings], machine: Machine) -> int:
     """How many can hold any one of these cases at once, each with a core of its own."""
-    largest = max(sum(needed_bytes(settings, machine)) for settings in cases) + PROCESS_BYTES
-    fitting = min(USABLE * machine.free_bytes / largest, machine.host_bytes / HOST_PROCESS_BYTES)
+    fitting = machine.host_bytes / HOST_PROCESS_BYTES
+    for settings in cases:
+        room = USABLE * machine.free_bytes - reference_bytes(settings, machine)
+        fitting = min(fitting, room / (sum(needed_bytes(settings, machine)) + PROCESS_BYTES))
     return max(1, min(machine.cores, int(fitting)))

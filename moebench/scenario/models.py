@@ -1,5 +1,6 @@
 """A model's MoE shape, from a preset or from the fields of any config.json."""
 
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moebench.errors import InputError, suggest
+from moebench.files import user_path
 from moebench.formats.checkpoints.locate import has_weights, open_checkpoint
 from moebench.formats.detect import SIZE_FIELDS, family_of, format_of, read_object, text_config
 from moebench.formats.facts import format_named
@@ -59,8 +61,8 @@ def find_model(name: str, folder: Path) -> Model:
         sizes = dict(zip(SIZE_FIELDS, PRESETS[name.lower()], strict=True))
         return Model(name.lower(), sizes, variant=_PRESET_VARIANTS.get(name.lower(), "swiglu"))
     for start in (folder, Path.cwd()):
-        path = start / Path(name).expanduser()
-        if path.exists():
+        path = start / user_path(name)
+        if os.path.exists(path):  # noqa: PTH110 - pathlib raises on a name that is too long
             file = (path / "config.json" if path.is_dir() else path).absolute()
             label = file.parent.resolve().name if file.name == "config.json" else file.stem
             return _from_config(label, file, str(file.parent) if path.is_dir() and has_weights(path) else None)

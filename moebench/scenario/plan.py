@@ -38,9 +38,16 @@ def plan_cases(
                         f"Give each side one value, or add --set {clash[0]}=VALUE."
                     )
                 name = _name(point, per_side)
-                if planned.setdefault(name, {}).setdefault(side, point.case).settings != point.case.settings:
+                if _identity(planned.setdefault(name, {}).setdefault(side, point.case)) != _identity(point.case):
                     raise InputError(f"{point.where}: two different cases are called '{name}'. Give each a name.")
     return [Planned(name, cases) for name, cases in planned.items()]
+
+
+def _identity(case: Case) -> tuple[object, ...]:
+    """Two scenarios may each have a kernel file or a checkpoint of one name."""
+    source = str(case.settings.get("backend")).rpartition(":")[0]
+    file = case.folders["backend"] / source if source.endswith(".py") else None
+    return case.settings, case.checkpoint, file.resolve() if file and file.is_file() else None
 
 
 def _name(point: Point, per_side: set[str]) -> str:

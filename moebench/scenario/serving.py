@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from moebench.errors import InputError, suggest
+from moebench.files import user_path
 from moebench.privacy import hide_host, is_secret
 from moebench.scenario.case import Case, Kind, Size, validate
 from moebench.scenario.kernel import Lower
@@ -156,7 +157,7 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
 
 def local_path(text: str, folder: Path) -> Path | None:
     """A relative path starts beside the scenario, or else where moebench was started."""
-    paths = (start / Path(text).expanduser() for start in (folder, Path.cwd()))
+    paths = (start / user_path(text) for start in (folder, Path.cwd()))
     return next((path.absolute() for path in paths if len(text) < 256 * (1 + text.count("/")) and path.exists()), None)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moebench.errors import InputError, suggest
-from moebench.files import read_text
+from moebench.files import read_text, user_path
 from moebench.scenario.reader import Given, parse
 
 DEFAULT = "quick"
@@ -26,7 +26,7 @@ def shipped_scenarios() -> dict[str, str]:
 
 
 def open_scenario(name: str) -> Scenario:
-    path = Path(name)
+    path = user_path(name)
     if not path.exists() or path.is_dir():
         if name not in shipped_scenarios():
             near = [*shipped_scenarios(), *map(str, path.parent.glob("*.y*ml"))]

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from moebench.errors import InputError
+from moebench.files import user_path
 
 LONGEST_SIDE = 8192
 _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
@@ -58,7 +59,7 @@ def from_cell(value: object, folder: Path) -> str:
     except (binascii.Error, ValueError):
         if len(text) > 4096:
             raise InputError("its image is neither a path nor the base64 of a PNG, JPEG, GIF or WebP file.") from None
-        return from_file(folder / Path(text).expanduser())
+        return from_file(folder / user_path(text))
 
 
 def data_url(data: bytes, what: str) -> str:

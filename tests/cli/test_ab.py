@@ -85,6 +85,8 @@ def test_identical_code_is_stated_and_a_run_resumes_where_its_budget_ended(repo,
     assert moebench(repo, *arguments, "--resume").rows[0]["pairs"] == 2
     assert (tmp_path / "run/records.jsonl").read_text().startswith(kept)
 
+    refused = moebench(repo, *arguments, "--resume", "--base", "main", "--pr-env", "TILE=2")
+    assert (refused.status, "TILE of the pr side" in refused.stderr) == (2, True)
     write(repo, {"k.py": kernel(top="# edited")})
     refused = moebench(repo, *arguments, "--resume")
     assert refused.status == 2
@@ -147,6 +149,18 @@ def test_in_moebench_itself_only_the_kernels_come_from_each_side(repo):
     done = moebench(repo, "ab", "s.yaml", *CHECK_ONLY)
     assert (done.rows[0]["base_status"], done.rows[0]["pr_status"]) == ("ok", "wrong")
     assert "moebench/kernels/__init__.py" in done.json["notes"][0]
+
+
+def test_the_base_borrows_a_new_adapter_but_not_the_code_behind_it(repo):
+    commit(repo, {"pkg/__init__.py": "", "pkg/moe.py": kernel(), "bench/scale.py": "BY = 1"})
+    git(repo, "branch", "-f", "main")
+    adapter = "import scale\nfrom pkg.moe import fused_moe\ndef f(*arguments): return fused_moe(*arguments) * scale.BY"
+    write(repo, {"bench/adapter.py": adapter, "bench/scale.py": "BY = 2", "pkg/moe.py": kernel(after="out *= 3")})
+    done = moebench(repo / "bench", "ab", "../s.yaml", "--set", "backend=adapter.py:f", *CHECK_ONLY)
+    assert done.rows[0]["base_status"] == "ok"
+    assert "6 times the right one" in done.rows[0]["reason"]
+    assert done.json["command"].startswith("cd bench && moebench ab ../s.yaml")
+    assert "The base has no bench/adapter.py of its own" in done.json["warnings"][0]
 
 
 def test_a_side_needs_only_torch(repo, tmp_path):

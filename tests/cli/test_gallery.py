@@ -17,7 +17,7 @@ class Kernel:
     def __init__(self, experts):
         self.fault = FAULTS.get(experts.w1.shape[0])
         self.experts, self.w1, self.w2 = experts, experts.w1.dequantize(), experts.w2.dequantize()
-        self.calls, self.answer = 0, None
+        self.calls, self.answer, self.seen = 0, None, {{}}
         if self.fault == "k-first":
             self.w2 = self.w2.mT
         if self.fault == "k-first memory fault":
@@ -37,8 +37,17 @@ class Kernel:
             once = round_activations(rule, once, torch.ones_like(scale))
         return values if self.fault == "not quantized" else once.view(values.shape)
 
+    @torch.inference_mode()
     def __call__(self, x, topk_weights, topk_ids):
         self.calls += 1
+        if self.fault == "cached by address":
+            topk_ids = self.seen.setdefault(x.data_ptr(), topk_ids.clone())
+        if self.fault == "renormalized":
+            topk_weights = topk_weights / topk_weights.sum(1, keepdim=True)
+        if self.fault == "missing operator":
+            x.to(torch.float8_e4m3fn) + 1
+        if self.fault == "late refusal" and self.calls > 9:
+            raise NotImplementedError("caf\\udce9")
         if self.fault == "cached" and self.answer is not None:
             return self.answer.clone()
         ids, experts = topk_ids.long(), self.experts
@@ -75,6 +84,10 @@ GALLERY = {  # fault: scenario keys, status of the PR, words of the reason
     "in place": ("", "wrong", "overwrote its input x"),
     "cached": ("", "wrong", "the answer of an earlier call"),
     "race": ("", "wrong", "tokens 3 of 16, in 1 of 4 calls"),
+    "cached by address": ("", "wrong", "relative error"),
+    "renormalized": ("", "wrong", "relative error"),
+    "missing operator": ("", "crashed", "not implemented for"),
+    "late refusal": ("", "crashed", "NotImplementedError: caf"),
     "own buffer": ("", "ok", ""),
 }
 FAULTS = dict(enumerate(GALLERY, 4))

@@ -96,8 +96,11 @@ open("calls", "a").write(f"{len(x)}\\n")
         child = subprocess.Popen(["sleep", "600"])
         open("pids", "w").write(f"{os.getpid()} {child.pid}"); child.wait()"""
     scenario = SMALL + "backend: k.py:fused_moe\ntokens: [1, 2, 3, 4]"
-    write(tmp_path, {"k.py": kernel("import subprocess", hang), "s.yaml": scenario, "hang": "", "pids": ""})
-    process = start(tmp_path, "run", "s.yaml", "--out", "run")
+    write(
+        tmp_path,
+        {"k.py": kernel("import subprocess, part", hang), "part.py": "", "s.yaml": scenario, "hang": "", "pids": ""},
+    )
+    process = start(tmp_path, "run", "s.yaml", "--set", "seed=1", "--out", "run")
     wait_for((tmp_path / "pids").read_text)
     process.send_signal(signal.SIGKILL)
     process.communicate()
@@ -115,13 +118,15 @@ open("calls", "a").write(f"{len(x)}\\n")
 
     records.write_text(kept + '{"case": "torn')
     (tmp_path / "hang").unlink()
-    (tmp_path / "calls").unlink()
-    done = moebench(tmp_path, "run", "--out", "run", "--resume", "--to", "json")
+    edited = moebench(write(tmp_path, {"part.py": "# edited"}), "run", "--out", "run", "--resume")
+    assert (edited.status, "part.py has changed" in edited.stderr) == (2, True)
+    write(tmp_path, {"part.py": "", "calls": ""})
+    done = moebench(tmp_path, "run", "--out", "run", "--resume", "--set", "timeout=300", "--to", "json")
 
     assert (done.status, [row["status"] for row in done.rows]) == (0, ["ok"] * 4)
     assert set((tmp_path / "calls").read_text().split()) == {"1", "2"}
     assert records.read_text().startswith(kept)
-    refused = moebench(tmp_path, "run", "s.yaml", "--set", "tokens=[1,2,3]", "--out", "run", "--resume")
+    refused = moebench(tmp_path, "run", "--set", "tokens=[1,2,3]", "--out", "run", "--resume")
     assert (refused.status, "tokens=4' is gone" in refused.stderr) == (2, True)
 
 

@@ -14,7 +14,7 @@ from moebench.formats.facts import NAMES
 from moebench.layer import check
 from moebench.layer.check import Checker, WrongResult
 from moebench.layer.group import Group
-from moebench.layer.inputs import routed_load, seeded_draws
+from moebench.layer.inputs import fingerprint, routed_load, seeded_draws
 from moebench.layer.job import Job
 from moebench.layer.launches import summarize
 from moebench.layer.poison import PoisonedMemory
@@ -67,8 +67,17 @@ def test_only_local_experts_count_as_work():
     assert torch.equal(draws.topk_ids < 0, draws.global_ids >= 4)
 
 
-def test_a_lone_routing_weight_is_not_one():
-    assert seeded_draws(replace(JOB, top_k=1), "cpu").topk_weights.max() < 0.75
+def test_a_kernels_default_dtype_does_not_change_the_inputs():
+    def inputs():
+        job = replace(JOB, format="nvfp4", routing="zipf-1.2")
+        return fingerprint([*seeded_draws(job, "cpu").tensors(), *group_of(job).tensors])
+
+    usual = inputs()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert inputs() == usual
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +96,7 @@ def test_a_right_kernel_passes_every_step(changes):
     trial.check_eagerly(None)
     trial.capture()
     assert trial.sample() > 0
-    assert trial.tally()["checked_calls"] == 3 * job.draws
+    assert trial.tally()["checked_calls"] == 4 * job.draws
 
 
 def test_a_finished_case_frees_its_memory_without_a_collection():

@@ -13,6 +13,7 @@ from commands import commit, git, write
 
 from moebench.errors import InputError, JobError
 from moebench.runner import cache
+from moebench.runner.origins import name_loaded
 from moebench.runner.sides import Request, check_out, resolve_versions
 
 ENGINE = {
@@ -33,7 +34,7 @@ def repo(tmp_path):
 def sides(repo, build=None, base=None, pr=None):
     requests = {"base": Request(sys.executable, base), "pr": Request(sys.executable, pr)}
     with ExitStack() as held:
-        versions, working = resolve_versions(repo, requests, False, [], held)
+        versions, working = resolve_versions(repo, requests, False, held)
         return check_out(versions, working, repo, build, held, lambda text: None)
 
 
@@ -118,6 +119,66 @@ def test_a_kernel_file_is_taken_from_the_side_then_from_beside_the_scenario(repo
     for written, folder in (("bench/k.py", tmp_path), ("k.py", repo / "bench"), (repo / "bench/k.py", tmp_path)):
         assert pr.backend(f"{written}:f", folder) == f"{pr.root}/bench/k.py:f"
     assert pr.backend("adapter.py:f", tmp_path / "elsewhere") == f"{tmp_path}/elsewhere/adapter.py:f"
+
+
+def test_the_current_folder_comes_first_and_a_pr_cannot_borrow_the_kernel_that_it_removed(repo, monkeypatch):
+    base_commit = commit(repo, {"k.py": "", "sub/k.py": ""})
+    monkeypatch.chdir(repo / "sub")
+    base, _ = sides(repo, base=base_commit)
+    assert base.backend("k.py:f", repo / "sub") == f"{base.root}/sub/k.py:f"
+
+    git(repo, "mv", "k.py", "k2.py")
+    renamed = commit(repo, {})
+    git(repo, "checkout", "-q", base_commit)
+    monkeypatch.chdir(repo)
+    _, pr = sides(repo, base=base_commit, pr=renamed)
+    assert pr.backend("k.py:f", repo) == f"{pr.root}/k.py:f"
+
+
+def test_a_versioned_library_is_a_binary(repo):
+    write(repo, {".git/info/exclude": "*.so.1", "engine/libops.so.1": "", "csrc/ops.c": "changed"})
+    with pytest.raises(InputError, match=r"libops\.so\.1"):
+        sides(repo)
+
+
+def test_a_build_follows_its_templates_gets_a_version_and_may_not_edit_tracked_files(repo):
+    git(repo, "tag", "v1.2.3")
+    base = commit(repo, {"engine/k.tmpl": "old"})
+    write(repo, {"engine/k.tmpl": "new"})
+    build = "(cat engine/k.tmpl; echo $SETUPTOOLS_SCM_PRETEND_VERSION) > engine/_version.py"
+    assert [(side.root / "engine/_version.py").read_text() for side in sides(repo, build, base)] == [
+        "old1.2.3\n",
+        "new1.2.3\n",
+    ]
+    with pytest.raises(InputError, match=r"changed files that git tracks \(engine/moe\.py"):
+        sides(repo, "echo >> engine/moe.py")
+
+
+def test_a_clone_of_one_branch_is_not_its_own_base(repo, tmp_path):
+    base = git(repo, "rev-parse", "main")
+    commit(repo, {"a": "the change"})
+    for name, options in (("whole", ()), ("shallow", ("--depth", "1"))):
+        git(tmp_path, "clone", "-q", *options, repo.as_uri(), name)
+    assert sides(tmp_path / "whole")[0].record.commit == base
+    with pytest.raises(InputError, match="--base"):
+        sides(tmp_path / "shallow")
+
+
+def test_the_snapshot_has_hidden_edits_and_the_code_beside_a_run_but_not_the_run(repo):
+    git(repo, "update-index", "--assume-unchanged", "engine/moe.py")
+    write(repo, {"engine/moe.py": "edited", "bench/k.py": "", "bench/records.jsonl": "", "bench/change.png": ""})
+    _, pr = sides(repo)
+    assert (pr.root / "engine/moe.py").read_text() == "edited"
+    assert [file.name for file in (pr.root / "bench").iterdir()] == ["k.py"]
+
+
+def test_a_binary_of_the_working_tree_is_refused_on_a_side_with_other_native_sources(repo):
+    write(repo, {"build/libops.so": "", "csrc/ops.c": "changed", ".git/info/exclude": "/build/"})
+    base, pr = sides(repo)
+    report = {"code": {str(repo / "build/libops.so"): "hash"}, "data": {}, "packages": {}}
+    assert name_loaded(pr, report, "torch").files == {"working-tree:build/libops.so": "hash"}
+    with pytest.raises(JobError, match="--build"):
+        name_loaded(base, report, "torch")
 
 
 def test_old_entries_are_pruned_unless_in_use(monkeypatch):

@@ -10,7 +10,15 @@ from moebench.runner import pacing, sizing
 from moebench.runner.machine import Machine
 from moebench.runner.telemetry import Reading, open_monitor, summarize
 
-QWEN = {"hidden": 2048, "intermediate": 768, "experts": 128, "top_k": 8, "format": "int4-g128", "tokens": 1}
+QWEN = {
+    "hidden": 2048,
+    "intermediate": 768,
+    "experts": 128,
+    "top_k": 8,
+    "format": "int4-g128",
+    "tokens": 1,
+    "routing": "uniform",
+}
 COOL, HOT = Reading(1980, 3201, 40, ()), Reading(1500, 3201, 60, ("power cap",))
 
 
@@ -22,6 +30,12 @@ def machine(platform="CUDA 13.0", cache_mib=60, free=140e9):
 def test_a_larger_cache_gets_more_copies_and_a_tiny_layer_one_for_each_call():
     assert [sizing.weight_copies(QWEN, machine(cache_mib=size)) for size in (60, 256)] == [4, 14]
     assert sizing.weight_copies(QWEN | {"hidden": 128}, machine()) == sizing.draws(QWEN, gpu=True)
+
+
+def test_routing_that_repeats_its_experts_gets_enough_copies_to_flush_the_cache():
+    last = QWEN | {"routing": "last"}
+    others = (sizing.weight_copies(last, machine()) - 1) * sizing.layer_bytes(last) * 8 / 128
+    assert others > 2 * 60 * 2**20
 
 
 def test_memory_limits_the_workers_and_then_the_case():

@@ -90,6 +90,8 @@ def test_a_key_set_per_side_is_no_part_of_the_name(plan, setting):
         ("model: tiny\ntop_k: 9", "s.yaml:2: top_k 9 exceeds the 8 experts"),
         ("model: tiny\nlayer: 3", "these weights are seeded"),
         ("hidden: 64\nexperts: 4", "no intermediate, top_k"),
+        ("model: ~nobody-at-all/x.json", "does not exist"),
+        ("model: " + "x" * 300, "unknown model"),
         ("model: ./gone/config.json", "does not exist"),
         ("model: tiny\ncases: [{name: a}, {name: a, tokens: 2}]", "two different cases are called 'a'"),
         ("model: tiny\n\ttokens: 1", "s.yaml:2: not valid YAML"),
@@ -104,6 +106,17 @@ def test_a_mistake_is_named(plan, text, message):
     with pytest.raises(InputError) as error:
         plan(text)
     assert message in str(error.value)
+
+
+def test_two_kernel_files_of_one_name_are_not_one_case(tmp_path):
+    scenarios = []
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        folder.mkdir()
+        (folder / "k.py").touch()
+        scenarios.append(Scenario("s", "", parse("model: tiny\nbackend: k.py:f", "s", folder)))
+    assert len(plan_cases(scenarios[:1] * 2, {}, {}, {"run": {}}, gpu=False)) == 1
+    with pytest.raises(InputError, match="two different cases"):
+        plan_cases(scenarios, {}, {}, {"run": {}}, gpu=False)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])

@@ -121,6 +121,7 @@ class VllmLayer(Layer):
             process_weights_after_loading(self.runner, self.config.model_config, engine.device())
             self.routed._ensure_moe_quant_config_init()
         method = self.routed.quant_method
+        self.routes_itself = method.is_monolithic
         self._forward = self.routed.forward_monolithic if method.is_monolithic else self.routed.forward_modular
         self._padding = 0 if method.skip_forward_padding else self.routed.moe_config.hidden_dim - self.model.hidden
         if "flashinfer" in selection.backend_name(method) and self.config.kernel_config.enable_flashinfer_autotune:

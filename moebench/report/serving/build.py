@@ -1,6 +1,5 @@
 """The Document of a stored run that has serving cases, or of another tool's result file."""
 
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -81,7 +80,7 @@ def _empty(header: Header) -> Document:
         rows=[],
         sides=header.sides,
         environment=header.environment,
-        command=shlex.join(header.command),
+        command=header.shell_line,
         margin=header.rule.margin if header.rule else None,
         scenarios=header.scenarios,
     )

@@ -1,0 +1,42 @@
+"""What may be said about two sides."""
+
+import pytest
+
+from moebench.errors import InputError
+from moebench.report.findings import code_findings, comparison_headline
+from moebench.results.records import Header, Loaded, Outcome, SideRecord
+from moebench.runner.resume import check_resumable
+
+
+def says_identical(status="ok", files=None, **pr_facts):
+    base = Outcome(status=status, loaded=Loaded(files={"checkout:k.py": "1"}))
+    pr = Outcome(status=status, loaded=Loaded(files=files or {"checkout:k.py": "1"}))
+    warnings, _ = code_findings(SideRecord(name="base"), SideRecord(name="pr", **pr_facts), [base], [pr])
+    return any("identical code" in warning for warning in warnings)
+
+
+def test_identical_code_is_claimed_only_on_whole_evidence():
+    assert says_identical()
+    assert not says_identical(files={"checkout:k.py": "2"})
+    assert not says_identical(files={"checkout:k.py": "1", "checkout:tiles.json": "1"})
+    assert not says_identical(native="another header")
+    assert not says_identical(interpreter="another environment")
+    assert not says_identical(settings={"format": "fp16"})
+    assert not says_identical("crashed")
+    assert not says_identical("skipped")
+
+
+def test_a_failing_case_is_never_headed_no_change():
+    rows = [{"case": "a", "verdict": "same"}, {"case": "b", "verdict": "failed"}]
+    assert comparison_headline(rows, 0.01).startswith("Failing")
+
+
+@pytest.mark.parametrize(("key", "words"), [("interpreter", "another interpreter"), ("setup", "built files")])
+def test_a_run_resumes_only_on_the_same_footing(tmp_path, key, words):
+    def header(value):
+        sides = [SideRecord(name="pr", **{key: value})]
+        return Header(moebench="0", created="", command=[], scenarios={}, sides=sides, cases=[])
+
+    check_resumable(tmp_path, header("one"), header("one"))
+    with pytest.raises(InputError, match=words):
+        check_resumable(tmp_path, header("one"), header("other"))
