@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from moebench.cli.options import Command, finite, margin_option, measuring_options, strict_option
+from moebench.cli.options import Command, finite, margin_option, measuring_options, placement_options, strict_option
 from moebench.errors import InputError
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ def _read_looks(context: click.Context, parameter: click.Parameter, text: str | 
     help="Launches of each side's server, for serving cases.",
 )
 @strict_option
+@placement_options
 def ab(**options: Any) -> None:
     """Measure base against PR, and write a report for the PR description.
 
@@ -88,7 +89,7 @@ def ab(**options: Any) -> None:
     requests = _requests(options)
     same_code = any(options[key] for key in _PER_SIDE) and not any(request.ref for request in requests.values())
     with ExitStack() as held:
-        versions, working = sides.resolve_versions(folder, requests, same_code, held)
+        versions, working = sides.resolve_versions(folder, requests, same_code)
         order = execute.Order(
             target.scenarios,
             target.overrides,
@@ -98,6 +99,7 @@ def ab(**options: Any) -> None:
             Rule(margin=options["margin"] / 100, looks=options["looks"] or DEFAULT_LOOKS, rows=0),
             options["budget"],
             options["launches"],
+            options["placement"],
         )
         order.check()
         if dry_run:

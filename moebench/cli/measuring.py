@@ -9,6 +9,7 @@ from moebench.report.build import document_of
 from moebench.report.document import Document
 from moebench.report.render import write_reports
 from moebench.results import store
+from moebench.results.records import Header
 from moebench.runner.execute import Order, execute, existing_run
 from moebench.runner.side import Side
 from moebench.scenario.source import DEFAULT, Scenario, open_scenario
@@ -22,6 +23,7 @@ class Target:
     scenarios: list[Scenario]
     overrides: tuple[str, ...]
     folder: Path | None
+    continued: Header | None = None  # of the run in that folder
 
     @property
     def words(self) -> list[str]:
@@ -34,16 +36,16 @@ def find_target(
     label: str, names: tuple[str, ...], overrides: tuple[str, ...], out: Path | None, resume: bool
 ) -> Target:
     continued = existing_run(out, resume, label)
-    if continued and not names:
-        header = store.read_header(continued)
+    header = store.read_header(continued) if continued else None
+    if header and not names:
         names = tuple(header.scenarios)
         overrides = (*(kept for kept in header.overrides if kept not in overrides), *overrides)
-    return Target(label, [open_scenario(name) for name in names or (DEFAULT,)], overrides, continued or out)
+    return Target(label, [open_scenario(name) for name in names or (DEFAULT,)], overrides, continued or out, header)
 
 
 def measure(target: Target, order: Order, sides: list[Side], progress: ProgressDisplay) -> Document:
     folder, run = execute(
-        order, sides, lambda: target.folder or store.new_folder(target.label), stopping_rule, progress
+        order, sides, lambda: target.folder or store.new_folder(target.label), stopping_rule, progress, target.continued
     )
     progress.working_on("drawing the report")
     document = document_of(run)

@@ -1,9 +1,10 @@
 """Options that several commands share."""
 
+import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 
@@ -36,6 +37,36 @@ strict_option = click.option("--strict", is_flag=True, help="Exit with 4 if a ro
 python_option = click.option(
     "--python", metavar="PATH", help="The engine's interpreter or virtual environment. It needs torch, not moebench."
 )
+
+
+def _read_gpus(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...]:
+    parts = [] if text is None else [part.strip() for part in text.split(",")]
+    gpus = tuple(int(part) for part in parts if part.isdecimal() and len(part) < 5)
+    if len(set(gpus)) < len(parts):
+        raise click.BadParameter("give the numbers of different GPUs, such as 0,1.")
+    return gpus
+
+
+def placement_options(command: Command) -> Command:
+    """The command gets them as one argument, `placement`."""
+
+    @functools.wraps(command)
+    def placed(gpus: tuple[int, ...], ray: str | None, ray_gpu: str | None, **options: Any) -> Any:
+        from moebench.runner.cards.placement import Placement
+
+        if ray is not None and (gpus or not ray):
+            raise click.UsageError("give either --gpus, for this machine's cards, or --ray with a cluster's address.")
+        if ray_gpu and not ray:
+            raise click.UsageError("--ray-gpu chooses among a cluster's cards. Add --ray ADDRESS, or use --gpus.")
+        return command(placement=Placement(gpus, ray, ray_gpu), **options)
+
+    for option in (
+        click.option("--ray-gpu", metavar="NAME", help="Use the cluster's cards that have this in their name."),
+        click.option("--ray", metavar="ADDRESS", help="Spread the cases over the free GPUs of this Ray cluster."),
+        click.option("--gpus", metavar="N,...", callback=_read_gpus, help="Spread the cases over these local GPUs."),
+    ):
+        placed = option(placed)
+    return cast(Command, placed)
 
 
 def measuring_options(command: Command) -> Command:

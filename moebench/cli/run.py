@@ -1,12 +1,17 @@
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from moebench.cli.options import measuring_options
+from moebench.cli.options import measuring_options, placement_options
+
+if TYPE_CHECKING:
+    from moebench.runner.cards.placement import Placement
 
 
 @click.command()
 @measuring_options
+@placement_options
 def run(
     scenarios: tuple[str, ...],
     overrides: tuple[str, ...],
@@ -15,6 +20,7 @@ def run(
     resume: bool,
     dry_run: bool,
     to: str,
+    placement: "Placement",
 ) -> None:
     """Check and time every case, store the run and print it.
 
@@ -31,7 +37,7 @@ def run(
 
     target = find_target("run", scenarios, overrides, None if dry_run else out, resume and not dry_run)
     command = [*target.words, *(["--python", python] if python else [])]
-    order = execute.Order(target.scenarios, target.overrides, {ONLY: {}}, command)
+    order = execute.Order(target.scenarios, target.overrides, {ONLY: {}}, command, placement=placement)
     order.check()
     sides = [only_side(find_interpreter("--python", python))]
     if dry_run:

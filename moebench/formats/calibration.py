@@ -23,20 +23,20 @@ def calibrated(experts: Experts) -> Experts:
     count, _, hidden = experts.w1.shape
     device = experts.device
     generator = torch.Generator(device).manual_seed(0)
-    by_token = torch.logspace(-1, 1, SAMPLE_TOKENS, base=2, device=device)[:, None]
+    by_token = torch.logspace(-1, 1, SAMPLE_TOKENS, base=2, device=device, dtype=torch.float32)[:, None]
     by_column = torch.exp2(
         2 * torch.rand(-(-hidden // 128), generator=generator, device=device, dtype=torch.float32) - 1
     )
     sample = torch.randn(SAMPLE_TOKENS, hidden, generator=generator, device=device, dtype=torch.float32)
     sample *= by_token * by_column.repeat_interleave(128)[:hidden]
-    largest_inner = torch.empty(count, device=device)
+    largest_inner = torch.empty(count, device=device, dtype=torch.float32)
     for chunk in chunks(experts.w1.shape):
         gate_up = (experts.w1.decode(chunk) @ sample.T).mT  # [experts, tokens, 2I]
         if experts.w1_bias is not None:
             gate_up = gate_up + experts.w1_bias[chunk, None]
         largest_inner[chunk] = experts.activate(gate_up).abs().amax((1, 2))
     # Steps of the golden ratio keep neighbouring experts' headrooms far apart.
-    headroom = torch.exp2(torch.arange(count, device=device) * 0.618034 % 1)
+    headroom = torch.exp2(torch.arange(count, device=device, dtype=torch.float32) * 0.618034 % 1)
     return replace(
         experts,
         a1_scales=codecs.global_scale_for(experts.format, LARGEST_INPUT * headroom),

@@ -29,7 +29,6 @@ def describe() -> dict[str, Any]:
         "gpu": True,
         "platform": f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}",
         "cache_bytes": cache_bytes(),
-        "free_bytes": torch.cuda.mem_get_info()[0],
         "bus_id": f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0",
         "uuid": str(properties.uuid),
     }

@@ -57,6 +57,9 @@ class Worker:
     def describe(self) -> Message:
         return device.describe()
 
+    def free_memory(self) -> Message:
+        return {"bytes": torch.cuda.mem_get_info()[0]}
+
     def roofline(self) -> Message:
         roofline = device.measure_roofline()
         release_idle_memory()

@@ -143,6 +143,7 @@ class Record(Stored):
     case: str
     replicate: int
     sides: dict[str, Outcome]
+    card: str | None = None  # a hash that tells cards apart
     telemetry: Telemetry | None = None
     seconds: float = 0.0  # of wall time, shared out among the replicates that were measured together
     start_seconds: float = 0.0  # likewise, of starting their workers; those serve other cases too

@@ -15,6 +15,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from moebench.errors import InputError, JobError
+from moebench.runner import strays
 from moebench.runner.cache import cached, digest
 from moebench.runner.git import Snapshot
 
@@ -136,7 +137,7 @@ def _run_build(side: str, command: str, folder: Path, environment: dict[str, str
             command,
             shell=True,
             cwd=folder,
-            env=environment,
+            env=environment | {strays.VARIABLE: strays.new_mark()},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

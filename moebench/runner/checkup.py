@@ -8,7 +8,7 @@ from pathlib import Path
 from moebench.backends import MODULES
 from moebench.results.records import Outcome
 from moebench.runner.cache import cache_folder
-from moebench.runner.machine import Machine, probe, start_workers
+from moebench.runner.machine import Machine, probe, start_workers, with_free_memory
 from moebench.runner.process import WorkerProcess
 from moebench.runner.seat import Seat
 from moebench.runner.side import Side
@@ -22,7 +22,9 @@ from moebench.scenario.reader import Given
 def examine(side: Side, own_backends: Sequence[str]) -> tuple[dict[str, str], dict[str, Outcome]]:
     """Facts about the machine, and each backend's outcome."""
     with ExitStack() as held:
-        machine = probe(start_workers([side], held))
+        workers = start_workers([side], held)
+        machine = probe(workers)
+        machine = with_free_memory(machine, workers[side.name]) if machine.first.gpu else machine
     seats: dict[Seat, Planned] = {}
     for backend in dict.fromkeys([*MODULES, *own_backends]):
         values = {key: Given(text, "doctor", Path.cwd()) for key, text in (("model", "tiny"), ("backend", backend))}

@@ -1,32 +1,27 @@
 """A whole `run` or `ab`: from scenarios and sides to a stored run."""
 
 import math
-import re
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import moebench
-from moebench.errors import InputError, JobError
+from moebench.errors import InputError
 from moebench.privacy import scrub, scrub_paths
 from moebench.results import store
 from moebench.results.records import CaseRecord, Header, Rule, SideRecord
-from moebench.runner.cache import cache_folder, digest, locked
+from moebench.runner.bench import Bench
+from moebench.runner.cache import digest
+from moebench.runner.cards.placement import Placement, open_executor
 from moebench.runner.grouping import lanes_of
-from moebench.runner.machine import Machine, may_have_gpu, measure_roofline, probe, start_workers
-from moebench.runner.pacing import Pacer
-from moebench.runner.process import WorkerProcess
+from moebench.runner.ledger import Ledger, Progress, StoppingRule
+from moebench.runner.machine import may_have_gpu
 from moebench.runner.resume import check_resumable
-from moebench.runner.schedule import Progress, Schedule
 from moebench.runner.side import Side
-from moebench.runner.telemetry import open_monitor
-from moebench.runner.wave import StoppingRule
-from moebench.runner.weights import with_local_checkpoints
 from moebench.scenario.plan import Planned, plan_cases
 from moebench.scenario.reader import parse_assignments
 from moebench.scenario.source import Scenario
@@ -45,6 +40,7 @@ class Order:
     rule: Rule | None = None  # its number of rows is filled in from the cases
     budget_seconds: float | None = None
     launches: int = 1  # of each side's server, for a serving case
+    placement: Placement = field(default_factory=Placement)
     _planned: dict[bool, list[Planned]] = field(default_factory=dict, init=False)
 
     def cases(self, gpu: bool) -> list[Planned]:
@@ -55,14 +51,22 @@ class Order:
 
     def check(self) -> None:
         """Raises on any mistake in the scenarios, before a process starts."""
-        self.cases(may_have_gpu())
+        self.possible_cases()
+
+    def possible_cases(self) -> list[Planned]:
+        """Before a cluster is seen, it may or may not have GPUs."""
+        return [
+            case for gpu in ((True, False) if self.placement.ray else (may_have_gpu(),)) for case in self.cases(gpu)
+        ]
 
 
 def dry_run(order: Order, sides: list[Side]) -> store.Run:
-    if gpu := may_have_gpu():
+    gpu = may_have_gpu() or bool(order.placement.ray)
+    if gpu and not order.placement.ray:
         with ExitStack() as held:
-            machine = _probe(order, sides[:1], held)[1]
-            gpu = machine.first.gpu if machine else gpu
+            bench = Bench(sides[:1], held)
+            bench.survey(order.cases(gpu))
+            gpu = bench.machine.first.gpu if bench.machine else gpu
     return store.Run(_header(order, order.cases(gpu), [side.record for side in sides]))
 
 
@@ -72,60 +76,41 @@ def execute(
     choose_folder: Callable[[], Path],
     stopping: Callable[[Rule | None], StoppingRule],
     progress: Progress,
+    continued: Header | None = None,
 ) -> tuple[Path, store.Run]:
-    """Continues the run in the chosen folder, if it holds one."""
-    deadline = time.monotonic() + (order.budget_seconds or math.inf)
+    """`continued` is the header of the run that the chosen folder holds, if it is to be resumed."""
+    began = time.monotonic()
     with ExitStack() as held:
-        workers, machine = _probe(order, sides, held)
-        every = with_local_checkpoints(order.cases(machine.first.gpu if machine else may_have_gpu()), progress.say)
-        cases, served = ([case for case in every if case.kind == kind] for kind in ("kernel", "serving"))
-        monitor = open_monitor(machine) if machine else None
+        like = {side.name: side.environment for side in continued.sides if side.environment} if continued else None
+        executor = open_executor(replace(order.placement, like=like), sides, order.possible_cases(), held, progress.say)
+        found = executor.environments
+        cases = order.cases(any(own.gpu for own in found.values()) if found else may_have_gpu())
+        cases = executor.prepare(cases, progress.say)
+        kernel_cases = [case for case in cases if case.kind == "kernel"]
         for side in sides:
-            if machine:
-                side.record.environment = machine.environments[side.name]
-                side.record.environment.driver = monitor.driver() if monitor else None
-            kernels = _kernel_digest(side, cases)
+            side.record.environment = found.get(side.name)
+            kernels = _kernel_digest(side, kernel_cases)
             side.record.tree, side.record.setup = side.record.tree or kernels, digest(side.record.setup, kernels)
             side.record.interpreter = digest(str(Path(side.python).parent))
-        pacer = Pacer(bool(machine and machine.first.gpu), monitor)
-        header = _header(order, every, [side.record for side in sides])
+        header = _header(order, cases, [side.record for side in sides])
         if (start := sides[0].own(Path.cwd().resolve())) and start != sides[0].root:
             header.folder = scrub(str(start.relative_to(sides[0].root)))
-        if served:
-            from moebench.runner import serving  # its HTTP client is slow to import
-
-            launches = serving.plan_launches(served, sides, held)
-        _take_turn(machine, held, progress)
+        began -= time.monotonic()  # the wait for a turn is no part of the budget
+        executor.take_turn(progress.say)
+        began += time.monotonic()
         folder = choose_folder()
-        if cases and not store.is_run(folder):
-            header.roofline = measure_roofline(workers[sides[0].name])
+        if kernel_cases and not store.is_run(folder):
+            header.roofline = executor.roofline()
         recorder = held.enter_context(store.recording(folder, header))
+        if not continued and recorder.run.header.model_dump_json() != header.model_dump_json():
+            raise InputError(f"another moebench made a run in {folder} meanwhile. Name another folder with --out.")
         check_resumable(folder, recorder.run.header, header)
         progress.say(f"Recording to {folder}")
-        sketches = held.enter_context(tempfile.TemporaryDirectory(prefix="moebench-")) if len(sides) > 1 else None
-        rule = stopping(recorder.run.header.rule)
-        if machine:
-            Schedule(sides, machine, rule, recorder, progress, pacer, sketches, deadline, workers).measure(cases)
-        if served:
-            for worker in workers.values():  # those that no kernel case took still hold memory on the GPU
-                worker.stop()
-            serving.ServingSchedule(sides, recorder, progress, monitor, deadline).measure(launches)
+        seconds = (order.budget_seconds or math.inf) - (time.monotonic() - began)
+        executor.measure(
+            cases, Ledger(recorder.run, recorder.append, stopping(recorder.run.header.rule), seconds), progress
+        )
         return folder, recorder.run
-
-
-def _probe(order: Order, sides: list[Side], held: ExitStack) -> tuple[dict[str, WorkerProcess], Machine | None]:
-    """Only kernels need torch. For servers that start here, the machine is described if that is possible."""
-    cases = [own for case in order.cases(may_have_gpu()) for own in case.sides.values()]
-    needed = any(case.kind == "kernel" for case in cases)
-    if not needed and (not may_have_gpu() or all(re.match("https?://", case.settings["server"]) for case in cases)):
-        return {}, None
-    workers = start_workers(sides, held)
-    try:
-        return workers, probe(workers)
-    except (InputError, JobError):
-        if needed:
-            raise
-        return workers, None
 
 
 def existing_run(out: Path | None, resume: bool, label: str) -> Path | None:
@@ -179,9 +164,3 @@ def _kernel_digest(side: Side, cases: list[Planned]) -> str:
 
 def _of_side(cases: list[Planned], side: Side) -> list[Planned]:
     return [Planned(case.name, {side.name: case.sides[side.name]}) for case in cases if side.name in case.sides]
-
-
-def _take_turn(machine: Machine | None, held: ExitStack, progress: Progress) -> None:
-    if machine and machine.uuid:
-        file = cache_folder("devices") / digest(machine.uuid)
-        held.enter_context(locked(file, on_wait=lambda: progress.say("Waiting for another moebench on this GPU")))

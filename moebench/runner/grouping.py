@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from moebench.runner.side import Side
 from moebench.scenario.plan import Planned
 
-_NOT_OF_THE_WEIGHTS = ("tokens", "routing", "padding", "timing", "timeout")
+_NOT_OF_THE_WEIGHTS = ("backend", "tokens", "routing", "padding", "timing", "timeout")
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,7 @@ def lanes_of(cases: Iterable[Planned], sides: Iterable[Side]) -> list[Lane]:
     lanes: dict[tuple[object, ...], dict[str, list[Planned]]] = {}
     for case in cases:
         backends = [(name, own.settings["backend"], own.folders.get("backend")) for name, own in case.sides.items()]
-        weights = [
-            {key: value for key, value in own.settings.items() if key not in _NOT_OF_THE_WEIGHTS}
-            | {"checkpoint": own.checkpoint}
-            for own in case.sides.values()
-        ]
-        lanes.setdefault(tuple(backends), {}).setdefault(repr(weights), []).append(case)
+        lanes.setdefault(tuple(backends), {}).setdefault(_weights(case), []).append(case)
     return [
         Lane(
             {
@@ -42,6 +37,23 @@ def lanes_of(cases: Iterable[Planned], sides: Iterable[Side]) -> list[Lane]:
         )
         for groups in lanes.values()
     ]
+
+
+def families_of(cases: Iterable[Planned]) -> list[list[Planned]]:
+    """The cases that share weights, whatever their backends: a table compares those, so they belong on one card."""
+    families: dict[str, list[Planned]] = {}
+    for case in cases:
+        families.setdefault(_weights(case), []).append(case)
+    return list(families.values())
+
+
+def _weights(case: Planned) -> str:
+    return repr(
+        [
+            ({key: value for key, value in own.settings.items() if key not in _NOT_OF_THE_WEIGHTS}, own.checkpoint)
+            for own in case.sides.values()
+        ]
+    )
 
 
 def _tokens(case: Planned) -> int:

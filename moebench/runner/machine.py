@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ _GPU_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 @dataclass(frozen=True)
 class Machine:
     environments: dict[str, Environment]
-    free_bytes: int  # of the GPU, or without one of the host
+    free_bytes: int  # of the host, until `with_free_memory` has asked a GPU
     host_bytes: int
     cores: int
     uuid: str | None = None
@@ -56,15 +56,27 @@ def probe(workers: dict[str, WorkerProcess]) -> Machine:
     if len({reply["gpu"] for reply in replies.values()}) > 1:
         devices = ", ".join(f"{name}: {reply['device']}" for name, reply in replies.items())
         raise InputError(f"only some sides see a GPU ({devices}). Install a GPU build of torch for each interpreter.")
+    if len({reply.get("uuid") for reply in replies.values()}) > 1:
+        raise InputError("the sides see different GPUs, and a pair must share one. Choose the card with --gpus.")
     first, host_bytes = next(iter(replies.values())), psutil.virtual_memory().available
     return Machine(
         {name: Environment.model_validate(reply) for name, reply in replies.items()},
-        min(reply.get("free_bytes", host_bytes) for reply in replies.values()),
+        host_bytes,
         host_bytes,
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
         first.get("uuid"),
         first.get("bus_id"),
     )
+
+
+def with_free_memory(machine: Machine, worker: WorkerProcess) -> Machine:
+    """Asking makes the worker a user of the GPU, so it is a step of its own."""
+    try:
+        return replace(machine, free_bytes=worker.ask({"do": "free_memory"}, START_SECONDS, "no answer")["bytes"])
+    except Failed as failure:
+        raise JobError(
+            f"cannot use {machine.first.device}: {failure}. See what else holds it, or choose with --gpus."
+        ) from None
 
 
 def measure_roofline(worker: WorkerProcess) -> Roofline | None:

@@ -21,9 +21,9 @@ def origin(side: Side, path: str) -> str:
         return f"installed:{file.relative_to(side.harness.parent)}"
     if file.is_relative_to(side.root):
         return scrub(f"checkout:{file.relative_to(side.root)}")
-    if side.repository and file.is_relative_to(side.repository):
-        return scrub(f"working-tree:{file.relative_to(side.repository)}")
-    return f"outside:{scrub(str(file))}"
+    if inner := _in_repository(side, file):
+        return scrub(f"working-tree:{inner}")
+    return f"outside:{scrub(str(side.at_home(file)))}"
 
 
 def name_loaded(side: Side, report: dict[str, Any], backend: str) -> Loaded:
@@ -50,8 +50,9 @@ def name_loaded(side: Side, report: dict[str, Any], backend: str) -> Loaded:
 
 def scrub_log(side: Side, text: str) -> str:
     """With the side's folders taken out of paths, which also lets two sides' logs be compared."""
-    for folder, stand_in in ((side.harness.parent, ""), (side.root, ""), (cache_folder(), "<cache>/")):
-        if folder != folder.parent:
+    stand_ins = ((side.harness.parent, ""), (side.root, ""), (side.mirror, "/"), (cache_folder(), "<cache>/"))
+    for folder, stand_in in stand_ins:
+        if folder and folder != folder.parent:
             text = text.replace(f"{folder}/", stand_in)
     return scrub(text).encode(errors="backslashreplace").decode()  # a path that is not UTF-8 leaves surrogates
 
@@ -59,8 +60,13 @@ def scrub_log(side: Side, text: str) -> str:
 def _is_foreign(side: Side, file: Path) -> bool:
     if any(file.is_relative_to(root) for root in side.foreign):
         return True
-    if not (side.foreign and side.repository and file.is_relative_to(side.repository)):
-        return False
-    if file.is_relative_to(side.root):
-        return False  # the cache lies inside the repository
-    return any((root / file.relative_to(side.repository)).exists() for root in (side.root, *side.foreign))
+    if not (side.foreign and (inner := _in_repository(side, file))) or file.is_relative_to(side.root):
+        return False  # the second when the cache lies inside the repository
+    return any((root / inner).exists() for root in (side.root, *side.foreign))
+
+
+def _in_repository(side: Side, file: Path) -> Path | None:
+    """A node may have the user's repository too, on a shared disk."""
+    if side.repository and side.at_home(file).is_relative_to(repository := side.at_home(side.repository)):
+        return side.at_home(file).relative_to(repository)
+    return None

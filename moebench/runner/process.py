@@ -13,7 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from moebench.errors import JobError
+from moebench.runner import strays
 from moebench.runner.side import Side, process_environment
 
 Message = dict[str, Any]
@@ -36,6 +39,7 @@ class WorkerProcess:
         self.python = side.python
         self._phase = "import"
         self._unread = b""
+        self._mark = strays.new_mark()
         self._stopping = threading.Lock()
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives as long as the worker
         fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # so that writes follow a truncation
@@ -54,7 +58,7 @@ class WorkerProcess:
             self._process = subprocess.Popen(
                 [side.python, str(side.harness / "layer" / "boot.py"), json.dumps(setup)],
                 cwd=side.root,
-                env=_DEFAULTS | process_environment(side.python, side.variables),
+                env=_DEFAULTS | process_environment(side.python, side.variables) | {strays.VARIABLE: self._mark},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -74,6 +78,12 @@ class WorkerProcess:
     @property
     def alive(self) -> bool:
         return self._process.returncode is None
+
+    @property
+    def resident_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).memory_info().rss
+        return 0
 
     def ask(self, request: Message, seconds: float, late: str) -> Message:
         """Raises Failed. `late` is the reason if no reply comes in time."""
@@ -106,12 +116,15 @@ class WorkerProcess:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+            strays.end_marked(self._mark)
             self._lifeline.close()
 
     def _receive(self, deadline: float, late: str) -> Message:
         with selectors.DefaultSelector() as selector:
             selector.register(self._replies, selectors.EVENT_READ)
             while b"\n" not in self._unread:
+                if os.fstat(self._log.fileno()).st_size > LARGEST_LOG_BYTES:
+                    self.forget_output()
                 if selector.select(max(0.0, min(_POLL_SECONDS, deadline - time.monotonic()))):
                     if not (data := self._replies.read(2**20)):
                         raise self._died()
@@ -120,8 +133,6 @@ class WorkerProcess:
                     raise self._died()
                 elif time.monotonic() >= deadline:
                     raise self._timed_out(late)
-                elif os.fstat(self._log.fileno()).st_size > LARGEST_LOG_BYTES:
-                    self.forget_output()
         line, _, self._unread = self._unread.partition(b"\n")
         return dict(json.loads(line))
 

@@ -64,6 +64,6 @@ class CodeWatch:
                 is_code = name.endswith((".py", ".so")) or name.partition(":")[2] == outcome.tuned_file
                 if is_code and self._hashes.setdefault((side, name), content) != content:
                     raise InputError(
-                        f"{name.partition(':')[2]} has changed since this run's earlier records, which are safe. "
-                        "Undo the change and use --resume, or start a new run."
+                        f"{name.partition(':')[2]} has changed since this run's earlier records, which are safe, or "
+                        "differs between nodes. Undo the difference and use --resume, or start a new run."
                     )

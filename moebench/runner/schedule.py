@@ -1,70 +1,54 @@
-"""Decides what to measure next, until the stopping rule is content or the budget is spent."""
+"""Decides which workers to start for the kernel cases that are still open, and in which order to measure them."""
 
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
+from moebench.errors import JobError
 from moebench.results.records import Outcome, Record
-from moebench.results.store import Recorder
 from moebench.runner import sizing
 from moebench.runner.grouping import Lane, lanes_of
+from moebench.runner.ledger import Ledger, Progress
 from moebench.runner.machine import Machine
 from moebench.runner.pacing import Pacer
 from moebench.runner.process import WorkerProcess
-from moebench.runner.resume import CodeWatch
 from moebench.runner.seat import Seat
 from moebench.runner.side import Side
 from moebench.runner.warm import warm_caches
-from moebench.runner.wave import TIMED_SIDES, Crew, Crowded, StoppingRule, Wave
+from moebench.runner.wave import TIMED_SIDES, Crew, Crowded, Wave
 from moebench.scenario.plan import Planned
-
-
-class Progress(Protocol):
-    def say(self, text: str) -> None: ...
-    def plan(self, replicates: int) -> None: ...
-    def working_on(self, text: str) -> None: ...
-    def recorded(self, record: Record) -> None: ...
 
 
 @dataclass
 class Schedule:
     sides: list[Side]
     machine: Machine
-    rule: StoppingRule
-    recorder: Recorder
-    progress: Progress
     pacer: Pacer
     sketches: str | None = None  # a scratch folder through which workers share references
-    deadline: float = math.inf  # on time.monotonic(); a case gets its first replicate, the check, regardless
     spare: dict[str, WorkerProcess] = field(default_factory=dict)  # started, and not yet given a backend
     _most_pairs: float = math.inf
     _scouted: set[str] = field(default_factory=set)  # cases whose reference is shared, and that no autotuner serves
 
-    def measure(self, cases: list[Planned]) -> None:
-        """Each round takes every open case to its next look, so that a short budget is spread over all lanes."""
-        self._code = CodeWatch(record for records in self.recorder.run.records.values() for record in records)
+    def measure_round(self, cases: list[Planned], ledger: Ledger, progress: Progress) -> None:
+        """A crowded device ends a lane early; the next round takes up what is left."""
+        self._ledger, self._progress = ledger, progress
         cases = [self._fitted(case) for case in cases]
-        while open_cases := [case for case in cases if self._missing(case)]:
-            self.progress.plan(sum(len(self._missing(case)) for case in open_cases))
-            for case in open_cases:
-                self._record_if_impossible(case)
-            for lane in lanes_of((case for case in open_cases if self._missing(case)), self.sides):
-                self._measure_lane(lane)
+        for case in cases:
+            self._record_if_impossible(case)
+        for lane in lanes_of((case for case in cases if ledger.missing(case.name)), self.sides):
+            self._measure_lane(lane)
 
     def _measure_lane(self, lane: Lane) -> None:
-        if not any(case.name in self.recorder.run.records for case in lane.cases):
-            warm_caches(lane, self._sides_of(lane, 0), self.machine, self.progress.say)
-        wanted = sorted({index for case in lane.cases for index in self._missing(case)})
-        for indices in self._waves(lane, wanted):
-            needed = {index for case in lane.cases for index in self._missing(case)}
+        if not any(self._ledger.records(case.name) for case in lane.cases):
+            warm_caches(lane, self._sides_of(lane, 0), self.machine, self._progress.say)
+        for indices in self._waves(lane, sorted(self._missing(lane))):
+            needed = self._missing(lane)
             try:
                 if indices := [index for index in indices if index in needed]:
                     self._run_wave(lane, indices)
             except Crowded:
                 self._most_pairs = max(1, len(indices) // 2)
-                self.progress.say(f"The device is crowded; going on with {self._most_pairs} replicates at a time")
+                self._progress.say(f"The device is crowded; going on with {self._most_pairs} replicates at a time")
                 return
 
     def _waves(self, lane: Lane, wanted: list[int]) -> Iterator[list[int]]:
@@ -84,19 +68,17 @@ class Schedule:
             for index in indices
         }
         with Crew([seat for pair in replicates.values() for seat in pair]) as crew:
-            wave = Wave(crew, self.rule, self.pacer, self.sketches)
+            wave = Wave(crew, self._ledger.rule, self.pacer, self.sketches)
             for group in lane.groups:
                 for case in group:
-                    missing = self._missing(case)
+                    missing = self._ledger.missing(case.name)
                     if needed := {index: pair for index, pair in replicates.items() if index in missing}:
-                        self.progress.working_on(case.name)
+                        self._progress.working_on(case.name)
                         for record in wave.measure(case, group, needed, scout_first=case.name not in self._scouted):
                             self._keep(record)
 
-    def _missing(self, case: Planned) -> list[int]:
-        records = self.recorder.run.records.get(case.name, [])
-        wanted = self.rule.replicates_wanted(records) if time.monotonic() < self.deadline else 1
-        return sorted(set(range(wanted)) - {record.replicate for record in records})
+    def _missing(self, lane: Lane) -> set[int]:
+        return {index for case in lane.cases for index in self._ledger.missing(case.name)}
 
     def _sides_of(self, lane: Lane, replicate: int) -> list[Side]:
         """A side that gives only a status sits in the first replicate alone."""
@@ -114,13 +96,16 @@ class Schedule:
         return replace(case, sides={name: replace(own, skip=own.skip or reason) for name, own in case.sides.items()})
 
     def _record_if_impossible(self, case: Planned) -> None:
-        if all(own.skip for own in case.sides.values()):
-            outcomes = {name: Outcome(status="skipped", reason=own.skip) for name, own in case.sides.items()}
-            self._keep(Record(case=case.name, replicate=0, sides=outcomes))
+        if not all(own.skip for own in case.sides.values()):
+            return
+        outcomes = {name: Outcome(status="skipped", reason=own.skip) for name, own in case.sides.items()}
+        if self._ledger.records(case.name):  # it did fit, and its earlier pairs must not turn into a skip
+            reason = next(iter(outcomes.values())).reason
+            raise JobError(f"cannot go on with '{case.name}': {reason}. Free the device, then use --resume.")
+        self._keep(Record(case=case.name, replicate=0, sides=outcomes))
 
     def _keep(self, record: Record) -> None:
-        self._code.check(record)
-        self.recorder.append(record)
+        self._ledger.keep(record)
         if not any(outcome.autotuned for outcome in record.sides.values()):
             self._scouted.add(record.case)
-        self.progress.recorded(record)
+        self._progress.recorded(record)

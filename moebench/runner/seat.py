@@ -1,11 +1,13 @@
 """One side's place in one replicate: a worker that is started again whenever a case takes it down."""
 
+import re
 import time
 from collections.abc import Callable
 from typing import Any
 
 from moebench.results.records import Outcome
 from moebench.runner import sizing
+from moebench.runner.disk import require_disk_space
 from moebench.runner.machine import Machine
 from moebench.runner.origins import name_loaded, origin, scrub_log
 from moebench.runner.process import Failed, Message, WorkerProcess
@@ -15,6 +17,7 @@ from moebench.scenario.plan import Planned
 SLOW_STEP_FACTOR = 5  # importing, loading and compiling get this many case timeouts, and do not use up the case's
 LEAST_START_SECONDS = 60.0
 LONGEST_REASON = 600
+_NO_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory|Cannot allocate memory", re.IGNORECASE)
 Start = Callable[[Side], WorkerProcess]
 
 
@@ -30,11 +33,17 @@ class Seat:
         self._import_failure: Message | None = None
         self._load_failure: tuple[list[Planned], Message] | None = None
         self._closed = False
+        self._first_bytes: int | None = None  # of the worker's memory, after its first case
+        self.is_used = False  # the worker served other cases before this one
         self.facts: Message = {}
 
     @property
     def ok(self) -> bool:
         return bool(self.facts["status"] == "ok")
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return self.facts["status"] == "crashed" and bool(_NO_MEMORY.search(self.facts["reason"]))
 
     @property
     def samples(self) -> list[float]:
@@ -47,6 +56,9 @@ class Seat:
         self._settings["draws"] = sizing.draws(own.settings, self._machine.first.gpu)
         self._seconds_left = self._timeout = own.settings["timeout"]
         self.facts = {"status": "ok", "samples_us": []}
+        if self._has_grown():
+            self.retire()
+        self.is_used = bool(self.worker and self.worker.alive)
         if own.skip:
             self.facts |= {"status": "skipped", "reason": own.skip}
         elif self._import_failure:
@@ -54,7 +66,7 @@ class Seat:
         elif self.worker and self.worker.alive:
             self.worker.forget_output()
         else:
-            self.worker, self._held = self._start(self.side), None
+            self.worker, self._held, self._first_bytes = self._start(self.side), None, None
             if self._closed:  # by Ctrl-C, on another thread
                 self.worker.stop()
             repository = self.side.repository and str(self.side.repository)
@@ -116,6 +128,19 @@ class Seat:
         if self.worker:
             self.worker.stop(grace_seconds)
 
+    def retire(self) -> None:
+        """The next case gets a fresh worker."""
+        self._load_failure = None
+        if self.worker:
+            self.worker.stop()
+
+    def _has_grown(self) -> bool:
+        """By more than its share of the host's memory, as a worker does whose kernel leaks."""
+        if not (self.worker and self.worker.alive):
+            return False
+        self._first_bytes = self._first_bytes or self.worker.resident_bytes
+        return self.worker.resident_bytes - self._first_bytes > self._machine.host_bytes / (2 * self._machine.cores)
+
     def _step(self, **request: Any) -> Message:
         began = time.monotonic()
         reply = self._ask(request, self._seconds_left, f"not done within the timeout of {self._timeout:g} s")
@@ -133,6 +158,7 @@ class Seat:
         try:
             return self.worker.ask(request, seconds, late)
         except Failed as failure:
+            require_disk_space(failure.facts["reason"])
             self.facts |= {"error": None} | failure.facts
             if self.facts["status"] != "skipped":
                 self._held = None  # it may have written over the weights, which would spoil the next case

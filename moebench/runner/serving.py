@@ -2,13 +2,13 @@
 
 import secrets
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from moebench.errors import InputError
 from moebench.results.records import Outcome, Record, Telemetry
-from moebench.results.store import Recorder
-from moebench.runner.schedule import Progress
+from moebench.runner.ledger import Ledger, Progress
 from moebench.runner.serving_plan import Job, job_of
 from moebench.runner.serving_turn import take_turn
 from moebench.runner.side import Side
@@ -27,33 +27,40 @@ def plan_launches(cases: list[Planned], sides: list[Side], held: ExitStack) -> l
     return list(groups.values())
 
 
+def launches_left(names: Iterable[str], ledger: Ledger) -> int:
+    return sum(_lacks(name, index, ledger) for name in names for index in _replicates(ledger))
+
+
+def _replicates(ledger: Ledger) -> range:
+    rule = ledger.run.header.serving_rule
+    return range(rule.looks[-1] if rule else 1)
+
+
+def _lacks(name: str, index: int, ledger: Ledger) -> bool:
+    records = ledger.records(name)
+    statuses = {own.status for record in records for side, own in record.sides.items() if side in TIMED_SIDES}
+    return statuses <= {"ok"} and all(record.replicate != index for record in records)
+
+
 @dataclass
 class ServingSchedule:
     sides: list[Side]
-    recorder: Recorder
+    ledger: Ledger
     progress: Progress
     monitor: Monitor | None
-    deadline: float  # on time.monotonic(); a case gets its first pair regardless
 
     def measure(self, groups: list[Group]) -> None:
         """Every group gets a pair before any gets another, so that a short budget is spread over the table."""
-        rule = self.recorder.run.header.serving_rule
-        replicates = range(rule.looks[-1] if rule else 1)
-        self.progress.plan(sum(self._lacks(name, index) for group in groups for name in group for index in replicates))
-        for index in replicates:
+        self.progress.plan(launches_left((name for group in groups for name in group), self.ledger))
+        for index in _replicates(self.ledger):
             for group in groups:
-                open_cases = {name: jobs for name, jobs in group.items() if self._lacks(name, index)}
-                if open_cases and (index == 0 or time.monotonic() + self._seconds(open_cases) < self.deadline):
+                open_cases = {name: jobs for name, jobs in group.items() if _lacks(name, index, self.ledger)}
+                if open_cases and (index == 0 or self._seconds(open_cases) < self.ledger.seconds_left):
                     self._measure_pair(open_cases, index)
-
-    def _lacks(self, name: str, index: int) -> bool:
-        records = self.recorder.run.records.get(name, [])
-        statuses = {own.status for record in records for side, own in record.sides.items() if side in TIMED_SIDES}
-        return statuses <= {"ok"} and all(record.replicate != index for record in records)
 
     def _seconds(self, cases: Group) -> float:
         """What the latest pair took."""
-        return sum(record.seconds for name in cases for record in self.recorder.run.records.get(name, [])[-1:])
+        return sum(record.seconds for name in cases for record in self.ledger.records(name)[-1:])
 
     def _measure_pair(self, cases: Group, index: int) -> None:
         first, began = next(iter(cases.values())), time.monotonic()
@@ -79,13 +86,15 @@ class ServingSchedule:
                 telemetry=Telemetry(other_processes=others) if others else None,
                 seconds=round((time.monotonic() - began) / len(cases), 3),
             )
-            self.recorder.append(record)
+            self.ledger.keep(record)
             self.progress.recorded(record)
 
     def _check_program(self, name: str, side: Side, outcome: Outcome) -> None:
-        for record in self.recorder.run.records.get(name, [])[:1]:
+        """Its id covers a file's time stamp, which means nothing on another node."""
+        for record in (record for record in self.ledger.records(name) if side.name in record.sides):
             before, now = record.sides[side.name].serving, outcome.serving
-            if before and now and before.program_id != now.program_id:
+            comparable = side.mirror is None or record.card == self.ledger.card
+            if before and now and comparable and before.program_id != now.program_id:
                 raise InputError(
                     f"the server of the {side.name} side ({now.program}) changed since the first launch of "
                     f"'{name}'. Undo the change, or start a new run without --resume."

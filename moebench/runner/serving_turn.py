@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from moebench.errors import JobError
 from moebench.results.records import Outcome, Status
 from moebench.runner.cache import digest
+from moebench.runner.disk import require_disk_space
 from moebench.runner.origins import origin, scrub_log
 from moebench.runner.serving_plan import Job, server_variables
 from moebench.runner.side import Side
@@ -137,6 +138,7 @@ class _Server:
         cause, log = self._process.last_words() if self._process else (None, "")
         if cause and status == "crashed" and not reason.startswith("HTTP 4"):
             reason = f"{reason.rstrip('.')}: {cause}"
+        require_disk_space(reason)
         return Outcome(
             status=status, phase=phase, reason=scrub_log(self._side, reason), log=scrub_log(self._side, log) or None
         )

@@ -34,6 +34,7 @@ class Side:
     caches: Path | None = None
     harness: Path = HARNESS
     own_natives: bool = False  # its native sources are not those that the user's binaries were built from
+    mirror: Path | None = None  # on a cluster's node: the folder that stands for the controller's "/"
 
     @property
     def name(self) -> str:
@@ -43,6 +44,10 @@ class Side:
         """This side's copy of a path in the user's repository."""
         inside = self.repository and path.is_relative_to(self.repository)
         return self.root / path.relative_to(self.repository) if self.repository and inside else None
+
+    def at_home(self, path: Path) -> Path:
+        """The path on the controller's machine, if it is one of a node's mirror."""
+        return "/" / path.relative_to(self.mirror) if self.mirror and path.is_relative_to(self.mirror) else path
 
     def backend(self, written: str, folder: Path | None) -> str:
         """With the side's own copy of a kernel file. `folder` is the scenario's."""

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from pathlib import Path
 from moebench.errors import InputError
 from moebench.privacy import REDACTED, is_secret, scrub
 from moebench.results.records import BASE, ONLY, PR, SideRecord
+from moebench.runner import strays
 from moebench.runner.cache import cached, digest
 from moebench.runner.checkout import Checkouts, native_sources
 from moebench.runner.git import Repository, Snapshot
@@ -45,10 +45,10 @@ def only_side(python: str) -> Side:
 
 
 def resolve_versions(
-    folder: Path, requests: dict[str, Request], same_code: bool, held: ExitStack
+    folder: Path, requests: dict[str, Request], same_code: bool
 ) -> tuple[list[Version], Snapshot | None]:
     """Each side's version, and the working tree as it is now. With `same_code`, the working tree is every side's."""
-    repository = Repository.around(folder, Path(held.enter_context(tempfile.TemporaryDirectory(prefix="moebench-"))))
+    repository = Repository.around(folder, strays.scratch_folder())
     if repository is None:
         if not same_code:
             raise InputError(

@@ -4,25 +4,17 @@ They start, load and prepare in parallel. Then all is quiet while one pair at a 
 """
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
 
 from moebench.results.records import BASE, ONLY, PR, Record, Telemetry
+from moebench.runner.ledger import StoppingRule
 from moebench.runner.pacing import Pacer
 from moebench.runner.seat import Seat
 from moebench.scenario.plan import Planned
 
 TIMED_SIDES = (BASE, PR, ONLY)
 EXIT_GRACE_SECONDS = 3.0
-
-
-class StoppingRule(Protocol):
-    def replicates_wanted(self, records: Sequence[Record]) -> int:
-        """How many a case should have before the rule is asked again."""
-
-    def wants_samples(self, samples: Mapping[str, Sequence[float]]) -> bool:
-        """Whether a replicate needs another block, given each side's samples so far."""
 
 
 class Crowded(Exception):
@@ -67,6 +59,19 @@ class Wave:
         self, case: Planned, group: list[Planned], replicates: dict[int, list[Seat]], scout_first: bool
     ) -> list[Record]:
         seats = [seat for pair in replicates.values() for seat in pair]
+        records = self._measure(case, group, replicates, scout_first)
+        if any(seat.is_used and seat.ran_out_of_memory for seat in seats):
+            for seat in self._crew.seats:  # earlier cases may have leaked what this one lacks
+                seat.retire()
+            records = self._measure(case, group, replicates, scout_first)
+        if len(self._crew.seats) > len(case.sides) and any(_crowded(seat) for seat in seats):
+            raise Crowded
+        return records
+
+    def _measure(
+        self, case: Planned, group: list[Planned], replicates: dict[int, list[Seat]], scout_first: bool
+    ) -> list[Record]:
+        seats = [seat for pair in replicates.values() for seat in pair]
         opening = time.monotonic()
         self._crew.each(seats, lambda seat: seat.open(case))
         began = time.monotonic()
@@ -81,8 +86,6 @@ class Wave:
         for seat in _timed(replicates.get(0, [])):
             seat.profile()
         self._crew.each((seat for pair in replicates.values() for seat in pair), Seat.finish)
-        if len(self._crew.seats) > len(case.sides) and any(_crowded(seat) for seat in seats):
-            raise Crowded
         return [
             Record(
                 case=case.name,
@@ -127,4 +130,4 @@ def _timed(pair: list[Seat]) -> list[Seat]:
 
 def _crowded(seat: Seat) -> bool:
     waited_for_others = seat.facts["status"] == "timeout" and not seat.leads
-    return waited_for_others or "out of memory" in str(seat.facts.get("reason")).lower()
+    return waited_for_others or seat.ran_out_of_memory

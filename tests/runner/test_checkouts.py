@@ -34,7 +34,7 @@ def repo(tmp_path):
 def sides(repo, build=None, base=None, pr=None):
     requests = {"base": Request(sys.executable, base), "pr": Request(sys.executable, pr)}
     with ExitStack() as held:
-        versions, working = resolve_versions(repo, requests, False, held)
+        versions, working = resolve_versions(repo, requests, False)
         return check_out(versions, working, repo, build, held, lambda text: None)
 
 

@@ -1,6 +1,7 @@
 """Run order, stopping and failures, with workers that give fixed times."""
 
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,8 +12,9 @@ from moebench.report.build import document_of
 from moebench.results import store
 from moebench.results.records import CaseRecord, Environment, Header, Rule, SideRecord
 from moebench.runner import schedule
+from moebench.runner.bench import Bench
+from moebench.runner.ledger import Ledger
 from moebench.runner.machine import Machine
-from moebench.runner.pacing import Pacer
 from moebench.runner.process import Failed
 from moebench.runner.side import Side
 from moebench.scenario.plan import plan_cases
@@ -33,6 +35,7 @@ def measure(tmp_path, monkeypatch):
             def __init__(self, side):
                 with lock:
                     self.side, self.pid, self.alive, self.tokens = side.name, len(workers), True, None
+                    self.resident_bytes = 2**28
                     self.number = sum(worker.side == side.name for worker in workers)
                     workers.append(self)
 
@@ -62,7 +65,10 @@ def measure(tmp_path, monkeypatch):
         machine = Machine({"base": ENVIRONMENT, "pr": ENVIRONMENT}, 2**40, 2**40, cores)
         quiet = SimpleNamespace(**dict.fromkeys(("say", "plan", "working_on", "recorded"), lambda _: None))
         with store.recording(tmp_path, header) as recorder:
-            schedule.Schedule(sides, machine, Sequential(rule), recorder, quiet, Pacer(False, None)).measure(cases)
+            bench = Bench(sides, ExitStack())
+            bench.machine = machine
+            bench.take_turn(quiet.say)
+            bench.measure(cases, Ledger(recorder.run, recorder.append, Sequential(rule)), quiet)
         assert not any(worker.alive for worker in workers)
         return {row["tokens"]: row for row in document_of(store.read_run(tmp_path)).rows}, log
 

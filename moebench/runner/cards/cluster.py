@@ -1,0 +1,134 @@
+"""The cards of a Ray cluster, each served by an actor that holds its GPU."""
+
+import logging
+import os
+import queue
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout, suppress
+from pathlib import Path
+from sys import stderr
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from moebench.errors import InputError, JobError
+from moebench.privacy import hide_host
+from moebench.runner.cards.station import CardLost, Event, Job, Station
+
+SILENCE_SECONDS = 120.0  # an actor answers every second, whatever its job is doing
+LATECOMER_SECONDS = 60.0  # after the first card; a GPU that takes longer was taken by someone else
+_CONNECT_SECONDS = 10.0
+
+
+class _Actor:
+    def __init__(self) -> None:
+        self._events: queue.Queue[Event] = queue.Queue()
+        self._station = Station(self._events.put)
+
+    def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    def start(self, job: Job) -> None:
+        threading.Thread(target=self._station.do, args=(job,), daemon=True).start()
+
+    def events(self) -> list[Event]:
+        try:
+            first = self._events.get(timeout=1)
+        except queue.Empty:
+            return []
+        return [first, *(self._events.get() for _ in range(self._events.qsize()))]
+
+
+class RayCard:
+    def __init__(self, actor: Any, host: str) -> None:
+        self._actor, self.host = actor, host
+        self._unread: deque[Event] = deque()
+        self._started: Any = None
+        self._closed = False
+
+    def start(self, job: Job) -> None:
+        self._started = self._actor.start.remote(job)
+
+    def receive(self) -> Event:
+        try:
+            ray.get(self._started, timeout=10 * SILENCE_SECONDS)  # a job may carry a large part of a checkout
+            while not (self._unread or self._closed):
+                self._unread += ray.get(self._actor.events.remote(), timeout=SILENCE_SECONDS)
+        except RayError as error:
+            raise CardLost(f"Ray reports {type(error).__name__}") from None
+        if self._closed:
+            raise CardLost("it was closed")
+        return self._unread.popleft()
+
+    def close(self) -> None:
+        self._closed = True
+        ray.kill(self._actor)
+
+
+def connect(address: str, harness: Path, held: ExitStack, say: Callable[[str], None]) -> list[RayCard]:
+    """One card for each free GPU; on a cluster without any GPU, one for each node."""
+    _join(address, harness)
+    held.callback(ray.shutdown)
+    actor: Any = ray.remote(num_cpus=0)(_Actor)
+    if ray.cluster_resources().get("GPU"):
+        free = int(ray.available_resources().get("GPU", 0))
+        if not free:
+            say("Waiting for a GPU: all of the cluster's are taken, by another moebench or other work")
+        actors = [actor.options(num_gpus=1).remote() for _ in range(max(1, free))]
+    else:
+        say("The cluster has no GPU, so each node's CPU counts as a card")
+        nodes = (node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU"))
+        places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes)
+        actors = [actor.options(scheduling_strategy=place).remote() for place in places]
+    answers = [each.node.remote() for each in actors]
+    ray.wait(answers, num_returns=min(1, len(answers)))
+    ray.wait(answers, num_returns=len(answers), timeout=LATECOMER_SECONDS)
+    cards, cause = [], "it has no node with a CPU or a GPU"
+    for each, answer in zip(actors, answers, strict=True):
+        try:
+            cards.append(RayCard(each, ray.get(answer, timeout=1)))
+            held.callback(cards[-1].close)
+        except RayError as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            say(f"Leaving out a card that did not start: {cause}")
+            ray.kill(each)
+    if not cards:
+        raise JobError(f"no card of the cluster started: {cause}. Every node needs moebench's dependencies.")
+    return cards
+
+
+def _join(address: str, harness: Path) -> None:
+    if address != "auto":
+        _knock(address)
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+    environment = {"py_modules": [str(harness)], "excludes": ["__pycache__"]}  # every node runs this very moebench
+    try:
+        with redirect_stdout(stderr):
+            ray.init(address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError, RayError) as error:
+        raise InputError(
+            f"--ray {address}: {' '.join(str(error).split())} The nodes need this Python and this version of Ray."
+        ) from None
+
+
+def _knock(address: str) -> None:
+    """Ray would try a closed port for minutes."""
+    url, port = urlsplit(address if "://" in address else f"//{address}"), None
+    with suppress(ValueError):
+        port = url.port
+    if not (url.hostname and port):
+        raise InputError(f"--ray {address}: give HOST:PORT, ray://HOST:PORT or auto. For local cards, use --gpus.")
+    hide_host(url.hostname)
+    try:
+        socket.create_connection((url.hostname, port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise InputError(
+            f"--ray {address}: no cluster answers there ({error.strerror or error}). "
+            "`ray start --head` prints a cluster's address."
+        ) from None

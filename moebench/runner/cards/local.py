@@ -1,0 +1,80 @@
+"""The cards of this machine, each served by a child process."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from moebench.errors import InputError
+from moebench.runner.cards.station import CardLost, Event, Job, Station
+
+_SELECTORS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # on ROCm the first wins, and the second works too
+_GRACE_SECONDS = 10.0
+
+
+def selecting(gpus: tuple[int, ...]) -> dict[str, str]:
+    """The variables that show a process only these GPUs. Numbers count among those visible now, as a job's do."""
+    name = next((name for name in _SELECTORS if name in os.environ), None)
+    if name is None:  # as nvidia-smi numbers them
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
+    visible = [entry for entry in os.environ[name].split(",") if entry.strip()]
+    if max(gpus) >= len(visible):
+        raise InputError(
+            f"--gpus {max(gpus)}: {name}={os.environ[name]} shows {len(visible)} GPUs, and --gpus counts among "
+            "those, from 0. Give a lower number, or unset the variable."
+        )
+    return {name: ",".join(visible[number] for number in gpus)}
+
+
+class LocalCard:
+    host = "here"
+
+    def __init__(self, variables: dict[str, str]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, variables))
+        self._process.start()
+        theirs.close()
+
+    def start(self, job: Job) -> None:
+        with suppress(OSError):  # `receive` tells
+            self._connection.send(job)
+
+    def receive(self) -> Event:
+        try:
+            event: Event = self._connection.recv()
+        except (EOFError, OSError):
+            raise CardLost("its process ended") from None
+        return event
+
+    def close(self) -> None:
+        self._process.terminate()
+        self._process.join(_GRACE_SECONDS)
+        self._process.kill()
+        self._process.join()
+
+
+def _serve(connection: Connection, variables: dict[str, str]) -> None:
+    os.setsid()  # Ctrl-C is the controller's to handle
+    os.environ.update(variables)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    threading.Thread(target=_die_with_controller, daemon=True).start()
+    sending = threading.Lock()
+
+    def send(event: Event) -> None:
+        with sending:
+            connection.send(event)
+
+    station = Station(send)
+    with suppress(KeyboardInterrupt, EOFError, ConnectionError), station.held:
+        while True:
+            station.do(connection.recv())
+
+
+def _die_with_controller() -> None:
+    controller = multiprocessing.parent_process()
+    assert controller
+    controller.join()
+    os._exit(1)  # workers and servers end with this process in turn

@@ -1,0 +1,83 @@
+"""Keeps cards busy. Threads only wait for them: every event is handled on the caller's thread."""
+
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from moebench.errors import JobError
+from moebench.runner.cards.station import RAISED, RETURNED, Card, CardLost, Event, Job
+
+LOST = "lost"
+Handlers = Mapping[str, Callable[[Any], None]]  # by the kind of event
+
+
+class Pool:
+    def __init__(self, cards: list[Card], say: Callable[[str], None]) -> None:
+        self.cards, self._say = list(cards), say
+        self.names: dict[Card, str] = {}
+        self._events: queue.Queue[tuple[Card, Event]] = queue.Queue()
+
+    def each(self, jobs: Mapping[Card, Job]) -> dict[Card, Any]:
+        """The results of the cards that were not lost meanwhile."""
+        waiting, results = dict(jobs), dict[Card, Any]()
+        self.work(lambda card: waiting.pop(card, None), results.__setitem__)
+        return results
+
+    def any(self, job: Job) -> Any:
+        while True:
+            for result in self.each({self.cards[0]: job}).values():
+                return result
+
+    def work(
+        self,
+        next_job: Callable[[Card], Job | None],
+        returned: Callable[[Card, Any], None],
+        lost: Callable[[Card], None] = lambda _: None,
+        handlers: Handlers | None = None,
+    ) -> None:
+        """Offers every idle card a job whenever one ends, until all are idle and none gets one."""
+        busy: set[Card] = set()
+        every = {"say": self._say, **(handlers or {})}
+        while True:
+            for card in self.cards:
+                if card not in busy and (job := next_job(card)):
+                    busy.add(card)
+                    threading.Thread(target=self._follow, args=(card, job), daemon=True).start()
+            if not busy:
+                return
+            card, (kind, value) = self._events.get()
+            while kind not in (RETURNED, RAISED, LOST):
+                every[kind](value)
+                card, (kind, value) = self._events.get()
+            busy.remove(card)
+            if kind == RAISED:
+                raise value
+            if kind == LOST:
+                self._lose(card, value)
+                lost(card)
+            else:
+                returned(card, value)
+
+    def drop(self, card: Card) -> None:
+        self.cards.remove(card)
+        card.close()
+
+    def _lose(self, card: Card, cause: str) -> None:
+        self.drop(card)
+        name = self.names.get(card, "a card")
+        if not self.cards:
+            raise JobError(f"lost {name}, the last card: {cause}. Finished records are safe; use --resume.")
+        self._say(f"Lost {name}: {cause}. Its unfinished cases go to the others")
+
+    def _follow(self, card: Card, job: Job) -> None:
+        """Nothing of a card is heard after its loss, so no record can arrive twice."""
+        try:
+            card.start(job)
+            while (event := card.receive())[0] not in (RETURNED, RAISED):
+                self._events.put((card, event))
+        except CardLost as error:
+            event = (LOST, str(error))
+        except Exception as error:
+            event = (RAISED, error)
+        self._events.put((card, event))

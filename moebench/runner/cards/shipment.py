@@ -1,0 +1,116 @@
+"""Brings the sides' code to nodes that share no disk with this machine, and says where it lies there.
+
+A checkout goes to the node's cache under its own name. All other files go to a mirror: a folder of that cache in which
+each has the path that it has here.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from moebench.errors import InputError
+from moebench.runner.cache import cache_folder
+from moebench.runner.cards.needs import Needs, named_files
+from moebench.runner.cards.parcels import Parcel, deliver, mirror_of
+from moebench.runner.cards.pool import Pool
+from moebench.runner.cards.station import Card, Station
+from moebench.runner.side import HARNESS, Side
+from moebench.scenario.case import Case
+from moebench.scenario.plan import Planned
+
+
+class SharedDisk:
+    """For the cards of this machine, where every path holds as it is."""
+
+    def __init__(self, sides: list[Side]) -> None:
+        self._sides = {side.name: side for side in sides}
+
+    def sides(self, card: Card) -> list[Side]:
+        return list(self._sides.values())
+
+    def cases(self, card: Card, cases: list[Planned]) -> list[Planned]:
+        return cases
+
+    def path(self, card: Card, path: Path) -> Path:
+        return path
+
+
+@dataclass(frozen=True)
+class _Node:
+    cache: Path
+    python: str
+    harness: Path
+
+
+class Shipment(SharedDisk):
+    def __init__(self, sides: list[Side], cases: list[Planned], pool: Pool, say: Callable[[str], None]) -> None:
+        super().__init__(sides)
+        self._needs, self._cache = Needs(), cache_folder()
+        self._needs.expected |= {Path(side.python) for side in sides if side.python != sys.executable}
+        for side in sides:
+            self._needs.add_side(side)
+            for case in (case.sides[side.name] for case in cases if side.name in case.sides):
+                self._needs.add_case(case, side)
+        self._needs.check_size()
+        self._nodes: dict[Card, _Node] = pool.each(dict.fromkeys(pool.cards, partial(_look, self._needs.expected)))
+        say(f"Sending the code to {len({card.host for card in pool.cards})} nodes")
+        self._mirror = mirror_of(self._needs.sent)
+        for parcel in (self._mirror, *(Parcel("checkouts", side.root.name) for side in sides if side.repository)):
+            deliver(parcel, pool)
+
+    def sides(self, card: Card) -> list[Side]:
+        node, there = self._nodes[card], partial(self.path, card)
+        return [
+            replace(
+                side,
+                python=node.python if side.python == sys.executable else side.python,
+                root=there(side.root),
+                variables={name: self._variable(card, value) for name, value in side.variables.items()},
+                repository=side.repository and there(side.repository),
+                foreign=tuple(map(there, side.foreign)),
+                caches=side.caches and there(side.caches),
+                harness=node.harness,
+                mirror=there(Path("/")),
+            )
+            for side in self._sides.values()
+        ]
+
+    def cases(self, card: Card, cases: list[Planned]) -> list[Planned]:
+        return [
+            replace(case, sides={name: self._case(card, own, self._sides[name]) for name, own in case.sides.items()})
+            for case in cases
+        ]
+
+    def path(self, card: Card, path: Path) -> Path:
+        cache = self._nodes[card].cache
+        if path.is_relative_to(self._cache):
+            return cache / path.relative_to(self._cache)
+        return cache / self._mirror.kind / self._mirror.name / path.relative_to("/")
+
+    def _case(self, card: Card, case: Case, side: Side) -> Case:
+        files = named_files(case)
+        moved = {key: str(path if key == "model" else self.path(card, path)) for key, path in files.items()}
+        source, _, name = side.backend(case.settings.get("backend") or "", case.folders.get("backend")).rpartition(":")
+        if source.endswith(".py") and Path(source).is_absolute():
+            moved["backend"] = f"{self.path(card, Path(source))}:{name}"
+        folders = {key: self.path(card, folder.resolve()) for key, folder in case.folders.items()}
+        return replace(case, settings=case.settings | moved, folders=folders)
+
+    def _variable(self, card: Card, value: str) -> str:
+        def moved(part: str) -> str:
+            path = Path(os.path.normpath(part))
+            return str(self.path(card, path)) if path in self._needs.sent or path.is_relative_to(self._cache) else part
+
+        return os.pathsep.join(map(moved, value.split(os.pathsep)))
+
+
+def _look(expected: set[Path], station: Station) -> _Node:
+    if absent := sorted(str(path) for path in expected if not path.exists()):
+        raise InputError(
+            f"a node of the cluster lacks {', '.join(absent)}. Interpreters, local models and other large files are "
+            "not sent: put them at the same path on every node, or name a model by its hub id."
+        )
+    return _Node(cache_folder(), sys.executable, HARNESS)

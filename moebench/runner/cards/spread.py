@@ -1,0 +1,158 @@
+"""The executor for several cards. They measure; only the controller stores, so nothing is lost or doubled."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+from moebench.privacy import scrub
+from moebench.results.records import Environment, Record, Roofline
+from moebench.results.store import Run
+from moebench.runner.bench import Bench
+from moebench.runner.cards.pool import Pool
+from moebench.runner.cards.shipment import SharedDisk
+from moebench.runner.cards.station import Card, Job, Station
+from moebench.runner.grouping import families_of
+from moebench.runner.ledger import Ledger, Progress, StoppingRule
+from moebench.runner.side import Side
+from moebench.scenario.plan import Planned
+
+Family = list[Planned]  # cases that stay together on one card
+Step = Callable[[Bench, list[Planned], Ledger, Progress], None]
+
+
+class Spread:
+    def __init__(
+        self,
+        sides: list[Side],
+        pool: Pool,
+        disk: SharedDisk,
+        environments: dict[str, Environment],
+        held: ExitStack,
+        all_cards: dict[str, str] | None,
+    ) -> None:
+        """`all_cards` are the variables that show a server every local card; a cluster has none."""
+        self.pool, self.disk, self.environments = pool, disk, environments
+        self._here, self._sides, self._held, self._all_cards = Bench(sides, held), sides, held, all_cards
+
+    def prepare(self, cases: list[Planned], say: Callable[[str], None]) -> list[Planned]:
+        self.pool.each({card: partial(_prepare, self.disk.cases(card, cases)) for card in self._one_for_each_host()})
+        return cases
+
+    def take_turn(self, say: Callable[[str], None]) -> None:
+        """In an order that every command keeps, so that no two wait for each other."""
+        for card in sorted(self.pool.cards, key=self.pool.names.__getitem__):
+            self.pool.each({card: _take_turn})
+        say(f"Measuring on {len(self.pool.cards)} card{'s' * (len(self.pool.cards) > 1)}")
+
+    def roofline(self) -> Roofline | None:
+        roofline: Roofline | None = self.pool.any(_roofline)
+        return roofline
+
+    def measure(self, cases: list[Planned], ledger: Ledger, progress: Progress) -> None:
+        kernels, served = ([case for case in cases if case.kind == kind] for kind in ("kernel", "serving"))
+
+        def still_open(family: Family) -> Family:
+            return [case for case in family if ledger.missing(case.name)]
+
+        def replan() -> None:
+            progress.plan(sum(len(ledger.missing(case.name)) for case in kernels))
+
+        share = partial(self._share_out, ledger, progress)
+        share(families_of(kernels), Bench.measure_round, lambda: self.pool.cards, still_open, replan)
+        if not served:
+            return
+        from moebench.runner import serving
+
+        self.pool.each(dict.fromkeys(self.pool.cards, partial(_make_way, self._all_cards or {})))
+        by_name, started = {case.name: case for case in served}, []
+        launches = serving.plan_launches(served, self._sides, self._held)
+        for group in launches:
+            family = [by_name[name] for name in group]
+            if any(job.spec.is_url for jobs in group.values() for job in jobs.values()):
+                self._here.serve(family, ledger, progress)  # a node would read the address differently
+            else:
+                started.append(family)
+        progress.plan(serving.launches_left([case.name for family in started for case in family], ledger))
+        # A server's times depend on its host's cores too, so a host runs one at a time.
+        share(started, Bench.serve, self._one_for_each_host, None, lambda: None)
+
+    def _share_out(
+        self,
+        ledger: Ledger,
+        progress: Progress,
+        families: list[Family],
+        step: Step,
+        takers: Callable[[], list[Card]],
+        still_open: Callable[[Family], Family] | None,
+        replan: Callable[[], None],
+    ) -> None:
+        """Shares shrink as the queue does: large ones save starting workers, and small ones end together."""
+        waiting = deque(filter(None, map(still_open or list, families)))
+        taken: dict[Card, list[Family]] = {}
+
+        def next_job(card: Card) -> Job | None:
+            if not waiting or card not in takers():
+                return None
+            stride, queued = len(takers()), list(waiting)
+            taken[card] = queued[::stride]
+            waiting.clear()
+            waiting.extend(family for place, family in enumerate(queued) if place % stride)
+            cases = [case for family in taken[card] for case in family]
+            header = ledger.run.header.model_copy(update={"cases": []})
+            so_far = Run(header, {case.name: list(ledger.records(case.name)) for case in cases})
+            return partial(_measure, step, self.disk.cases(card, cases), so_far, ledger.rule, ledger.seconds_left)
+
+        def returned(card: Card, _: object) -> None:
+            waiting.extend(filter(None, map(still_open, taken[card])) if still_open else ())
+            replan()
+
+        def lost(card: Card) -> None:
+            waiting.extendleft(filter(None, map(still_open or list, taken[card])))
+
+        def arrived(record: Record) -> None:
+            ledger.keep(_scrubbed(record))
+            progress.recorded(record)
+
+        replan()
+        self.pool.work(next_job, returned, lost, {"record": arrived, "working_on": progress.working_on})
+
+    def _one_for_each_host(self) -> list[Card]:
+        return list({card.host: card for card in reversed(self.pool.cards)}.values())
+
+
+def _scrubbed(record: Record) -> Record:
+    """A node has taken out its own names, but does not know those of this machine."""
+    for outcome in record.sides.values():
+        outcome.reason, outcome.log = (text and scrub(text) for text in (outcome.reason, outcome.log))
+        if outcome.loaded:
+            outcome.loaded.files = {scrub(name): content for name, content in outcome.loaded.files.items()}
+        if outcome.serving and outcome.serving.command:
+            outcome.serving.command = [scrub(word) for word in outcome.serving.command]
+    return record
+
+
+def _prepare(cases: list[Planned], station: Station) -> None:
+    station.bench.prepare(cases, station.say)
+
+
+def _take_turn(station: Station) -> None:
+    station.bench.take_turn(station.say)
+
+
+def _roofline(station: Station) -> Roofline | None:
+    return station.bench.roofline()
+
+
+def _make_way(variables: dict[str, str], station: Station) -> None:
+    station.bench.clear()
+    os.environ.update(variables)
+
+
+def _measure(step: Step, cases: list[Planned], run: Run, rule: StoppingRule, seconds: float, station: Station) -> None:
+    def store(record: Record) -> None:
+        run.add(record)
+        station.send(("record", record))
+
+    step(station.bench, station.bench.prepare(cases, lambda _: None), Ledger(run, store, rule, seconds), station)
