@@ -5,9 +5,13 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import chdir
 from dataclasses import dataclass
 
 import psutil
+from click.testing import CliRunner
+
+from moebench.cli import cli
 
 # A right kernel, with places where a test plants a fault.
 KERNEL = """\
@@ -30,6 +34,8 @@ def fused_moe(x, w1, w2, topk_weights, topk_ids):
     {after}
     return out
 """
+# So that a test means the same on a machine with a GPU.
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
 SMALL = "hidden: 64\nintermediate: 32\nexperts: 4\ntop_k: 2\n"
 
 
@@ -57,23 +63,28 @@ class Done:
 
 
 def start(folder, *arguments, env=None):
-    """Always on the CPU, so that a test means the same on a machine with a GPU."""
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "moebench", *map(str, arguments)],
         cwd=folder,
-        env=os.environ | hidden | (env or {}),
+        env=os.environ | ON_CPU | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
     )
 
 
-def moebench(folder, *arguments, env=None):
+def as_process(folder, *arguments, env=None):
     process = start(folder, *arguments, env=env)
     stdout, stderr = process.communicate(timeout=600)
     assert "Traceback" not in stderr, stderr
     return Done(process.returncode, stdout, stderr)
+
+
+def moebench(folder, *arguments, env=None):
+    """Saves the controller's imports, which take longer than most commands. Its workers are real all the same."""
+    with chdir(folder):
+        result = CliRunner().invoke(cli, list(map(str, arguments)), env=ON_CPU | (env or {}), catch_exceptions=False)
+    return Done(result.exit_code, result.stdout, result.stderr)
 
 
 def git(folder, *arguments):

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import moebench
+from commands import as_process, moebench
 
 from moebench.cli import cli
 from moebench.scenario.kernel import KernelKeys
@@ -26,7 +26,7 @@ def test_the_wheel_runs_a_shipped_scenario_from_any_folder(tmp_path):
     variables = {"PYTHONPATH": str(site)}
     where = [sys.executable, "-c", "from moebench.scenario.source import SHIPPED; print(SHIPPED)"]
     assert subprocess.check_output(where, cwd=empty, env=os.environ | variables, text=True).startswith(str(site))
-    assert moebench(empty, "run", "--set", "tokens=1", "--set", "format=bf16", env=variables).status == 0
+    assert as_process(empty, "run", "--set", "tokens=1", "--set", "format=bf16", env=variables).status == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

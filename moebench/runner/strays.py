@@ -64,7 +64,7 @@ def _watched_folder() -> Path:
     janitor = subprocess.Popen(
         [sys.executable, "-IS", __file__, folder],
         stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,  # it closes when the janitor is done
         stderr=subprocess.DEVNULL,
         cwd="/",
         start_new_session=True,
@@ -74,6 +74,8 @@ def _watched_folder() -> Path:
 
 
 if __name__ == "__main__":
+    if os.fork():  # Ray kills an actor's children with it
+        os._exit(0)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to every process of a job
     sys.stdin.read()
     end_marked(f"{Path(sys.argv[1]).name}/")

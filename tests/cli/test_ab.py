@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import SMALL, commit, git, is_gone, kernel, moebench, start, wait_for, write
+from commands import SMALL, as_process, commit, git, is_gone, kernel, moebench, start, wait_for, write
 
 SCENARIO = SMALL + "tokens: 8\nbackend: k.py:fused_moe\n"
 CHECK_ONLY = ("--budget", "0.001", "--to", "json")  # one pair: enough for every verdict but those on time
@@ -100,7 +100,7 @@ def test_per_side_options_need_no_git_and_leak_no_secret(tmp_path):
     sides = ("--base-set", "backend=a.py:fused_moe", "--pr-set", "backend=b.py:fused_moe")
     user = {"HF_TOKEN": "inherited-secret", "HOME": str(tmp_path.with_name("carol77")), "LOGNAME": "carol77"}
 
-    done = moebench(
+    done = as_process(
         tmp_path, "ab", "s.yaml", *sides, "--pr-env", "MY_TOKEN=given-secret", "--out", "run", *CHECK_ONLY, env=user
     )
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from commands import SMALL, is_gone, kernel, moebench, start, wait_for, write
+from commands import SMALL, as_process, is_gone, kernel, moebench, start, wait_for, write
 
 import moebench as package
 
@@ -19,7 +19,7 @@ CONTRACT_KEYS = {
 @pytest.fixture(scope="module")
 def quick(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quick")
-    return folder, moebench(folder, "run", "--to", "json")
+    return folder, as_process(folder, "run", "--to", "json")
 
 
 def test_quick_is_checked_timed_stored_and_shown_again(quick):
@@ -102,6 +102,8 @@ open("calls", "a").write(f"{len(x)}\\n")
     )
     process = start(tmp_path, "run", "s.yaml", "--set", "seed=1", "--out", "run")
     wait_for((tmp_path / "pids").read_text)
+    second = moebench(tmp_path, "run", "--out", "run", "--resume")
+    assert (second.status, "another moebench is writing to run" in second.stderr) == (2, True)
     process.send_signal(signal.SIGKILL)
     process.communicate()
     if sys.platform == "linux":

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from moebench.compare.stopping import Sequential
+from moebench.errors import JobError
 from moebench.report.build import document_of
 from moebench.results import store
 from moebench.results.records import CaseRecord, Environment, Header, Rule, SideRecord
@@ -138,3 +139,24 @@ def test_a_backend_that_fails_to_import_is_tried_once(measure):
     rows, log = measure([1, 2, 3], behave, cores=2)
     assert {row["verdict"] for row in rows.values()} == {"broke"}
     assert [step.do for step in log if step.side == "pr"] == ["open"]
+
+
+def test_a_worker_that_keeps_growing_is_replaced_between_cases(measure):
+    def behave(worker, do):
+        worker.resident_bytes += 2**37 * (do == "check" and worker.side == "pr")
+        return 10.0
+
+    rows, log = measure([1, 2, 3, 4], behave, cores=6)
+    assert {row["verdict"] for row in rows.values()} == {"same"}
+    assert [len({step.pid for step in log if step.side == side}) for side in ("base", "pr")] == [8, 16]
+
+
+def test_a_full_disk_is_not_the_kernels_fault(measure, tmp_path):
+    def behave(worker, do):
+        if worker.side == "pr" and worker.tokens == 1:
+            raise failure("crashed", "OSError: [Errno 28] No space left on device: 'kernel.cubin'")
+        return 10.0
+
+    with pytest.raises(JobError, match=r"a disk is full.*--resume"):
+        measure([1, 2], behave)
+    assert [name[-8:] for name in store.read_run(tmp_path).records] == ["tokens=2"]

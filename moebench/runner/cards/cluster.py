@@ -4,12 +4,12 @@ import logging
 import os
 import queue
 import socket
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
-from sys import stderr
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -73,6 +73,7 @@ class RayCard:
 
 def connect(address: str, harness: Path, held: ExitStack, say: Callable[[str], None]) -> list[RayCard]:
     """One card for each free GPU; on a cluster without any GPU, one for each node."""
+    held.enter_context(redirect_stdout(sys.stderr))  # Ray prints its warnings to where the result goes
     _join(address, harness)
     held.callback(ray.shutdown)
     actor: Any = ray.remote(num_cpus=0)(_Actor)
@@ -109,12 +110,9 @@ def _join(address: str, harness: Path) -> None:
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     environment = {"py_modules": [str(harness)], "excludes": ["__pycache__"]}  # every node runs this very moebench
     try:
-        with redirect_stdout(stderr):
-            ray.init(address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError, RayError) as error:
-        raise InputError(
-            f"--ray {address}: {' '.join(str(error).split())} The nodes need this Python and this version of Ray."
-        ) from None
+        raise InputError(f"--ray {address}: {' '.join(str(error).split())}") from None  # Ray names the remedy
 
 
 def _knock(address: str) -> None:

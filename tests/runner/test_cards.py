@@ -1,0 +1,166 @@
+"""Sharing out, losing and choosing cards, with stations on threads and workers that give fixed times."""
+
+import pickle
+import queue
+import threading
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from moebench.compare.stopping import Sequential
+from moebench.errors import InputError, JobError
+from moebench.results.records import Environment, Header, Rule, SideRecord
+from moebench.results.store import Run
+from moebench.runner import schedule, turns
+from moebench.runner.bench import Bench
+from moebench.runner.cards.local import selecting
+from moebench.runner.cards.placement import Placement, choose_kind
+from moebench.runner.cards.pool import Pool
+from moebench.runner.cards.shipment import SharedDisk
+from moebench.runner.cards.spread import Spread
+from moebench.runner.cards.station import CardLost, Station
+from moebench.runner.ledger import Ledger
+from moebench.runner.machine import Machine
+from moebench.runner.side import Side
+from moebench.scenario.plan import plan_cases
+from moebench.scenario.reader import parse
+from moebench.scenario.source import Scenario
+
+CPU = Environment(device="CPU", gpu=False, python="3", torch="2")
+SIDES = [Side(SideRecord(name=name), "python", Path("/nowhere")) for name in ("base", "pr")]
+QUIET = SimpleNamespace(**dict.fromkeys(("say", "plan", "working_on", "recorded"), lambda _: None))
+SCENARIO = "model: tiny\nseed: [1, 2, 3, 4, 5]\ntokens: [1, 2]"
+
+
+class Worker:
+    """Its time is its card's number, so a record shows where each side ran."""
+
+    def __init__(self, side):
+        self.side, self.pid, self.alive, self.resident_bytes = side, 0, True, 1
+
+    def ask(self, request, seconds, late):
+        return {"time_us": float(self.side.mirror.name)} if request["do"] == "sample" else {}
+
+    def forget_output(self):
+        pass
+
+    def stop(self, grace_seconds=0):
+        self.alive = False
+
+
+class ThreadCard:
+    """After its loss it goes on measuring unheard, as a node behind a broken link does."""
+
+    def __init__(self, number, records_until_lost):
+        self.host, self._left, self._events = str(number), records_until_lost, queue.Queue()
+        self._station = Station(lambda event: self._events.put(pickle.dumps(event)))
+        self.bench = self._station.bench = Bench([replace(side, mirror=Path(self.host)) for side in SIDES], ExitStack())
+        self.bench.machine = Machine({"base": CPU, "pr": CPU}, 2**40, 2**40, cores=2)
+
+    def start(self, job):
+        self.thread = threading.Thread(target=self._station.do, args=(pickle.loads(pickle.dumps(job)),))
+        self.thread.start()
+
+    def receive(self):
+        event = pickle.loads(self._events.get())
+        self._left -= event[0] == "record"
+        if self._left < 0:
+            raise CardLost("cut off")
+        return event
+
+    def close(self):
+        pass
+
+
+def spread(lifetimes, run):
+    cases = plan_cases([Scenario("s", "", parse(SCENARIO, "s", Path()))], {}, {}, {"base": {}, "pr": {}}, gpu=False)
+    cards = [ThreadCard(number, lifetime) for number, lifetime in enumerate(lifetimes, 1)]
+    pool = Pool(cards, QUIET.say)
+    pool.names = {card: card.bench.card for card in cards}
+    executor = Spread(SIDES, pool, SharedDisk(SIDES), {}, ExitStack(), None)
+    with mock.patch.object(schedule, "WorkerProcess", Worker):
+        try:
+            executor.take_turn(QUIET.say)
+            executor.measure(cases, Ledger(run, run.add, Sequential(run.header.rule)), QUIET)
+        finally:
+            for card in cards:
+                card.thread.join()
+    return {card.bench.card: number for number, card in enumerate(cards, 1)}
+
+
+def empty_run():
+    rule = Rule(margin=0.01, looks=(3,), rows=10)
+    return Run(Header(moebench="0", created="", command=[], scenarios={}, sides=[], rule=rule, cases=[]))
+
+
+@settings(max_examples=12)
+@given(st.lists(st.integers(0, 14), max_size=3))
+def test_whenever_cards_are_lost_every_pair_is_kept_once_and_ran_on_the_card_that_it_names(lifetimes):
+    numbers = spread([*lifetimes, 10**6], run := empty_run())
+    assert [sorted(record.replicate for record in own) for own in run.records.values()] == [[0, 1, 2]] * 10
+    for record in (record for own in run.records.values() for record in own):
+        assert {time for side in record.sides.values() for time in side.samples_us} == {numbers[record.card]}
+
+
+def test_all_cards_get_work_and_cases_that_share_weights_share_a_card():
+    spread([10**6] * 3, run := empty_run())
+    places = {(name.partition("seed=")[2][0], record.card) for name, own in run.records.items() for record in own}
+    assert (len(places), len({card for _, card in places})) == (5, 3)
+
+
+def test_losing_the_last_card_keeps_what_arrived():
+    with pytest.raises(JobError, match=r"the last card: cut off.*--resume"):
+        spread([2, 5], run := empty_run())
+    assert sum(map(len, run.records.values())) == 7
+
+
+def kind(device, driver="580"):
+    return {"run": Environment(device=device, gpu=device != "CPU", driver=driver, python="3", torch="2")}
+
+
+def test_one_kind_of_card_is_chosen():
+    h100, h200, older = kind("NVIDIA H100"), kind("NVIDIA H200"), kind("NVIDIA H200", "570")
+    kinds = [kind("CPU")] * 3 + [older, h100, h200, h200]
+    assert choose_kind(kinds, Placement()) == h200
+    assert choose_kind(kinds, Placement(ray_gpu="h100")) == h100
+    assert choose_kind(kinds, Placement(like=older)) == older
+    with pytest.raises(InputError, match="There are: CPU, NVIDIA H100, NVIDIA H200"):
+        choose_kind(kinds, Placement(ray_gpu="B200"))
+
+
+@pytest.mark.parametrize(
+    ("visible", "selected"),
+    [
+        ({}, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "1"}),
+        ({"CUDA_VISIBLE_DEVICES": "4,GPU-f00"}, {"CUDA_VISIBLE_DEVICES": "GPU-f00"}),
+        ({"CUDA_VISIBLE_DEVICES": "0,1", "HIP_VISIBLE_DEVICES": "2,3"}, {"HIP_VISIBLE_DEVICES": "3"}),
+    ],
+)
+def test_gpus_are_counted_among_those_of_the_job(visible, selected):
+    with mock.patch.dict("os.environ", visible, clear=True):
+        assert selecting((1,)) == selected
+
+
+def test_a_second_command_says_that_it_waits_and_touches_the_card_only_after_the_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(turns, "LOCKS", tmp_path)
+    events = queue.Queue()
+
+    def command(name, uuid):
+        bench = Bench(SIDES, held := ExitStack())
+        bench.machine = Machine({"base": CPU}, 0, 0, 1, uuid)
+        bench._workers = {"base": SimpleNamespace(ask=lambda *_: events.put(f"{name} has it") or {"bytes": 1})}
+        bench.take_turn(lambda text: events.put(f"{name}: {text[:28]}"))
+        return held
+
+    with command("first", "A"), command("neighbour", "B"):
+        (second := threading.Thread(target=lambda: command("second", "A").close())).start()
+        assert [events.get(timeout=10) for _ in range(3)][-1] == "second: Waiting for another moebench"
+        second.join(0.1)
+        assert events.empty()
+    assert events.get(timeout=10) == "second has it"
