@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/vllm_faults.py SITE_PACKAGES OUT [options of `moebench ab`...]
 
-One branch holds them all, so that two workers serve most cases. Where two share a format, the number of experts picks one.
+One branch holds them all, so that two workers serve most cases. Within a format, the expert count picks one.
 """
 
 import json
@@ -32,7 +32,7 @@ EDITS = [  # file, old, new
     (
         "routed_experts.py",
         "        return loaded_weight.reshape(())\n",
-        '        assert loaded_weight.dim() == 0, "a per-tensor scale must be a scalar"\n        return loaded_weight\n',
+        '        assert loaded_weight.dim() == 0, "a per-tensor scale must be 0-D"\n        return loaded_weight\n',
     ),
     (
         "routed_experts.py",
