@@ -3,7 +3,9 @@
 import codecs
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +23,11 @@ def read_text(path: Path, limit_mib: int) -> str:
     """The file's text with Unix line ends, from UTF-8 or from any Unicode encoding with a byte order mark."""
     try:
         with path.open("rb") as file:
-            data = file.read(limit_mib * 2**20 + 1)
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            data = file.read((size or limit_mib * 2**20) + 1) if size <= limit_mib * 2**20 else b""
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}. Check the path.") from None
-    if len(data) > limit_mib * 2**20:
+    if max(size, len(data)) > limit_mib * 2**20:
         raise InputError(f"{path}: larger than the limit of {limit_mib} MiB. Check that it is the right file.")
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
@@ -37,18 +40,23 @@ def read_text(path: Path, limit_mib: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def is_wide(data: bytes) -> bool:
+    """Whether it starts with the mark of UTF-16 or UTF-32."""
+    return data.startswith(tuple(mark for mark, _ in _MARKS))
+
+
 def read_json(path: Path, limit_mib: int) -> Any:
-    try:
-        return json.loads(read_text(path, limit_mib))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend or replace the file.") from None
-    except RecursionError:
-        raise InputError(f"{path}: nested too deeply. Check that it is the right file.") from None
+    values = list(islice(json_values(path, read_text(path, limit_mib)), 2))
+    if not values:
+        raise InputError(f"{path}: not valid JSON: the file is empty. Replace it.")
+    if len(values) > 1:
+        raise InputError(f"{path}:{values[1][0]}: not valid JSON: a second value starts here. Keep one.")
+    return values[0][1]
 
 
-def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+def json_values(path: Path, text: str, line: int = 1) -> Iterator[tuple[int, Any]]:
     """Each value of a text that holds one or many, with the line on which it starts."""
-    decoder, position, line = json.JSONDecoder(object_pairs_hook=_without_doubles), 0, 1
+    decoder, position, above = json.JSONDecoder(object_pairs_hook=_without_doubles), 0, line - 1
     while True:
         while text[position : position + 1].isspace() or text[position : position + 1] == "\ufeff":
             line += text[position] == "\n"
@@ -58,19 +66,28 @@ def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
-            raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend or replace the file.") from None
+            cause = _json_mistake(text, error)
+            raise InputError(f"{path}:{above + error.lineno}: not valid JSON: {cause}") from None
         except (RecursionError, ValueError) as error:
-            cause = error if isinstance(error, InputError) else "nested too deeply, or with too long a number"
+            cause = str(error) if isinstance(error, InputError) else "nested too deeply, or with too long a number"
             raise InputError(f"{path}:{line}: {cause}. Mend or replace the file.") from None
         yield line, value
         line, position = line + text.count("\n", position, end), end
 
 
+def _json_mistake(text: str, error: json.JSONDecodeError) -> str:
+    before, after = text[: error.pos].rstrip(), text[error.pos :]
+    if after.startswith(("//", "/*", "#", "```")):
+        return "it allows no comment and no code fence. Remove it."
+    if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("}", "]"))):
+        return "a comma follows the last item. Remove it."
+    return f"{error.msg}. Mend or replace the file."
+
+
 def _without_doubles(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content = dict(pairs)
     if len(content) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise InputError(f"'{next(key for key in content if keys.count(key) > 1)}' is given twice")
+        raise InputError(f"'{Counter(key for key, _ in pairs).most_common(1)[0][0]}' is given twice")
     return content
 
 

@@ -8,22 +8,26 @@ import click
 
 from moebench.cli.options import margin_option, strict_option, to_option
 from moebench.errors import InputError
+from moebench.report.memory import without_cycle_collection
 
 if TYPE_CHECKING:
     from moebench.results.store import Run
 
 
-@click.command()
+@click.command(context_settings={"allow_extra_args": True})
 @click.argument("base")
 @click.argument("pr")
 @margin_option
 @strict_option
 @to_option
+@without_cycle_collection()
 def compare(base: str, pr: str, margin: float, strict: bool, to: str) -> None:
     """Compare stored runs, or other tools' result files, that were made apart.
 
     A quoted glob, such as 'results/base-*', gives a side several runs. A verdict on time needs at least two a side.
     """
+    if extra := click.get_current_context().args:
+        raise InputError(f"got {len(extra) + 2} paths for two sides. Put each glob in quotes, as in 'results/base-*'.")
     from moebench.cli.outcome import conclude
     from moebench.privacy import scrub
     from moebench.report.build import compare_sources

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from moebench.cli.options import to_option
+from moebench.report.memory import without_cycle_collection
 
 
 @click.command()
@@ -14,22 +15,21 @@ from moebench.cli.options import to_option
     help="Where to write report.md, report.html and the plots.  [default: the run's folder]",
 )
 @to_option
+@without_cycle_collection()
 def report(run: str, out: Path | None, to: str) -> None:
     """Print a stored run or another tool's result file, and draw its report and plots again.
 
     For such a file, or with --to json or csv, files are written only if --out is given.
     """
-    from moebench.cli.outcome import show
     from moebench.report.build import is_peer_file, read_document, run_folder
-    from moebench.report.render import write_reports
+    from moebench.report.render import Report
 
-    document = read_document(run)
-    show(document, to)
+    forms = Report(read_document(run))
+    click.echo(forms.text(to), nl=False)
     if out or not (to in ("json", "csv") or is_peer_file(run)):
         folder = out or run_folder(run)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            write_reports(document, folder)
+            forms.write(folder)
         except OSError as error:
             message = f"cannot write the plots to {folder}: {error.strerror}. Name another folder with --out."
             if out:

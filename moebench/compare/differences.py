@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from moebench.results.records import Environment, Loaded, Outcome
+from moebench.results.records import BASE, PR, Environment, Loaded, Outcome, Record
 
 _ENVIRONMENT = {"device": "device", "driver": "driver", "platform": "platform", "torch": "torch", "triton": "Triton"}
 
@@ -36,6 +36,10 @@ def _autotuner_differences(base: Sequence[Outcome], pr: Sequence[Outcome]) -> It
             yield f"autotuner of {kernel}: {' or '.join(old)} → {' or '.join(new)}"
         elif len(old) > 1:
             yield f"autotuner of {kernel} chose differently from process to process: {' or '.join(old)}"
+
+
+def drew_unlike_inputs(record: Record) -> bool:
+    return len({outcome.inputs for name, outcome in record.sides.items() if name in (BASE, PR) and outcome.inputs}) > 1
 
 
 def environment_differences(base: Environment | None, pr: Environment | None) -> list[str]:

@@ -36,4 +36,5 @@ def log_ratios(pairs: Sequence[tuple[float, float]]) -> list[float]:
 
 def in_order(records: Sequence[Record]) -> list[Record]:
     """A replicate that was stored twice counts once."""
-    return sorted({record.replicate: record for record in reversed(records)}.values(), key=lambda r: r.replicate)
+    first = {record.replicate: record for record in reversed(records)}
+    return [first[replicate] for replicate in sorted(first)]

@@ -1,5 +1,6 @@
 """From a change and its interval to a verdict."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,8 +19,8 @@ class Judgement:
 
 
 def classify(change: Change, margin: float) -> str:
-    if change.bounds is not None:
-        low, high = change.bounds
+    if bounds := change.bounds:
+        low, high = bounds
         if low > 0 and change.delta > margin:
             return "slower"
         if high < 0 and change.delta < -margin:
@@ -50,10 +51,16 @@ def pairs_needed(log_ratios: Sequence[float], rule: Rule) -> int | None:
     if len(log_ratios) < 2:
         return rule.looks[0]
     centre, spread = paired(log_ratios, row_alpha(rule)).log_ratio, deviation(log_ratios)
-    for pairs in (pairs for pairs in _PAIR_COUNTS if pairs > len(log_ratios)):
-        if classify(Change(centre, half_width(spread, pairs, row_alpha(rule))), rule.margin) != "unresolved":
-            return next((look for look in rule.looks if look >= pairs), pairs)
-    return None
+    alpha = row_alpha(rule)
+
+    def resolves(pairs: int) -> bool:
+        return classify(Change(centre, half_width(spread, pairs, alpha)), rule.margin) != "unresolved"
+
+    # More pairs only narrow the interval, so a row that is resolved stays so.
+    place = bisect_left(_PAIR_COUNTS, True, lo=bisect_right(_PAIR_COUNTS, len(log_ratios)), key=resolves)
+    if place == len(_PAIR_COUNTS):
+        return None
+    return next((look for look in rule.looks if look >= _PAIR_COUNTS[place]), _PAIR_COUNTS[place])
 
 
 def status_verdict(base: str | None, pr: str | None) -> str | None:

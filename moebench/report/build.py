@@ -4,14 +4,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from moebench.compare.differences import drew_unlike_inputs
 from moebench.compare.interval import overall
-from moebench.compare.replicates import log_ratios, outcomes, paired_times
 from moebench.errors import InputError
 from moebench.files import user_path
 from moebench.report import findings
 from moebench.report.build_separate import separate_document
 from moebench.report.comparison_rows import interleaved_row
-from moebench.report.document import Document, Row
+from moebench.report.document import Document
 from moebench.report.run_rows import run_row
 from moebench.results import store
 from moebench.results.records import BASE, PR, Rule
@@ -23,17 +23,17 @@ def run_folder(path: str | os.PathLike[str]) -> Path:
     given = user_path(path)
     if given.name in (store.HEADER, store.RECORDS):
         return given.parent
-    if not given.exists() and store.is_run(store.DEFAULT_PARENT / given):
-        return store.DEFAULT_PARENT / given
-    if not given.exists():
-        raise InputError(f"{given} does not exist. `moebench list` shows the stored runs.")
-    return given
+    for folder in (given, store.DEFAULT_PARENT / given):
+        if os.path.exists(folder):  # noqa: PTH110 - pathlib raises on a name that is too long
+            return folder
+    raise InputError(f"{given} does not exist. `moebench list` shows the stored runs.")
 
 
 def is_peer_file(path: str | os.PathLike[str]) -> bool:
     """A file that is no part of a stored run may be another tool's result."""
     given = user_path(path)
-    return given.is_file() and not (given.name in (store.HEADER, store.RECORDS) and store.is_run(given.parent))
+    is_file = os.path.exists(given) and not given.is_dir()  # noqa: PTH110 - as above; a pipe counts too
+    return is_file and not (given.name in (store.HEADER, store.RECORDS) and store.is_run(given.parent))
 
 
 def read_document(path: str | os.PathLike[str]) -> Document:
@@ -85,18 +85,18 @@ def _single(run: Run) -> Document:
 
 def _comparison(run: Run, rule: Rule) -> Document:
     header = run.header
-    rows = [interleaved_row(case, run.records.get(case.name, []), header, rule) for case in header.cases]
     base, pr = (next(side for side in header.sides if side.name == name) for name in (BASE, PR))
-    every = [
-        [outcome for records in run.records.values() for outcome in outcomes(records, name)] for name in (BASE, PR)
-    ]
-    code_warnings, code_notes = findings.code_findings(base, pr, *every)
-    firsts = [
-        (record.sides[BASE], record.sides[PR])
-        for records in run.records.values()
-        for record in records[:1]
-        if {BASE, PR} <= record.sides.keys() and (base.settings.keys() | pr.settings.keys()) <= {"backend", "timing"}
-    ]
+    rows, timed, code, unlike_inputs = [], [], {BASE: findings.CodeSeen(), PR: findings.CodeSeen()}, 0
+    for case in header.cases:  # one pass, which keeps no record: see `store.read_run`
+        records = run.records.get(case.name, [])
+        row, ratios = interleaved_row(case, records, header, rule)
+        rows.append(row)
+        timed += [ratios] if ratios else []
+        for name, seen in code.items():
+            seen.add(record.sides[name] for record in records if name in record.sides)
+        unlike_inputs += bool(records) and drew_unlike_inputs(records[0])
+    code_warnings, code_notes = findings.code_findings(base, pr, code[BASE].outcomes, code[PR].outcomes)
+    same_keys = (base.settings.keys() | pr.settings.keys()) <= {"backend", "timing"}
     return Document(
         is_comparison=True,
         headline=findings.comparison_headline(rows, rule.margin),
@@ -107,19 +107,18 @@ def _comparison(run: Run, rule: Rule) -> Document:
         warnings=[
             *code_warnings,
             *findings.side_warnings(base, pr),
-            *findings.input_warnings(firsts),
+            *findings.input_warnings(unlike_inputs if same_keys else 0),
             *findings.condition_warnings(rows),
         ],
         notes=[*code_notes, findings.rule_note(rule), *findings.method_notes(rows, header.environment)],
         command=header.shell_line,
         margin=rule.margin,
-        geomean=_geomean(run, rows, rule),
+        geomean=_geomean(timed, rule),
         scenarios=header.scenarios,
     )
 
 
-def _geomean(run: Run, rows: list[Row], rule: Rule) -> dict[str, float | None] | None:
-    timed = [log_ratios(paired_times(run.records[row["case"]]))[: row["pairs"]] for row in rows if row["pairs"]]
+def _geomean(timed: list[list[float]], rule: Rule) -> dict[str, float | None] | None:
     if not timed:
         return None
     change = overall(timed, rule.alpha / len(rule.looks))

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
 
 from moebench.compare.interval import Change, geometric_mean, mean, unpaired
 from moebench.compare.replicates import outcomes
 from moebench.report import findings
 from moebench.report.comparison_rows import Measured, separate_row
 from moebench.report.document import Document, Row
-from moebench.results.records import BASE, ONLY, PR, CaseRecord, Outcome, Rule, SideRecord
+from moebench.results.records import BASE, ONLY, PR, CaseRecord, Outcome, Record, Rule, SideRecord
 from moebench.results.store import Run
 
 NOT_INTERLEAVED = (
@@ -37,17 +39,18 @@ class _Pool:
         return [outcome for measured in self.cases.values() for outcome in measured.outcomes]
 
     def gather(self, without_backend: bool) -> None:
+        found: dict[str, tuple[dict[str, Any], list[Outcome], list[Record]]] = {}
         for run in self.runs:
             for case in run.header.cases:
-                settings, records = case.sides[ONLY], run.records.get(case.name, [])
-                name = (
-                    f" {case.name} ".replace(f" {settings['backend']} ", " ").strip() if without_backend else case.name
-                )
-                measured = self.cases.setdefault(name, Measured(settings, [], []))
-                if (measured.settings or {}) | {"timeout": 0} != settings | {"timeout": 0}:
+                settings, records, name = case.sides[ONLY], run.records.get(case.name, []), case.name
+                if without_backend:
+                    name = f" {name} ".replace(f" {settings.get('backend')} ", " ").strip()
+                first, every_outcome, every_record = found.setdefault(name, (settings, [], []))
+                if first is not settings and first | {"timeout": 0} != settings | {"timeout": 0}:
                     self.conflicts.add(name)
-                measured.outcomes.extend(outcomes(records, ONLY)[:1])
-                measured.records.extend(records)
+                every_outcome.extend(outcomes(records, ONLY)[:1])
+                every_record.extend(records)
+        self.cases = {name: Measured(*parts) for name, parts in found.items()}
 
     def record(self, name: str, changed: list[str]) -> SideRecord:
         """With the values of the keys that differ between the sides."""
@@ -101,14 +104,14 @@ def separate_document(
 
 
 def _row(name: str, base: _Pool, pr: _Pool, rule: Rule, obstacle: str | None) -> Row:
-    old, new = (pool.cases.get(name, Measured(None, [], [])) for pool in (base, pr))
+    old, new = (pool.cases.get(name) or Measured(None, [], []) for pool in (base, pr))
     row = separate_row(CaseRecord(name=name, kind="kernel", sides={}), old, new, rule, obstacle)
     before, after = (old.settings, new.settings) if old.settings and new.settings else ({}, {})
     unlike = sorted(key for key in before.keys() & after.keys() if key not in _FREE_KEYS and before[key] != after[key])
     row["differences"][:0] = [
         f"{key}: {before.get(key)} → {after.get(key)}" for key in _COMPARED_KEYS if before.get(key) != after.get(key)
     ]
-    if unlike or name in base.conflicts | pr.conflicts:
+    if unlike or name in base.conflicts or name in pr.conflicts:
         what = f"its {', '.join(unlike)} changed" if unlike else "the runs of one side define it differently"
         row |= {"verdict": "unmatched", "reason": f"not the same case: {what}", "pairs": 0}
         row |= dict.fromkeys(("delta", "low", "high"))
@@ -121,8 +124,14 @@ def obstacles(base: Sequence[Run], pr: Sequence[Run]) -> Iterator[str]:
         yield "the runs come from different devices"
     if any(len({run.header.sides[0].model_dump_json() for run in side}) > 1 for side in (base, pr)):
         yield "the runs of one side differ in code or software"
-    if len({repr(run.records) for run in runs}) < len(runs):
+    if any(_same_records(*pair) for pair in combinations(runs, 2)):
         yield "a run appears twice"
+
+
+def _same_records(one: Run, other: Run) -> bool:
+    """Ends at the first case that differs."""
+    same_cases = list(one.records) == list(other.records)
+    return same_cases and all(one.records[case] == other.records[case] for case in one.records)
 
 
 def _geomean(rows: list[Row], base: _Pool, pr: _Pool, alpha: float | None) -> dict[str, float | None] | None:

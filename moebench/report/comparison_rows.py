@@ -1,7 +1,6 @@
 """The rows of a comparison: of the two sides of an `ab` run, or of two sets of stored runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from moebench.compare.differences import case_differences
@@ -15,42 +14,37 @@ from moebench.results.records import BASE, PR, CaseRecord, Header, Outcome, Reco
 NOTHING_TO_TIME = "correct on both sides, with nothing to time"
 
 
-@dataclass(frozen=True)
 class Measured:
-    """One case on one side."""
+    """One case on one side. `settings` is None if the side lacks the case."""
 
-    settings: dict[str, Any] | None  # None if the side lacks the case
-    outcomes: list[Outcome]
-    records: list[Record]
-
-    @property
-    def outcome(self) -> Outcome | None:
-        return deciding(self.outcomes)
-
-    @property
-    def status(self) -> str | None:
-        return self.outcome.status if self.outcome else None
-
-    @property
-    def times(self) -> list[float]:
-        return [time for outcome in self.outcomes if (time := time_of(outcome))] if self.status == "ok" else []
+    def __init__(self, settings: dict[str, Any] | None, outcomes: list[Outcome], records: list[Record]) -> None:
+        self.settings, self.outcomes, self.records = settings, outcomes, records
+        self.outcome = deciding(outcomes)
+        self.status = self.outcome.status if self.outcome else None
+        self.times = list(filter(None, map(time_of, outcomes))) if self.status == "ok" else []
 
 
-def interleaved_row(case: CaseRecord, records: list[Record], header: Header, rule: Rule) -> Row:
+def interleaved_row(case: CaseRecord, records: list[Record], header: Header, rule: Rule) -> tuple[Row, list[float]]:
+    """The row, and the log ratios behind its estimate."""
     base, pr = (Measured(case.sides.get(side), outcomes(records, side), records) for side in (BASE, PR))
     row = _statuses(case, base, pr, header.roofline)
     for side in (side for side in header.sides if side.name not in (BASE, PR)):
         outcome = deciding(outcomes(records, side.name))
         row["also"][side.ref] = {"status": outcome and outcome.status, "reason": outcome and outcome.reason}
-    if row["verdict"] is None:
-        pairs = paired_times(records)
-        judgement = judge(log_ratios(pairs), rule)
-        used = pairs[: judgement.pairs]
-        row |= change_keys(judgement.change) | {"verdict": judgement.verdict, "pairs": len(used)}
-        row["base"], row["pr"] = (geometric_mean(times) for times in zip(*used, strict=True))
-        if judgement.verdict == "unresolved":
-            row["reason"] = _what_it_would_take(log_ratios(pairs), records, rule)
-    return row
+    if row["verdict"] is not None:
+        return row, []
+    whole = len(base.times) == len(pr.times) == len(records)
+    pairs = list(zip(base.times, pr.times, strict=True)) if whole else paired_times(records)
+    if not pairs:
+        return row | {"verdict": "unresolved", "reason": "no replicate has both sides"}, []
+    ratios = log_ratios(pairs)
+    judgement = judge(ratios, rule)
+    row |= change_keys(judgement.change) | {"verdict": judgement.verdict, "pairs": judgement.pairs}
+    if not (whole and judgement.pairs == len(pairs)):
+        row["base"], row["pr"] = (geometric_mean(times) for times in zip(*pairs[: judgement.pairs], strict=True))
+    if judgement.verdict == "unresolved":
+        row["reason"] = _what_it_would_take(ratios, records, rule)
+    return row, ratios[: judgement.pairs]
 
 
 def separate_row(case: CaseRecord, base: Measured, pr: Measured, rule: Rule, obstacle: str | None) -> Row:
@@ -86,7 +80,8 @@ def _statuses(case: CaseRecord, base: Measured, pr: Measured, roofline: Roofline
         reason = "; ".join(f"{name} {failure_text(outcome)}" for name, outcome in failed if outcome)
     first = [side.outcomes[0] if side.outcomes else None for side in (base, pr)]
     floors = {floor_us(outcome, roofline) for outcome in first} - {None}
-    return case_keys(case, [side.settings for side in (base, pr) if side.settings]) | {
+    records = base.records if base.records is pr.records else [*base.records, *pr.records]
+    return case_keys(case, [side.settings for side in (base, pr) if side.settings] or [{}]) | {
         "metric": "time_us",
         "base": geometric_mean(base.times) if base.times else None,
         "pr": geometric_mean(pr.times) if pr.times else None,
@@ -104,7 +99,7 @@ def _statuses(case: CaseRecord, base: Measured, pr: Measured, roofline: Roofline
         "differences": list(case_differences(base.outcomes, pr.outcomes)),
         "notes": [
             *dict.fromkeys(f"declares: {outcome.declared}" for outcome in first if outcome and outcome.declared),
-            *condition_notes([*base.records, *pr.records], [*base.outcomes, *pr.outcomes]),
+            *condition_notes(records, [*base.outcomes, *pr.outcomes]),
         ],
     }
 

@@ -5,6 +5,8 @@ import io
 import json
 import math
 from dataclasses import fields
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel
@@ -12,19 +14,31 @@ from pydantic import BaseModel
 from moebench.report.document import Document
 from moebench.report.text import lines
 
+_ENCODER = json.JSONEncoder(allow_nan=False, default=BaseModel.model_dump)
+
 
 def to_json(document: Document) -> str:
-    content = {field.name: getattr(document, field.name) for field in fields(document)}
-    return json.dumps(_strict(content), indent=2, allow_nan=False) + "\n"
+    """A line for each row, which suits grep. Python also writes that several times faster than indented JSON."""
+    rows = ",\n".join(f"    {_json(row)}" for row in document.rows)
+    members = {field.name: _json(getattr(document, field.name)) for field in fields(document) if field.name != "rows"}
+    body = "".join(f'  "{name}": {text},\n' for name, text in members.items())
+    return f'{{\n{body}  "rows": [\n{rows}\n  ]\n}}\n'
 
 
 def to_csv(document: Document) -> str:
-    keys = list(dict.fromkeys(key for row in document.rows for key in row)) or ["case"]
+    keys = list(dict.fromkeys(chain.from_iterable(document.rows))) or ["case"]
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(map(_cell, keys))
-    writer.writerows([_cell(_strict(row.get(key))) for key in keys] for row in document.rows)
+    writer.writerows(map(_cell, map(row.get, keys)) for row in document.rows)
     return out.getvalue()
+
+
+def _json(value: object) -> str:
+    try:
+        return _ENCODER.encode(value)
+    except ValueError:  # JSON has no NaN and no infinity
+        return _ENCODER.encode(_strict(value))
 
 
 def _strict(value: Any) -> Any:
@@ -38,10 +52,17 @@ def _strict(value: Any) -> Any:
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, list | dict):
-        return json.dumps(value)
-    if not isinstance(value, str):
+    if value is None or isinstance(value, int):
         return value
+    if isinstance(value, str):
+        return _as_text(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return _json(value)
+
+
+@lru_cache(maxsize=256)  # most cells repeat those above them
+def _as_text(value: str) -> str:
+    """A spreadsheet would run some as formulas; the apostrophe marks them as text."""
     text = lines(value)
-    # A spreadsheet would run these as formulas; the apostrophe marks them as text.
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,7 +1,7 @@
 """The sentences around a table: its headline, what must be known to read it, and its method."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from moebench.compare.differences import all_loaded, changed_files, changed_packages, environment_differences
 from moebench.report.document import Row
@@ -43,6 +43,22 @@ def side_warnings(base: SideRecord, pr: SideRecord) -> Iterator[str]:
     if differences := environment_differences(base.environment, pr.environment):
         yield f"The sides ran on different software or hardware: {'; '.join(differences)}."
     yield from dict.fromkeys([*base.notes, *pr.notes])
+
+
+class CodeSeen:
+    """The few of a side's outcomes that `code_findings` would learn anything from."""
+
+    def __init__(self) -> None:
+        self.outcomes: list[Outcome] = []
+        self._kinds: set[tuple[str, bool]] = set()
+
+    def add(self, outcomes: Iterable[Outcome]) -> None:
+        for outcome in outcomes:
+            loaded = outcome.loaded
+            kind = outcome.status, loaded is None
+            if kind not in self._kinds or (loaded is not None and (loaded.files or loaded.packages)):
+                self._kinds.add(kind)
+                self.outcomes.append(outcome)
 
 
 def code_findings(
@@ -87,9 +103,8 @@ def _identical(base: SideRecord, pr: SideRecord, files: int, from_checkout: bool
     )
 
 
-def input_warnings(pairs: Sequence[tuple[Outcome, Outcome]]) -> Iterator[str]:
-    """From the first replicate of each case whose keys are the same on both sides."""
-    if unlike := sum(bool(base.inputs and pr.inputs and base.inputs != pr.inputs) for base, pr in pairs):
+def input_warnings(unlike: int) -> Iterator[str]:
+    if unlike:
         yield f"In {_count(unlike, 'case')} the sides' torch builds drew different inputs from the same seed."
 
 

@@ -9,7 +9,6 @@ from itertools import groupby
 from moebench.report.blocks import TONES, Block, Bullets, Chart, Code, Column, Paragraph, Part, Rank, Table
 from moebench.report.document import Document
 from moebench.report.mermaid import mermaid
-from moebench.report.outline import outline
 from moebench.report.text import clip, line, lines
 
 LIMIT = 65_536  # GitHub counts characters; we count UTF-8 bytes, which are never fewer
@@ -118,9 +117,9 @@ class _Draft:
         return room
 
 
-def to_markdown(document: Document) -> str:
+def to_markdown(document: Document, parts: list[Part]) -> str:
     headline = f"### {escape(document.headline)}\n"
-    drafts = [_Draft(part, (p for block in part.blocks for p in _pieces(block)), []) for part in outline(document)]
+    drafts = [_Draft(part, (p for block in part.blocks for p in _pieces(block)), []) for part in parts]
     ranked = sorted(drafts, key=lambda draft: draft.part.rank)
     room = LIMIT - _ROOM_FOR_NOTICE - len(headline.encode())
     for draft in ranked:

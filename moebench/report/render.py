@@ -1,47 +1,74 @@
 """A document in each of its forms. Each imports its libraries only when it is asked for."""
 
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from moebench.errors import InputError, suggest
 from moebench.files import write_whole
+from moebench.report.blocks import Part
 from moebench.report.data import to_csv, to_json
 from moebench.report.document import Document
 from moebench.report.markdown import to_markdown
+from moebench.report.outline import outline
 from moebench.report.page import to_html
 from moebench.report.sections import section_plots
+from moebench.report.terminal import to_terminal
+
+if TYPE_CHECKING:
+    from moebench.report.plots.canvas import Plot
+
+FORMS = ("table", "markdown", "json", "csv", "html")
 
 
-def _to_table(document: Document) -> str:
-    from moebench.report.terminal import to_terminal
+class Report:
+    """Lays out and draws a document once, however many forms are taken from it."""
 
-    return to_terminal(document)
+    def __init__(self, document: Document) -> None:
+        self.document = document
 
+    def text(self, to: str) -> str:
+        """It ends with a newline."""
+        if to not in FORMS:
+            raise InputError(f"unknown form of report '{to}'. {suggest(to, FORMS)}")
+        if to in ("markdown", "html"):
+            return self._markdown if to == "markdown" else self._page
+        return {"table": to_terminal, "json": to_json, "csv": to_csv}[to](self.document)
 
-def _to_page(document: Document) -> str:
-    return to_html(document, [(plot.description, plot.svg()) for plot in section_plots(document)])
+    def write(self, folder: Path) -> list[Path]:
+        """Writes report.md, report.html, and each plot that has something to show as PNG and SVG."""
+        folder.mkdir(parents=True, exist_ok=True)
+        markdown, page = folder / "report.md", folder / "report.html"
+        write_whole(markdown, self._markdown)
+        written = [markdown, page]
+        for plot, drawing in self._plots:
+            png, svg = folder / f"{plot.name}.png", folder / f"{plot.name}.svg"
+            png.write_bytes(plot.png())
+            write_whole(svg, drawing)
+            written += [png, svg]
+        write_whole(page, self._page)
+        return written
 
+    @cached_property
+    def _parts(self) -> list[Part]:
+        return outline(self.document)
 
-FORMS = {"table": _to_table, "markdown": to_markdown, "json": to_json, "csv": to_csv, "html": _to_page}
+    @cached_property
+    def _markdown(self) -> str:
+        return to_markdown(self.document, self._parts)
+
+    @cached_property
+    def _plots(self) -> list[tuple["Plot", str]]:
+        return [(plot, plot.svg()) for plot in section_plots(self.document)]
+
+    @cached_property
+    def _page(self) -> str:
+        return to_html(self.document, self._parts, [(plot.description, svg) for plot, svg in self._plots])
 
 
 def render(document: Document, to: str) -> str:
-    """The text ends with a newline."""
-    if to not in FORMS:
-        raise InputError(f"unknown form of report '{to}'. {suggest(to, FORMS)}")
-    return FORMS[to](document)
+    return Report(document).text(to)
 
 
 def write_reports(document: Document, folder: Path) -> list[Path]:
-    """Writes report.md, report.html, and each plot that has something to show as PNG and SVG."""
-    folder.mkdir(parents=True, exist_ok=True)
-    markdown, page = folder / "report.md", folder / "report.html"
-    write_whole(markdown, to_markdown(document))
-    written, pictures = [markdown, page], []
-    for plot in section_plots(document):
-        png, svg = folder / f"{plot.name}.png", folder / f"{plot.name}.svg"
-        png.write_bytes(plot.png())
-        pictures.append((plot.description, plot.svg()))
-        write_whole(svg, pictures[-1][1])
-        written += [png, svg]
-    write_whole(page, to_html(document, pictures))
-    return written
+    return Report(document).write(folder)

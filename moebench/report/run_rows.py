@@ -20,11 +20,11 @@ ABOVE_ROOFLINE = 1.1  # the roofline is itself a measurement, and a kernel may b
 
 def case_keys(case: CaseRecord, sides: Sequence[dict[str, Any]]) -> Row:
     """A key that differs between the sides is null."""
-    agreed = {
-        key: sides[0].get(key) if all(side.get(key) == sides[0].get(key) for side in sides) else None
-        for key in CASE_KEYS
-    }
-    return {"case": case.name, "kind": case.kind} | agreed
+    keys = {"case": case.name, "kind": case.kind} | {key: sides[0].get(key) for key in CASE_KEYS}
+    for side in sides[1:]:
+        if side != sides[0]:
+            keys |= {key: None for key in CASE_KEYS if side.get(key) != keys[key]}
+    return keys
 
 
 def run_row(case: CaseRecord, side: str, records: Sequence[Record], roofline: Roofline | None) -> Row:
@@ -57,7 +57,7 @@ def run_row(case: CaseRecord, side: str, records: Sequence[Record], roofline: Ro
 
 
 def launches_of(outcome: Outcome | None) -> list[dict[str, Any]]:
-    return [dict(launch) for launch in outcome.launches] if outcome and outcome.status == "ok" else []
+    return [vars(launch) for launch in outcome.launches] if outcome and outcome.status == "ok" else []
 
 
 def floor_us(outcome: Outcome | None, roofline: Roofline | None) -> float | None:

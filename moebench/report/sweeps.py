@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 from moebench.report.document import Row
@@ -13,7 +14,7 @@ K = TypeVar("K", bound=Hashable)
 
 CHANGED = ("slower", "faster")
 _KEYS = ("model", "format", "hidden", "intermediate", "experts", "top_k", "tp", "ep", "routing", "padding", "seed")
-_KEYS_OF_METHOD = ("timing", "producer", "scale_shape", "metric")
+_KEYS_OF_SWEEP = (*_KEYS, "timing", "producer", "scale_shape", "metric")
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,11 @@ class Sweep:
     experts: int | None
     cells: dict[tuple[int | None, str], Row]  # by tokens and backend; in a comparison the backend is ""
 
-    @property
+    @cached_property
     def tokens(self) -> list[int | None]:
         return sorted({tokens for tokens, _ in self.cells}, key=lambda tokens: -1 if tokens is None else tokens)
 
-    @property
+    @cached_property
     def backends(self) -> list[str]:
         return list(dict.fromkeys(backend for _, backend in self.cells))
 
@@ -39,7 +40,7 @@ class Sweep:
         first, other = (self.at(tokens, backend).get("time_us") for backend in (self.backends[0], over))
         return other / first if known(first) and known(other) and first > 0 else None
 
-    @property
+    @cached_property
     def interest(self) -> tuple[bool, float]:
         return min(map(interest, self.cells.values()))
 
@@ -58,20 +59,21 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def find_sweeps(rows: list[Row], is_comparison: bool) -> list[Sweep]:
-    sweeps: dict[Hashable, Sweep] = {}
-    seen: Counter[Hashable] = Counter()
+    twins: dict[Hashable, list[Sweep]] = {}  # cases alike in every key still get a sweep each
+    sweeps = []
     for row in rows:
         backend = "" if is_comparison else row.get("backend") or ""
         cell = (row.get("tokens"), backend)
-        name = without(line(row.get("case") or ""), f"tokens={row.get('tokens')}", line(backend))
-        keys = (name, *(row.get(key) for key in _KEYS + _KEYS_OF_METHOD), row.get("backend") if is_comparison else "")
-        seen[keys, cell] += 1  # twins in every key still get a sweep each
-        new = Sweep(name, row.get("format") or "", row.get("experts"), {})
-        sweeps.setdefault((keys, seen[keys, cell]), new).cells[cell] = row
-    names = Counter(sweep.name for sweep in sweeps.values())
+        name = without(line(row.get("case") or ""), f"tokens={cell[0]}", line(backend))
+        alike = twins.setdefault((name, is_comparison and row.get("backend"), *map(row.get, _KEYS_OF_SWEEP)), [])
+        if not alike or cell in alike[-1].cells:
+            alike.append(Sweep(name, row.get("format") or "", row.get("experts"), {}))
+            sweeps.append(alike[-1])
+        next(sweep for sweep in alike if cell not in sweep.cells).cells[cell] = row
+    names = Counter(sweep.name for sweep in sweeps)
     return [
         sweep if names[sweep.name] == 1 else replace(sweep, name=f"{sweep.name} #{number}")
-        for number, sweep in enumerate(sweeps.values(), 1)
+        for number, sweep in enumerate(sweeps, 1)
     ]
 
 

@@ -6,6 +6,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 from typing import TypeGuard
 
 MISSING = "–"
+_NUMBERS = (float, int)
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 # Controls, marks that reorder what a reader sees, and code points that UTF-8 or XML cannot hold.
@@ -18,7 +19,7 @@ def lines(text: object) -> str:
 
 
 def line(text: object) -> str:
-    return " ".join(lines(text).split())
+    return " ".join((text if isinstance(text, str) and text.isprintable() else lines(text)).split())
 
 
 def clip(text: str, limit: int) -> str:
@@ -37,7 +38,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def known(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, _NUMBERS) and math.isfinite(value)
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -48,7 +49,7 @@ def number(value: float | None, digits: int = 3) -> str:
         return "0"
     if abs(value) < 1e-4:
         return f"{value:.1e}"
-    magnitude = Decimal(f"{value:.{digits - 1}e}").adjusted()
+    magnitude = int(f"{value:.{digits - 1}e}".partition("e")[2])
     return f"{value:,.{max(0, digits - 1 - magnitude)}f}"
 
 

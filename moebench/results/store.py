@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -14,18 +14,22 @@ from pydantic import ValidationError
 
 from moebench.errors import InputError, JobError
 from moebench.files import read_json, write_whole
-from moebench.results.records import FORMAT_VERSION, Header, Record
+from moebench.results.lines import RecordLines, first_problem
+from moebench.results.records import BASE, FORMAT_VERSION, ONLY, PR, Header, Record
 
 HEADER, RECORDS = "run.json", "records.jsonl"
 DEFAULT_PARENT = Path("results")
+_KERNEL_KEYS = {"tokens": int, "experts": int, "backend": str, "format": str}  # reports sort and group by these
 
 
 @dataclass
 class Run:
     header: Header
-    records: dict[str, list[Record]] = field(default_factory=dict)  # by case, in the order written
+    records: Mapping[str, list[Record]] = field(default_factory=dict)  # by case, in the order written
 
     def add(self, record: Record) -> None:
+        if not isinstance(self.records, dict):
+            self.records = dict(self.records)
         self.records.setdefault(record.case, []).append(record)
 
 
@@ -49,7 +53,7 @@ class Recorder:
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / HEADER).is_file()
+    return os.path.isfile(folder / HEADER)  # noqa: PTH113 - pathlib raises on a name that is too long
 
 
 def stored_runs(parent: Path = DEFAULT_PARENT) -> list[Path]:
@@ -82,13 +86,18 @@ def read_header(folder: Path) -> Header:
             f"this version reads up to format {FORMAT_VERSION}. Upgrade moebench."
         )
     try:
-        return Header.model_validate(content)
+        header = Header.model_validate(content)
+        problem = next(_contradictions(header), None)
     except ValidationError as error:
-        raise InputError(f"{folder / HEADER} is damaged: {_first_problem(error)}. Restore it from a copy.") from None
+        problem = first_problem(error)
+    if problem:
+        raise InputError(f"{folder / HEADER} is damaged: {problem}. Restore it from a copy.")
+    return header
 
 
 def read_run(folder: Path) -> Run:
-    return _read(folder)[0]
+    """Each look-up in its records parses them anew, and is where a damaged one may be refused."""
+    return Run(*_read(folder))
 
 
 @contextmanager
@@ -108,34 +117,40 @@ def recording(folder: Path, header: Header) -> Iterator[Recorder]:
             if file.seek(0, os.SEEK_END):
                 raise InputError(f"{folder} holds {RECORDS} but no {HEADER}. Restore it, or use another --out.")
             write_whole(folder / HEADER, header.model_dump_json(indent=1) + "\n")
-        run, whole_bytes = _read(folder)
+        stored, lines = _read(folder)
+        if lines.recoded:
+            raise InputError(f"{folder / RECORDS} is no longer UTF-8, so nothing can be added. Save it as UTF-8.")
+        run, whole_bytes = Run(stored, dict(lines)), lines.whole_bytes  # all is checked before anything is cut
         file.truncate(whole_bytes)
         if whole_bytes and os.pread(file.fileno(), 1, whole_bytes - 1) != b"\n":
             file.write(b"\n")
         yield Recorder(run, file, folder)
 
 
-def _read(folder: Path) -> tuple[Run, int]:
-    """The run, and the length of its whole records. A last line that was cut short is left out."""
-    run, whole_bytes = Run(read_header(folder)), 0
-    if not (folder / RECORDS).exists():
-        return run, 0
-    with (folder / RECORDS).open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                if text := line.removeprefix(b"\xef\xbb\xbf").strip():
-                    run.add(Record.model_validate_json(text))
-            except ValidationError as error:
-                if not line.endswith(b"\n"):
-                    break
-                raise InputError(
-                    f"{folder / RECORDS}:{number}: damaged record: {_first_problem(error)}. "
-                    "Delete that line; --resume measures it again."
-                ) from None
-            whole_bytes += len(line)
-    return run, whole_bytes
+def _read(folder: Path) -> tuple[Header, RecordLines]:
+    header = read_header(folder)
+    try:
+        return header, RecordLines(folder / RECORDS, [case.name for case in header.cases])
+    except OSError as error:
+        raise InputError(f"{folder / RECORDS}: cannot read it: {error.strerror}. Check the path.") from None
 
 
-def _first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    return ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"])))
+def _contradictions(header: Header) -> Iterator[str]:
+    """What an edit may leave behind, though each field has its type."""
+    sides = [side.name for side in header.sides]
+    if not ({BASE, PR} <= set(sides) if header.rule else sides == [ONLY] and not header.serving_rule):
+        yield f"its sides ({', '.join(sides) or 'none'}) do not suit its rule"
+    for rule in filter(None, (header.rule, header.serving_rule)):
+        if not (min(rule.looks, default=0) >= 1 and 1e-9 < rule.alpha < 1 and rule.margin >= 0):
+            yield "its rule is impossible"
+    if (peak := header.roofline) and min(peak.bytes_per_second, peak.flops.get("16-bit", 0), *peak.flops.values()) <= 0:
+        yield "its roofline lacks a rate"
+    if len({case.name for case in header.cases}) < len(header.cases):
+        yield "a case is given twice"
+    for case in header.cases:
+        if not case.sides.keys() & ({BASE, PR} if header.rule else {ONLY}):
+            yield f"'{case.name}' is on no side"
+        for settings in case.sides.values() if case.kind == "kernel" else ():
+            for key, kind in _KERNEL_KEYS.items():
+                if (value := settings.get(key)) is not None and type(value) is not kind:
+                    yield f"'{case.name}' has the {key} {value!r}"

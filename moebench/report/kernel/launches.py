@@ -7,6 +7,7 @@ from moebench.report.document import Row
 from moebench.report.text import MISSING, duration, known
 
 Launches = list[dict[str, Any]] | None
+_COLUMNS = [Column("Launch", numeric=False), Column("Count"), Column("µs")]
 
 
 def launch_count(launches: Launches) -> str:
@@ -14,9 +15,8 @@ def launch_count(launches: Launches) -> str:
 
 
 def launch_table(row: Row) -> Table:
-    columns = [Column("Launch", numeric=False), Column("Count"), Column("µs")]
     cells = [[name, _count(count), duration(time)] for name, (count, time) in _by_name(row["launches"]).items()]
-    return Table(columns, cells, row.get("case") or MISSING)
+    return Table(_COLUMNS, cells, row.get("case") or MISSING)
 
 
 def launch_changes(row: Row) -> Table | None:

@@ -68,7 +68,9 @@ class Plot:
         """On its own white card, which reads the same on a light page and a dark one."""
         out = io.BytesIO()
         with style():
-            self.figure.savefig(out, format="png", dpi=200, metadata={"Software": None})
+            self.figure.savefig(
+                out, format="png", dpi=200, metadata={"Software": None}, pil_kwargs={"compress_level": 3}
+            )
         return out.getvalue()
 
     def svg(self) -> str:

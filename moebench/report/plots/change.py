@@ -106,6 +106,8 @@ def _draw(
         top = Sheet.TOP + pitch * number + 0.25
         sheet.write(_LEFT, top - 0.22, label(panel[0].sweep.format, 60), weight="bold")
         axes = sheet.axes(_LEFT, top, _PANEL_WIDTH, height)
+        axes.xaxis.set_label_coords(0.5, -0.27 / height)  # else every tick is measured once more
+        axes.yaxis.set_label_coords(0, 0.5)
         places = token_axis(axes, counts, _PANEL_WIDTH)
         axes.yaxis.set_major_locator(MaxNLocator(6 if len(panels) > 1 else 9, steps=[1, 2, 5, 10]))
         entries: list[tuple[Artist, str]] = []

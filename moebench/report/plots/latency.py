@@ -45,7 +45,9 @@ def latency_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot 
         axes = sheet.axes(left, top, pitch - 0.65, height)
         has_floor |= _paint(axes, sweep, list(sources.values()), pitch - 0.65)
         axes.set_xlabel("Tokens" if number + columns >= len(sweeps) else "")
-        axes.set_ylabel("µs" if number % columns == 0 else "", labelpad=3)
+        axes.set_ylabel("µs" if number % columns == 0 else "")
+        axes.xaxis.set_label_coords(0.5, -0.27 / height)  # else every tick is measured once more
+        axes.yaxis.set_label_coords(-0.42 / (pitch - 0.65), 0.5)
     entries: list[tuple[Artist, str]] = [
         (Line2D([], [], color=COLOURS[pen], marker=MARKERS[pen]), label(name, 22)) for pen, name in enumerate(sources)
     ]
