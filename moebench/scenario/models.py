@@ -80,9 +80,9 @@ def _from_config(label: str, file: Path, checkpoint: str | None) -> Model:
         name = next((name for name in names if fields.get(name) is not None), None)
         if name is None:
             continue
-        if type(fields[name]) is not int or fields[name] < 1:
+        if type(fields[name]) not in (int, float) or not 1 <= fields[name] < 2**31 or fields[name] % 1:
             raise InputError(f"{file}: {name} is {fields[name]!r}, but it should be a positive whole number.")
-        sizes[key] = fields[name]
+        sizes[key] = int(fields[name])
     return Model(label, sizes, config, file, _FAMILY_VARIANTS.get(family_of(config), "swiglu"), checkpoint)
 
 

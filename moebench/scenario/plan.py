@@ -1,5 +1,7 @@
 """Names the cases of a command, and pairs them across its sides."""
 
+import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -47,7 +49,8 @@ def _identity(case: Case) -> tuple[object, ...]:
     """Two scenarios may each have a kernel file or a checkpoint of one name."""
     source = str(case.settings.get("backend")).rpartition(":")[0]
     file = case.folders["backend"] / source if source.endswith(".py") else None
-    return case.settings, case.checkpoint, file.resolve() if file and file.is_file() else None
+    found = file and os.path.isfile(file)  # noqa: PTH113 - pathlib raises on a name that is too long
+    return case.settings, case.checkpoint, file.resolve() if file and found else None
 
 
 def _name(point: Point, per_side: set[str]) -> str:
@@ -57,7 +60,7 @@ def _name(point: Point, per_side: set[str]) -> str:
         words = [label for key, label in labels.items() if key not in per_side and _shared(key, point, per_side)]
     else:
         words = [point.name, *(labels.get(key, f"{key}={value}") for key, value in point.swept.items())]
-    return scrub_paths(" ".join(words)) or point.case.kind
+    return unicodedata.normalize("NFC", scrub_paths(" ".join(words))) or point.case.kind
 
 
 def _shared(key: str, point: Point, per_side: set[str]) -> bool:

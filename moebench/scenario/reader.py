@@ -3,9 +3,8 @@
 Scalars stay text, and each key's own type reads them: YAML's guesses would turn `010` into 8 and `no` into False.
 """
 
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,9 @@ from moebench.errors import InputError
 
 MAX_DEPTH = 16
 MAX_VALUES = 500_000  # with aliases expanded
+# What a copy from a web page or a chat brings along: no-break spaces where YAML needs plain ones, and a code fence.
+_NO_BREAK_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)
+_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -36,21 +38,46 @@ class Given:
 
 
 def parse(text: str, source: str, folder: Path, with_lines: bool = True) -> Given:
+    text = _FENCE.sub("", _NO_BREAK_SPACES.sub(lambda spaces: " " * len(spaces[0]), text))
     try:
         root = yaml.compose(text, yaml.SafeLoader)
+        values = _count(root, {})
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
+        mark = error.context_mark if "simple key" in str(error.context) else error.problem_mark or error.context_mark
         where = f"{source}:{mark.line + 1}" if mark and with_lines else source
-        remedy = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check indentation and brackets."
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        raise InputError(f"{where}: not valid YAML: {cause}. {remedy}") from None
-    except yaml.YAMLError as error:
+        raise InputError(f"{where}: not valid YAML: {cause}. {_remedy(cause)}") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(f"{source}: not valid YAML: {error}") from None
     except RecursionError:
         raise InputError(f"{source}: nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
     if root is None:
         return Given(None, source, folder)
-    return _Converter(source, folder, with_lines, count()).convert(root, root, 0)
+    if values > MAX_VALUES:
+        raise InputError(f"{source}: more than {MAX_VALUES:,} values once aliases are expanded. Split the file.")
+    return _Converter(source, folder, with_lines).convert(root, root, 0)
+
+
+def _count(node: yaml.Node | None, known: dict[int, int]) -> int:
+    """Of the values that aliases expand to, without expanding them."""
+    if not isinstance(node, yaml.CollectionNode):
+        return 1
+    if id(node) not in known:
+        children = (value for _, value in node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[id(node)] = 1 + sum(_count(child, known) for child in children)
+    return known[id(node)]
+
+
+def _remedy(cause: str) -> str:
+    if "\\t" in cause:
+        return "Indent with spaces, not tabs."
+    if "escape" in cause:
+        return "Put text that has a backslash in single quotes."
+    if "single document" in cause:
+        return "Keep one scenario in a file, and list its cases under 'cases'."
+    if "mapping values" in cause or "expected ':'" in cause:
+        return "Write each key as 'key: value', with a space after the colon, and check the indentation."
+    return "Check indentation and brackets."
 
 
 def parse_assignments(option: str, assignments: tuple[str, ...]) -> dict[str, Given]:
@@ -73,7 +100,6 @@ class _Converter:
     source: str
     folder: Path
     with_lines: bool
-    counter: Iterator[int]
 
     def where(self, node: yaml.Node) -> str:
         return f"{self.source}:{node.start_mark.line + 1}" if self.with_lines else self.source
@@ -83,12 +109,12 @@ class _Converter:
         where = self.where(anchor)
         if depth > MAX_DEPTH:
             raise InputError(f"{where}: nested more than {MAX_DEPTH} levels deep. Flatten it.")
-        if next(self.counter) > MAX_VALUES:
-            raise InputError(f"{where}: more than {MAX_VALUES:,} values once aliases are expanded. Split the file.")
         if isinstance(node, yaml.SequenceNode):
             return Given([self.convert(item, item, depth + 1) for item in node.value], where, self.folder)
         if isinstance(node, yaml.MappingNode):
             return Given(self.mapping(node, depth), where, self.folder)
+        if re.search(r"[\0\ud800-\udfff]", node.value):
+            raise InputError(f"{where}: {node.value!r} holds an escape that is no character. Use single quotes.")
         return Given(None if node.tag.endswith(":null") else node.value.strip(), where, self.folder)
 
     def mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Given]:

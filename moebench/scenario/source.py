@@ -1,5 +1,6 @@
 """Finds a scenario by path or by shipped name."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,10 +28,13 @@ def shipped_scenarios() -> dict[str, str]:
 
 def open_scenario(name: str) -> Scenario:
     path = user_path(name)
-    if not path.exists() or path.is_dir():
-        if name not in shipped_scenarios():
-            near = [*shipped_scenarios(), *map(str, path.parent.glob("*.y*ml"))]
-            raise InputError(f"scenario '{name}' is neither a file nor a shipped name. {suggest(name, near)}")
-        path = SHIPPED / f"{name}.yaml"
+    if not os.path.exists(path) or path.is_dir():  # noqa: PTH110 - pathlib raises on a name that is too long
+        shipped = name.strip().lower()
+        if shipped not in shipped_scenarios():
+            beside = path.parent.glob("*.y*ml") if os.path.isdir(path.parent) else ()  # noqa: PTH112
+            near = [*shipped_scenarios(), *map(str, beside)]
+            hint = suggest(path.stem if path.stem in near else name, near)
+            raise InputError(f"scenario '{name}' is neither a file nor a shipped name. {hint}")
+        path = SHIPPED / f"{shipped}.yaml"
     text = read_text(path, limit_mib=4)
     return Scenario(name, text, parse(text, name, path.absolute().parent))

@@ -14,6 +14,7 @@ from moebench.scenario.reader import Given
 
 KINDS = ("kernel", "serving")  # each is a module here, imported when used, with its Kind under the name in capitals
 MAX_CASES = 200_000
+_WORDS = frozenset({"format", "backend", "routing", "timing", "producer"})  # `a, b` is a list, as `1,2` is
 Values = dict[str, Given]
 
 
@@ -37,6 +38,7 @@ def expand(
     if entries is not None and not (isinstance(entries.content, list) and entries.content):
         raise entries.error("'cases' should be a list of entries, each starting with '- '.")
     written = entries.content if entries and isinstance(entries.content, list) else [replace(root, content={})]
+    sweeps, total = [], 0
     for entry in written:
         layers = [dict(top), _mapping(entry, "an entry of 'cases'")]
         fallbacks = [_mapping(layer.pop("without_gpu"), "'without_gpu'") for layer in layers if "without_gpu" in layer]
@@ -52,7 +54,12 @@ def expand(
         }
         if "backend" in values:  # wherever it was named, a kernel file is looked for beside the scenario
             values["backend"] = replace(values["backend"], folder=root.folder)
-        yield from _points(kind, values, entry, gpu)
+        name, choices = _sweep(kind, values, entry)
+        if (total := total + math.prod(map(len, choices.values()))) > MAX_CASES:
+            raise entry.error(f"the sweep has {total:,} cases, and the limit is {MAX_CASES:,}. Shorten its lists.")
+        sweeps.append((kind, name, choices, entry.where))
+    for sweep in sweeps:  # only now, so that a sweep beyond the limit is refused at once
+        yield from _points(*sweep, gpu)
 
 
 def keys_in_use(root: Given, overrides: list[Values]) -> set[str]:
@@ -70,22 +77,29 @@ def canonical_key(key: str) -> str:
     return KERNEL.aliases.get(key, key)
 
 
-def _points(kind: Kind, values: Values, entry: Given, gpu: bool) -> Iterator[Point]:
+def kind_named(name: str) -> Kind:
+    kind: Kind = getattr(import_module(f"moebench.scenario.{name}"), name.upper())
+    return kind
+
+
+def _sweep(kind: Kind, values: Values, entry: Given) -> tuple[str | None, dict[str, list[Given]]]:
+    """The entry's name, and each key's values."""
     values.pop("kind", None)
     name = values.pop("name", None)
     if name is not None and not (isinstance(name.content, str) and name.content):
         raise name.error("'name' should be one piece of text.")
     if not values:
         raise entry.error("nothing to measure. Start with a line such as 'model: qwen3-30b-a3b'.")
-    choices = {key: _choices(key, given, kind) for key, given in values.items()}
-    if (size := math.prod(map(len, choices.values()))) > MAX_CASES:
-        raise entry.error(f"the sweep has {size:,} cases, and the limit is {MAX_CASES:,}. Shorten its lists.")
+    return name.plain if name else None, {key: _choices(key, given, kind) for key, given in values.items()}
+
+
+def _points(kind: Kind, name: str | None, choices: dict[str, list[Given]], where: str, gpu: bool) -> Iterator[Point]:
     # Tokens vary fastest, as they do in every table.
     keys = sorted(choices, key=lambda key: key == "tokens")
     for combination in itertools.product(*(choices[key] for key in keys)):
         chosen = dict(zip(keys, combination, strict=True))
         swept = {key: str(chosen[key].plain) for key in keys if len(choices[key]) > 1}
-        yield Point(kind.build(chosen, gpu), name.plain if name else None, swept, entry.where)
+        yield Point(kind.build(chosen, gpu), name, swept, where)
 
 
 def _mapping(given: Given, what: str) -> Values:
@@ -96,11 +110,10 @@ def _mapping(given: Given, what: str) -> Values:
 
 def _kind(layers: list[Values]) -> Kind:
     given = next((layer["kind"] for layer in reversed(layers) if "kind" in layer), None)
-    name = str(given.plain).lower() if given else "kernel"
+    name = str(given.plain or "").lower() if given else "kernel"
     if given and name not in KINDS:
-        raise given.error(f"unknown kind '{given.plain}'. {suggest(name, KINDS)}")
-    kind: Kind = getattr(import_module(f"moebench.scenario.{name}"), name.upper())
-    return kind
+        raise given.error(f"unknown kind '{given.plain or ''}'. {suggest(name, KINDS)}")
+    return kind_named(name)
 
 
 def _known(layer: Mapping[str, Given], kind: Kind) -> Values:
@@ -121,13 +134,17 @@ def _known(layer: Mapping[str, Given], kind: Kind) -> Values:
 
 
 def _choices(key: str, given: Given, kind: Kind) -> list[Given]:
+    choices = [given]
     if isinstance(given.content, list) and key not in kind.unswept:
-        if not given.content:
-            raise given.error(f"'{key}' is an empty list, which leaves nothing to run. Add a value.")
-        return [replace(item, folder=given.folder) for item in given.content]
-    if isinstance(given.content, str) and "," in given.content and key in kind.numeric:
-        text = given.content
+        choices = [replace(item, folder=given.folder) for item in given.content]
+    elif isinstance(text := given.content, str) and "," in text and (key in kind.numeric or key in _WORDS):
         if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
             raise given.error(f"{key} '{text}' is ambiguous. Write {text.replace(',', '')} or [{text}].")
-        return [replace(given, content=part.strip()) for part in text.split(",")]
-    return [given]
+        choices = [replace(given, content=part.strip()) for part in text.split(",") if part.strip()]
+    if not choices:
+        raise given.error(f"'{key}' is an empty list, which leaves nothing to run. Add a value.")
+    for choice in choices if key in kind.numeric else ():
+        # [1,024] would be read as 1 and 24, and 1.000 as 1.
+        if isinstance(choice.content, str) and re.fullmatch(r"0\d\d|[1-9]\d{0,2}(\.\d{3})+", choice.content):
+            raise choice.error(f"{key} '{choice.content}' is ambiguous. Write sizes without a thousands separator.")
+    return choices

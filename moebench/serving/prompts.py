@@ -10,7 +10,7 @@ from typing import Any
 from moebench.errors import InputError, suggest
 from moebench.serving import images
 from moebench.serving.answers import expected_answer
-from moebench.serving.tables import read_rows
+from moebench.serving.tables import Columns, read_rows
 
 ON_THE_HUB = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)/(.+)")
 _TEXT = ("prompt", "question", "problem", "instruction", "query", "input", "text")
@@ -32,7 +32,7 @@ class Prompt:
 def read_prompts(source: str, most: int) -> tuple[Prompt, ...]:
     """The first prompts of a file. It is read once, so that editing it during a run cannot part the sides."""
     path = _download(*match.groups()) if (match := ON_THE_HUB.fullmatch(source)) else Path(source)
-    rows = read_rows(path, lambda name: _key(name) in _TEXT)
+    rows = read_rows(path, Columns(lambda name: _key(name) in _TEXT, lambda name: _key(name) in _ANSWER))
     prompts = tuple(islice(filter(None, (_prompt(where, row, path.parent) for where, row in rows)), most))
     if not prompts:
         raise InputError(f'{path}: holds no prompt. Add a line such as {{"prompt": "What is 2 + 2?"}}.')
@@ -40,7 +40,10 @@ def read_prompts(source: str, most: int) -> tuple[Prompt, ...]:
 
 
 def _prompt(where: str, row: object, folder: Path) -> Prompt | None:
-    cells = {_key(key): value for key, value in (row if isinstance(row, dict) else {"prompt": row}).items()}
+    written = row if isinstance(row, dict) else {"prompt": row}
+    cells = {_key(key): value for key, value in written.items()}
+    if twice := [key for key in (*_CHAT, *_TEXT, *_ANSWER) if len(cells) < len(written) and _count(key, written) > 1]:
+        raise InputError(f"{where}: '{twice[0]}' is given twice, in two spellings. Keep one.")
     filled = {key: value for key, value in cells.items() if value is not None and str(value).strip()}
     content = next((filled[key] for key in (*_CHAT, *_TEXT) if key in filled), None)
     try:
@@ -88,6 +91,10 @@ def _answer(cells: dict[str, Any]) -> str | None:
     if type(answer) is int and isinstance(cells.get("choices"), list) and 0 <= answer < len(_LETTERS):
         return _LETTERS[answer]
     return expected_answer(str(answer)) if isinstance(answer, str | int | float) else None
+
+
+def _count(key: str, row: dict[Any, Any]) -> int:
+    return sum(_key(name) == key for name in row)
 
 
 def _key(name: object) -> str:

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,20 @@ Rows = Iterator[tuple[str, Any]]  # where each row stands, and the row
 LIMIT_MIB = 1024
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 10
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|average):?", re.IGNORECASE)
+_THOUSANDS_POINTS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
+_DECIMAL_COMMA = re.compile(r"-?\d+,(\d{1,2}|\d{4,})|-?0,\d+")
 
 
-def read_rows(path: Path, is_known: Callable[[str], bool]) -> Rows:
-    """`is_known` tells a column's name, by which a CSV file's header is found."""
+@dataclass(frozen=True)
+class Columns:
+    """Tells a CSV file's columns by their names."""
+
+    is_text: Callable[[str], bool]  # the header is the line that has one
+    is_answer: Callable[[str], bool]
+
+
+def read_rows(path: Path, columns: Columns) -> Rows:
     try:
         with path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1"
@@ -27,7 +39,7 @@ def read_rows(path: Path, is_known: Callable[[str], bool]) -> Rows:
         return _parquet(path)
     text = read_text(path, LIMIT_MIB)
     is_json = path.suffix.lower() in (".json", ".jsonl") or text.lstrip()[:1] in ("{", "[")
-    return _json(path, text) if is_json else _csv(path, text, is_known)
+    return _json(path, text) if is_json else _csv(path, text, columns)
 
 
 def _json(path: Path, text: str) -> Rows:
@@ -40,15 +52,17 @@ def _json(path: Path, text: str) -> Rows:
             yield f"{path}:{line}", value
 
 
-def _csv(path: Path, text: str, is_known: Callable[[str], bool]) -> Rows:
+def _csv(path: Path, text: str, columns: Columns) -> Rows:
     csv.field_size_limit(2**27)  # a cell may hold an image
     lines = io.StringIO(text)
     for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
         headers = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
-        known = [mark for mark, header in headers.items() if any(map(is_known, header))]
+        known = [mark for mark, header in headers.items() if any(map(columns.is_text, header))]
         if known:
             mark = max(known, key=lambda mark: len(headers[mark]))
-            yield from _csv_rows(path, lines, mark, headers[mark], number)
+            for where, row in _csv_rows(path, lines, mark, headers[mark], number):
+                if not _is_total(row, columns):
+                    yield where, _with_decimal_points(where, row, columns) if mark == ";" else row
             return
     if text.strip():
         first = text.strip().partition("\n")[0][:80]
@@ -72,6 +86,23 @@ def _csv_rows(path: Path, lines: io.StringIO, mark: str, header: list[str], abov
             raise InputError(f"{where}: more cells than the header has. Put quotes around text that holds '{mark}'.")
         if any(cell.strip() for cell in cells) and cells not in (header, ["```"]):  # as pasted from Markdown
             yield where, dict(zip(names, cells, strict=False))
+
+
+def _is_total(row: dict[str, str], columns: Columns) -> bool:
+    """A spreadsheet's row of sums has that word in place of a prompt, or beside an empty one."""
+    texts = [cell for name, cell in row.items() if columns.is_text(name) and cell.strip()]
+    return bool(_TOTAL.fullmatch(next(filter(None, map(str.strip, texts or row.values())), "")))
+
+
+def _with_decimal_points(where: str, row: dict[str, str], columns: Columns) -> dict[str, str]:
+    """Spreadsheets separate with semicolons where the comma is the decimal mark."""
+    answers = {name: cell.strip() for name, cell in row.items() if columns.is_answer(name)}
+    if unclear := next(filter(_THOUSANDS_POINTS.fullmatch, answers.values()), None):
+        raise InputError(
+            f"{where}: among semicolons, the answer '{unclear}' is ambiguous. "
+            "Leave out thousands separators, or save the file with commas between its cells."
+        )
+    return row | {name: cell.replace(",", ".") for name, cell in answers.items() if _DECIMAL_COMMA.fullmatch(cell)}
 
 
 def _parquet(path: Path) -> Rows:
