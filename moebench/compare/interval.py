@@ -67,8 +67,7 @@ def geometric_mean(values: Sequence[float]) -> float:
 
 
 def deviation(values: Sequence[float]) -> float:
-    centre = mean(values)
-    return math.sqrt(math.fsum((value - centre) ** 2 for value in values) / (len(values) - 1))
+    return math.dist(values, [mean(values)] * len(values)) / math.sqrt(len(values) - 1)
 
 
 @lru_cache(maxsize=4096)

@@ -37,13 +37,12 @@ def row_alpha(rule: Rule) -> float:
 
 def judge(log_ratios: Sequence[float], rule: Rule) -> Judgement:
     """The first look that resolves the row settles it."""
-    judgement = None
-    for look in (look for look in rule.looks if look <= len(log_ratios)):
-        change = paired(log_ratios[:look], row_alpha(rule))
-        judgement = Judgement(classify(change, rule.margin), change, look)
-        if judgement.verdict != "unresolved":
-            break
-    return judgement or Judgement("unresolved", paired(log_ratios, row_alpha(rule)), len(log_ratios))
+    alpha, reached = row_alpha(rule), [look for look in rule.looks if look <= len(log_ratios)]
+    for look in reached:
+        change = paired(log_ratios[:look], alpha)
+        if (verdict := classify(change, rule.margin)) != "unresolved" or look == reached[-1]:
+            return Judgement(verdict, change, look)
+    return Judgement("unresolved", paired(log_ratios, alpha), len(log_ratios))
 
 
 def pairs_needed(log_ratios: Sequence[float], rule: Rule) -> int | None:

@@ -96,15 +96,15 @@ class Telemetry(Stored):
     sm_mhz: tuple[int, int] | None = None  # lowest and highest
     memory_mhz: int | None = None
     temperature_c: int | None = None
-    throttled: list[str] = []
+    throttled: list[str] = Field(default_factory=list)
     other_processes: int | None = None
 
 
 class Loaded(Stored):
     """What a process had loaded, beyond its earlier records."""
 
-    files: dict[str, str] = {}  # "origin:path" to a hash of the content
-    packages: dict[str, str] = {}  # other installed packages, to their versions
+    files: dict[str, str] = Field(default_factory=dict)  # "origin:path" to a hash of the content
+    packages: dict[str, str] = Field(default_factory=dict)  # other installed packages, to their versions
 
 
 class Outcome(Stored):
@@ -114,17 +114,17 @@ class Outcome(Stored):
     phase: str | None = None
     reason: str | None = None
     log: str | None = None  # the end of the worker's output
-    samples_us: list[Annotated[float, Field(gt=0)]] = []  # per call, in the order taken
+    samples_us: list[Annotated[float, Field(gt=0)]] = Field(default_factory=list)  # per call, in the order taken
     error: float | None = None  # relative L2 over all draws, in the worst checked replay
     checked_calls: int = 0
-    autotuned: dict[str, str] = {}  # Triton kernel to the config that its autotuner chose
+    autotuned: dict[str, str] = Field(default_factory=dict)  # Triton kernel to the config that its autotuner chose
     serving: Served | None = None  # of a serving case
 
     kernel: str | None = None
     tuned_file: str | None = None
     config: dict[str, Any] | None = None
     declared: str | None = None
-    notes: list[str] = []
+    notes: list[str] = Field(default_factory=list)
     inputs: str | None = None  # a fingerprint of the weights and draws
     draws: int | None = None
     weight_copies: int | None = None
@@ -133,7 +133,7 @@ class Outcome(Stored):
     flops: float | None = None
     quantizes_activations: bool = False
     peak_memory_bytes: int | None = None
-    launches: list[Launch] = []
+    launches: list[Launch] = Field(default_factory=list)
     loaded: Loaded | None = None
 
 

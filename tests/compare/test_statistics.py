@@ -35,7 +35,13 @@ def simulate(seed, tables, rows, effect=0.0, tails=None, drift=0.0):
     samples += np.where(is_pr, offsets[1] + math.log1p(effect), offsets[0])
     samples += drift * -np.expm1(-np.arange(4 * BLOCKS) / 4)  # heating up: always one way, and not linear
     base, pr = (samples[:, :, mask].reshape(tables, rows, PAIRS, -1) for mask in (~is_pr, is_pr))
-    return np.median(pr, -1) - np.median(base, -1)
+    return median(pr) - median(base)
+
+
+def median(samples):
+    """Of an even number. Sorting a few is several times faster than np.median."""
+    ordered, middle = np.sort(samples), samples.shape[-1] // 2
+    return (ordered[..., middle - 1] + ordered[..., middle]) / 2
 
 
 def verdicts(ratios, margin):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 
 import huggingface_hub
 import pytest
@@ -21,6 +22,7 @@ from moebench.formats.seeded import seeded_experts
 PREFIX = "model.layers.0.mlp.experts."
 
 
+@cache
 def seeded(name, seed=0, **variant):
     return seeded_experts(format_named(name), 2, 256, 128, seed, "cpu", **variant)
 
@@ -57,7 +59,9 @@ def assert_same_layer(loaded, experts):
             layer.w2_bias,
         ]
 
-    torch.testing.assert_close(values(loaded), values(experts), rtol=last_bit, atol=0)
+    for actual, expected in zip(values(loaded), values(experts), strict=True):
+        if actual is None or expected is None or actual.dtype != expected.dtype or not torch.equal(actual, expected):
+            torch.testing.assert_close(actual, expected, rtol=last_bit, atol=0)  # slow
     assert (loaded.extras, loaded.format.activations) == (experts.extras, experts.format.activations)
 
 

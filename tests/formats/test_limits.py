@@ -1,6 +1,8 @@
 """The error limits must pass right kernels and fail faulty ones."""
 
 from dataclasses import replace
+from functools import cache
+from itertools import chain
 
 import pytest
 import torch
@@ -10,20 +12,44 @@ from formats.simulated import PLACEMENTS, simulate
 from moebench.formats.codecs import round_activations
 from moebench.formats.facts import NAMES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
+from moebench.formats.weights import Matrix
 from moebench.layer.reference import reference
 
 SEEDS = 8
 
 
+@cache
 def layer(name, seed=0):
     return seeded_experts(format_named(name), 4, 256, 128, seed, "cpu")
 
 
-def passes(out, experts, inputs):
-    rule = experts.format.activations
-    if relative_error(out, reference(experts, *inputs, rule)) <= error_limit(rule):
-        return True
-    return any(relative_error(out, other) <= error_limit(rule) for other in rounded_references(experts, *inputs, rule))
+@pytest.fixture(autouse=True)
+def decode_once(monkeypatch):
+    """Every reference and simulation would decode the same weights again."""
+    decode, decoded = Matrix.decode, {}
+
+    def remembered(matrix, experts):
+        if id(matrix) not in decoded:
+            decoded[id(matrix)] = matrix, decode(matrix, slice(None))
+        return decoded[id(matrix)][1][experts]
+
+    monkeypatch.setattr(Matrix, "decode", remembered)
+
+
+def references(experts, inputs):
+    yield reference(experts, *inputs, experts.format.activations)
+    yield from rounded_references(experts, *inputs, experts.format.activations)
+
+
+def passes(out, experts, accepted):
+    return any(relative_error(out, other) <= error_limit(experts.format.activations) for other in accepted)
+
+
+@cache
+def trial(name, seed):
+    """Inputs and all their references, which a format's faults share."""
+    inputs = draw(layer(name, seed), 64, 2, seed)
+    return inputs, list(references(layer(name, seed), inputs))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -34,10 +60,11 @@ def test_right_kernels_pass_at_any_token_count(name):
         expected = reference(experts, *inputs, experts.format.activations)
         for placement in PLACEMENTS:
             out = simulate(experts, *inputs, placement)
-            assert passes(out, experts, inputs), (seed, placement)
+            assert passes(out, experts, chain([expected], references(experts, inputs))), (seed, placement)
             errors = (out - expected).norm(dim=1) / expected.norm(dim=1)
             for token in (errors > limit).nonzero():
-                assert passes(out[token], experts, [tensor[token] for tensor in inputs]), (seed, placement, token)
+                alone = references(experts, [tensor[token] for tensor in inputs])
+                assert passes(out[token], experts, alone), (seed, placement, token)
 
 
 @pytest.mark.parametrize("name", ["fp8-tensor", "fp8-channel", "fp8-block", "int8", "nvfp4", "mxfp4", "mxfp8"])
@@ -133,8 +160,8 @@ FAULTS = [
 def test_faults_fail(name, plant):
     for seed in range(2):
         experts = layer(name, seed)
-        inputs, (faulty, options) = draw(experts, 64, 2, seed), plant(experts)
-        assert not passes(simulate(faulty, *inputs, "staged", **options), experts, inputs), seed
+        (inputs, accepted), (faulty, options) = trial(name, seed), plant(experts)
+        assert not passes(simulate(faulty, *inputs, "staged", **options), experts, accepted), seed
 
 
 @pytest.mark.parametrize("rule", ["nvfp4", "mxfp4-floor", "mxfp4-even", "mxfp6-e2m3-even", "mxfp8-rceil"])

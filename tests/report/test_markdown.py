@@ -52,21 +52,21 @@ def test_any_text_reads_back_from_a_cell_and_a_list(text):
     assert not expected or read.count(expected) >= 2
 
 
-def test_ten_thousand_rows_shed_the_least_important_first():
-    rows = [compared(0.02 + n * 1e-5 if n % 2 else 0.0, tokens=n) for n in range(10_000)] + [broken(model="last")]
+def test_thousands_of_rows_shed_the_least_important_first():
+    rows = [compared(0.02 + n * 1e-5 if n % 2 else 0.0, tokens=n) for n in range(3_000)] + [broken(model="last")]
     markdown = render(comparison_of(rows, warnings=["a warning"], notes=["the method"]), "markdown")
     assert 60_000 < len(markdown) <= 65_536
     kept = (
         "illegal memory",
         "CUDA error",
-        "tokens=9999 ",
+        "tokens=2999 ",
         "a warning",
         "the method",
         "```mermaid",
         "moebench ab quick",
     )
     assert [text for text in kept if text not in markdown] == []
-    assert 'Left out: the end of "Changed: 5,000 cases"; all of "What differs' in markdown
+    assert 'Left out: the end of "Changed: 1,500 cases"; all of "What differs' in markdown
     assert "| same |" not in markdown
 
 

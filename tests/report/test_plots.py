@@ -98,14 +98,14 @@ def test_a_run_without_a_roofline_maps_its_times():
 
 
 def test_a_huge_sweep_keeps_what_changed_and_says_what_it_shows():
-    rows = [compared(model=f"m{m}", format=f"f{f}", tokens=t) for m in range(20) for f in range(10) for t in range(50)]
-    drawn = figures(comparison_of([*rows, compared(0.3, model="culprit", format="f9", tokens=47)]))
+    rows = [compared(model=f"m{m}", format=f"f{f}", tokens=t) for m in range(7) for f in range(10) for t in range(15)]
+    drawn = figures(comparison_of([*rows, compared(0.3, model="culprit", format="f9", tokens=13)]))
     assert [len(drawn[name].axes) for name in ("change", "latency")] == [6, 9]
     assert "+30.0%" in texts(drawn["heatmap"])
     for figure in drawn.values():
         words = " ".join(texts(figure)).replace("\n", " ")
         assert "culprit" in words
-        assert "of 10,001 cases" in words
+        assert "of 1,051 cases" in words
 
 
 @pytest.mark.filterwarnings("error")

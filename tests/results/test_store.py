@@ -32,7 +32,7 @@ def stored(folder, times, **facts):
     """`times` maps token counts to microseconds, or to None for a wrong result."""
     with store.recording(folder, header(tuple(times), **facts)) as recorder:
         for case, time in zip(recorder.run.header.cases, times.values(), strict=True):
-            outcome = Outcome(status="ok", samples_us=[time] * 100) if time else Outcome(status="wrong", reason="é")
+            outcome = Outcome(status="ok", samples_us=[time] * 6) if time else Outcome(status="wrong", reason="é")
             recorder.append(Record(case=case.name, replicate=0, sides={"run": outcome}))
     return folder
 

@@ -98,6 +98,15 @@ def test_a_key_set_per_side_is_no_part_of_the_name(plan, setting):
         ("", "key: value"),
         ("model: &a [*a]", "nested more than"),
         (f"model: tiny\ntokens: &n {list(range(600))}\nseed: *n", "360,000 cases"),
+        (f"model: tiny\ntokens: &n {list(range(400))}\nseed: *n\ncases: [{{tp: 1}}, {{tp: 2}}]", "320,000 cases"),
+        ("a0: &a0 [1]" + "".join(f"\na{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]" for n in range(9)), "aliases are expanded"),
+        ("model: tiny\ntokens: [512, 1,024]", "s.yaml:2: tokens '024' is ambiguous"),
+        ("model: tiny\ntokens: 1.000", "tokens '1.000' is ambiguous"),
+        ("model: tiny\ntokens:1\n", "s.yaml:2: not valid YAML"),
+        ("model: tiny\n---\nmodel: tiny", "one scenario in a file"),
+        ('model: "C:\\Users"', "single quotes"),
+        ('model: "\\U7fffffff"', "not valid YAML"),
+        ('model: tiny\nname: "\\ud800"', "no character"),
         (b"model: tiny\n# caf\xe9", "s.yaml:2: not UTF-8"),
     ],
     ids=lambda value: str(value)[:40],
@@ -125,6 +134,19 @@ def test_files_as_people_save_them(plan, encoding):
     assert plan(saved) == plan("model: tiny\ntokens: [1, 2]")
 
 
+def test_text_as_it_is_pasted_or_typed(plan):
+    pasted = "```yaml\nmodel:\xa0tiny\nformat: bf16, fp16\ncases:\n\xa0\xa0- name: cafe\u0301\n    tokens: 1,2,\n```\n"
+    assert plan(pasted) == plan("model: tiny\nformat: [bf16, fp16]\ncases: [{name: caf\xe9, tokens: [1, 2]}]")
+
+
+@given(st.lists(st.integers(0, 99), min_size=1, max_size=4, unique=True), st.sampled_from(["{}", "[{}]"]), st.data())
+def test_sizes_mean_the_same_however_they_are_spelled(tmp_path_factory, sizes, brackets, data):
+    spellings = [data.draw(st.sampled_from([f"{n}k", f"{n} K", f" {n * 1024} "])) for n in sizes]
+    root = parse(f"model: tiny\ntokens: {brackets.format(','.join(spellings))}", "s", tmp_path_factory.getbasetemp())
+    cases = plan_cases([Scenario("s", "", root)], {}, {}, {"run": {}}, gpu=False)
+    assert [case.sides["run"].settings["tokens"] for case in cases] == [n * 1024 for n in sizes]
+
+
 VALUES = st.recursive(
     st.sampled_from(
         [None, True, -1, 0, 2, 1e99, "", "4k", "1,2", "tiny", "bf16", "zipf-", "~nobody", "a:b", "\0", "."]
@@ -136,8 +158,8 @@ VALUES = st.recursive(
 
 @given(st.dictionaries(st.sampled_from([*KernelKeys.model_fields, "cases", "name", "without_gpu"]), VALUES, max_size=3))
 def test_any_scenario_gives_cases_or_a_message(tmp_path_factory, keys):
-    root = parse(json.dumps({"model": "tiny"} | keys), "s.yaml", tmp_path_factory.getbasetemp())
     with suppress(InputError):
+        root = parse(json.dumps({"model": "tiny"} | keys), "s.yaml", tmp_path_factory.getbasetemp())
         assert plan_cases([Scenario("s.yaml", "", root)], {}, {}, {"run": {}}, gpu=False)
 
 
@@ -162,7 +184,7 @@ def test_real_configs_agree_with_the_presets(plan, shared_data, folder, preset, 
 
 def test_a_missing_config_field_is_named_and_can_be_supplied(plan, tmp_path):
     (tmp_path / "config.json").write_text(
-        '{"text_config": {"hidden_size": 8, "intermediate_size": 8, "num_experts": 2}}'
+        '{"text_config": {"hidden_size": 8.0, "intermediate_size": 8, "num_experts": 2}}'
     )
     with pytest.raises(InputError, match="has no num_experts_per_tok"):
         plan("model: config.json")

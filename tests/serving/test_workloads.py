@@ -32,11 +32,20 @@ def read(folder, name, text):
         ("wrapped.json", '{"data": [{"prompt": "How many, then?", "answer": "so \\\\boxed{1,200}"}]}'),
         ("comma.csv", 'question,answer\n"How many, then?","1,200"\n,\n'),
         ("excel.csv", "My questions\r\nQuestion; Answer\r\nHow many, then?;1,200\r\n".encode("utf-16")),
+        ("total.csv", 'question,answer\n"How many, then?","1,200"\nTotal,1200\n'),
+        ("sum.csv", 'id,question,answer\nSum,"How many, then?","1,200"\nGrand total:,,1200\n'),
         ("tabs.tsv", "\ufeffquestion\tanswer\nHow many, then?\t1,200"),
     ],
 )
 def test_every_shape_gives_the_same_prompt(tmp_path, name, text):
     assert read(tmp_path, name, text) == (ASKED,)
+
+
+def test_a_decimal_comma_among_semicolons(tmp_path):
+    assert [prompt.answer for prompt in read(tmp_path, "a.csv", "question;answer\nA?;3,5\nB?;0.125")] == [
+        "3.5",
+        "0.125",
+    ]
 
 
 def test_sharegpt_gives_its_first_question_and_messages_their_last(tmp_path):
@@ -70,6 +79,8 @@ def test_mmstar_images_come_as_bytes_base64_or_files(tmp_path):
         ("a.jsonl", '{"prompt": "a", "image": "gone.png"}', "cannot read the image"),
         ("a.jsonl", '{"messages": [{"role": "usr", "content": "a"}]}', "Did you mean 'user'"),
         ("a.csv", "question,answer\n,1\n", "a.csv:2: 'question' holds no text"),
+        ("a.csv", "question;answer\nHow many?;1.200\n", "a.csv:2: among semicolons, the answer '1.200' is ambiguous"),
+        ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "'prompt' is given twice"),
         ("a.jsonl", "\n", "holds no prompt"),
         ("a.csv", "question,answer\nOne, or two?,2\n", "a.csv:2: more cells"),
         ("a.csv", 'question,answer\n"One,1\nTwo,2\n', "quote"),

@@ -1,0 +1,50 @@
+"""Slips on the command line end with status 2 and their cause."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from moebench.cli import cli
+
+FILES = {
+    "empty.json": "",
+    "comma.json": '{"completed": 1,\n}',
+    "comment.json": "// mine\n{}",
+    "two.json": '{"hidden_size": 1}\n{}',
+    "twice.json": '{"hidden_size": 1, "hidden_size": 2}',
+    "deep.json": "[" * 100_000,
+    "lost/records.jsonl": "",
+}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("report " + "x" * 300, "does not exist"),
+        ("report lost", "it has no run.json"),
+        ("report empty.json", "neither a stored run nor"),
+        ("report comma.json", "comma.json:2: not valid JSON: a comma follows the last item"),
+        ("report comment.json", "allows no comment"),
+        ("report deep.json", "nested too deeply"),
+        ("report huge.json", "limit of 1024 MiB"),
+        ("compare a-1 a-2 b-1 b-2", "Put each glob in quotes"),
+        ("run --dry-run " + "x" * 300, "neither a file nor a shipped name"),
+        ("run --dry-run quick.yaml", "Did you mean 'quick'?"),
+        ("run --dry-run huge.json", "limit of 4 MiB"),
+        ("run --dry-run --set model=empty.json", "the file is empty"),
+        ("run --dry-run --set model=two.json", "two.json:2: not valid JSON: a second value"),
+        ("run --dry-run --set model=twice.json", "'hidden_size' is given twice"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_a_slip_is_named(tmp_path, monkeypatch, line, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("lost").mkdir()
+    for name, text in FILES.items():
+        Path(name).write_text(text)
+    with Path("huge.json").open("wb") as sparse:
+        sparse.truncate(2**30 + 1)
+    done = CliRunner().invoke(cli, shlex.split(line), catch_exceptions=False)
+    assert (done.exit_code, cause in done.stderr) == (2, True), done.stderr

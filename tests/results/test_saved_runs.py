@@ -1,0 +1,115 @@
+"""Stored runs after an editor, another system or a careless hand has had them."""
+
+import copy
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from moebench.errors import InputError
+from moebench.report.build import compare_sources, read_document
+from moebench.report.render import render
+from moebench.results import store
+from moebench.results.records import CaseRecord, Header, Outcome, Record, SideRecord
+
+RESULTS = Path(__file__).parents[2] / "results"
+
+
+def first_case(name):
+    header = json.loads((RESULTS / name / "run.json").read_text())
+    case = header["cases"][0]
+    lines = (RESULTS / name / "records.jsonl").read_text().splitlines()
+    return {"header": header | {"cases": [case]}, "records": [json.loads(x) for x in lines if f'"{case["name"]}"' in x]}
+
+
+RUNS = [first_case("h200-versus-vllm"), first_case("h200-identical")]
+
+
+def save(folder, run, change=str, encoding="utf-8"):
+    folder.mkdir(exist_ok=True)
+    lines = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in run["records"])
+    (folder / "run.json").write_bytes(change(json.dumps(run["header"], indent=1)).encode(encoding))
+    (folder / "records.jsonl").write_bytes(change(lines).encode(encoding))
+    return folder
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\r\n", "\r", " \n\n"])
+def test_any_encoding_and_line_end_gives_the_same_rows(tmp_path, encoding, end):
+    saved = save(tmp_path / "é [1] x", RUNS[1], lambda text: text.replace("\n", end), encoding)
+    (row,) = read_document(saved).rows
+    assert row == read_document(save(tmp_path / "clean", RUNS[1])).rows[0]
+    assert (row["verdict"], row["pairs"], round(row["base"], 2)) == ("same", 8, 20.98)
+
+
+def test_nothing_is_added_to_or_cut_from_records_that_are_not_utf8(tmp_path):
+    before = (save(tmp_path, RUNS[0], encoding="utf-16") / "records.jsonl").read_bytes()
+    with pytest.raises(InputError, match="Save it as UTF-8"), store.recording(tmp_path, store.read_header(tmp_path)):
+        pass
+    assert (tmp_path / "records.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"margin": 0.01', '"margin": 0.01, "margin": 0.5', r"run\.json:1: 'margin' is given twice"),
+        ('"replicate":5', '"replicate":5,"replicate":6', r"records\.jsonl:6: 'replicate' is given twice"),
+        ('"tokens": 1', '"tokens": "1"', "has the tokens '1'"),
+        ('"name": "pr"', '"name": "new"', r"its sides \(base, new\) do not suit its rule"),
+        ('"replicate":7', '"replicate":"last"', r"records\.jsonl:8: damaged record: replicate"),
+    ],
+)
+def test_an_edit_that_changes_the_meaning_is_named(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=message):
+        read_document(save(tmp_path, RUNS[1], lambda text: text.replace(old, new).rstrip()))
+
+
+def places(value, path=()):
+    yield path
+    if isinstance(value, dict | list) and path[-1:] not in (("files",), ("config",), ("packages",)):
+        for key in value if isinstance(value, dict) else range(len(value))[:2]:
+            yield from places(value[key], (*path, key))
+
+
+EDITS = [(number, path) for number, run in enumerate(RUNS) for path in places(run) if len(path) > 1]
+VALUES = ["removed", None, 0, -1, 1e300, "", "text", [], {}, [1], True]
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(EDITS), st.sampled_from(VALUES))
+def test_any_edit_gives_a_report_or_a_message(tmp_path_factory, edit, value):
+    number, (*path, last) = edit
+    parent = run = copy.deepcopy(RUNS[number])
+    for key in path:
+        parent = parent[key]
+    if value == "removed":
+        del parent[last]
+    else:
+        parent[last] = value
+    folder = save(tmp_path_factory.getbasetemp() / "edited", run)
+    with suppress(InputError):
+        documents = [read_document(folder)]
+        if number == 0:
+            documents.append(compare_sources([store.read_run(folder)], [store.read_run(folder)], 0.01, ""))
+        for document in documents:
+            assert all(document.headline in render(document, to) for to in ("table", "markdown", "json"))
+
+
+OUTCOMES = st.builds(
+    Outcome, status=st.just("ok"), reason=st.text(max_size=5), samples_us=st.lists(st.floats(1e-3, 1e9), max_size=3)
+)
+NAMES = ["a", 'a"b', "a\\", "é\n\u2028", ""]
+
+
+@given(st.lists(st.tuples(st.sampled_from(NAMES), OUTCOMES), max_size=5))
+def test_what_is_appended_is_read_back_by_case_and_in_order(tmp_path_factory, written):
+    cases = [CaseRecord(name=name, kind="kernel", sides={"run": {}}) for name in NAMES]
+    header = Header(moebench="0", created="", command=[], scenarios={}, sides=[SideRecord(name="run")], cases=cases)
+    records = [Record(case=name, replicate=n, sides={"run": outcome}) for n, (name, outcome) in enumerate(written)]
+    with store.recording(folder := tmp_path_factory.mktemp("run"), header) as recorder:
+        for record in records:
+            recorder.append(record)
+    assert dict(store.read_run(folder).records) == {name: [r for r in records if r.case == name] for name, _ in written}
