@@ -5,6 +5,8 @@ import click
 from moebench.cli.options import to_option
 from moebench.report.memory import without_cycle_collection
 
+MOST_DRAWN = 2000  # beyond it, plots show a small share of the rows and take longer than all the rest
+
 
 @click.command()
 @click.argument("run")
@@ -19,7 +21,8 @@ from moebench.report.memory import without_cycle_collection
 def report(run: str, out: Path | None, to: str) -> None:
     """Print a stored run or another tool's result file, and draw its report and plots again.
 
-    For such a file, or with --to json or csv, files are written only if --out is given.
+    For such a file, or with --to json or csv, files are written only if --out is given. Beyond 2,000 rows,
+    the plots and report.html are drawn again only with --out or --to html.
     """
     from moebench.report.build import is_peer_file, read_document, run_folder
     from moebench.report.render import Report
@@ -28,8 +31,11 @@ def report(run: str, out: Path | None, to: str) -> None:
     click.echo(forms.text(to), nl=False)
     if out or not (to in ("json", "csv") or is_peer_file(run)):
         folder = out or run_folder(run)
+        drawn = bool(out) or to == "html" or len(forms.document.rows) <= MOST_DRAWN
+        if not drawn:
+            click.echo(f"Over {MOST_DRAWN:,} rows: to draw the plots again, add --out {folder}.", err=True)
         try:
-            forms.write(folder)
+            forms.write(folder, drawn)
         except OSError as error:
             message = f"cannot write the plots to {folder}: {error.strerror}. Name another folder with --out."
             if out:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from moebench.compare.differences import drew_unlike_inputs
@@ -10,6 +11,7 @@ from moebench.errors import InputError
 from moebench.files import user_path
 from moebench.report import findings
 from moebench.report.build_separate import separate_document
+from moebench.report.cards import with_cards
 from moebench.report.comparison_rows import interleaved_row
 from moebench.report.document import Document
 from moebench.report.run_rows import run_row
@@ -40,7 +42,7 @@ def read_document(path: str | os.PathLike[str]) -> Document:
     if is_peer_file(path):
         from moebench.report.serving.build import peer_document
 
-        return peer_document(user_path(path))
+        return with_cards(peer_document(user_path(path)), [])
     return document_of(store.read_run(run_folder(path)))
 
 
@@ -48,17 +50,29 @@ def compare_sources(base: Sequence[Run | Path], pr: Sequence[Run | Path], margin
     """Each source is a stored run, or the path of another tool's file."""
     old, new = ([run for run in side if isinstance(run, Run) and not _serves(run)] for side in (base, pr))
     if len(old) == len(base) and len(new) == len(pr):
-        return separate_document(old, new, margin, command)
-    from moebench.report.serving.separate import compare_serving
+        document = separate_document(old, new, margin, command)
+    else:
+        from moebench.report.serving.separate import compare_serving
 
-    return compare_serving(base, pr, margin, command)
+        document = compare_serving(base, pr, margin, command)
+    return _finished(document, [run for run in (*base, *pr) if isinstance(run, Run)])
 
 
 def document_of(run: Run) -> Document:
     if _serves(run):
         from moebench.report.serving.build import mixed_document
 
-        return mixed_document(run, document_of)
+        return _finished(mixed_document(run, _of_kernels), [run])
+    return _finished(_of_kernels(run), [run])
+
+
+def _finished(document: Document, runs: Sequence[Run]) -> Document:
+    """With what holds for every kind of row."""
+    unlisted = sorted({name for run in runs for name in set(run.records) - {case.name for case in run.header.cases}})
+    return with_cards(replace(document, warnings=[*document.warnings, *findings.unlisted_warnings(unlisted)]), runs)
+
+
+def _of_kernels(run: Run) -> Document:
     return _comparison(run, run.header.rule) if run.header.rule else _single(run)
 
 

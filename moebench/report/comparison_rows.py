@@ -7,6 +7,7 @@ from moebench.compare.differences import case_differences
 from moebench.compare.interval import Change, geometric_mean, mean, unpaired
 from moebench.compare.replicates import deciding, log_ratios, outcomes, paired_times, time_of
 from moebench.compare.verdict import classify, judge, pairs_needed, status_verdict
+from moebench.report.cards import cards_of
 from moebench.report.document import Row
 from moebench.report.run_rows import case_keys, condition_notes, floor_us, launches_of
 from moebench.results.records import BASE, PR, CaseRecord, Header, Outcome, Record, Roofline, Rule
@@ -92,6 +93,7 @@ def _statuses(case: CaseRecord, base: Measured, pr: Measured, roofline: Roofline
         "base_status": base.status,
         "pr_status": pr.status,
         "also": {},
+        "cards": cards_of(records),
         "log": next((outcome.log for _, outcome in failed if outcome and outcome.log), None),
         "floor_us": floors.pop() if len(floors) == 1 else None,
         "base_launches": launches_of(first[0]),

@@ -108,6 +108,11 @@ def input_warnings(unlike: int) -> Iterator[str]:
         yield f"In {_count(unlike, 'case')} the sides' torch builds drew different inputs from the same seed."
 
 
+def unlisted_warnings(cases: Sequence[str]) -> Iterator[str]:
+    if cases:
+        yield f"Records are left out because run.json does not list their case. Was it edited? {_some(cases)}."
+
+
 def condition_warnings(rows: Sequence[Row]) -> Iterator[str]:
     if shared := sum("another process was using the GPU" in row["notes"] for row in rows):
         yield f"Another process was using the GPU during {_count(shared, 'case')}; those times may be too high."

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from moebench.compare.replicates import deciding, outcomes, time_of
+from moebench.report.cards import cards_of
 from moebench.report.document import Row
 from moebench.results.records import CaseRecord, Outcome, Record, Roofline
 
@@ -49,6 +50,7 @@ def run_row(case: CaseRecord, side: str, records: Sequence[Record], roofline: Ro
             "floor_us": floor,
             "roofline_share": floor / time_us if floor and time_us else None,
             "sm_mhz": min(clocks, default=None),
+            "cards": cards_of(records),
             "autotuned": outcome.autotuned if outcome else {},
             "launches": launches_of(outcome),
             "notes": notes,

@@ -126,6 +126,8 @@ def _known(layer: Mapping[str, Given], kind: Kind) -> Values:
             raise given.error(f"'{key}' cannot stand here. Move it to the top level of a scenario file.")
         if key not in valid:
             hint = suggest(written, [*valid, *kind.aliases, "cases", "without_gpu"])
+            if owner := next((name for name in KINDS if key in kind_named(name).keys.model_fields), None):
+                hint = f"It belongs to 'kind: {owner}'. Add that line, or remove the key."
             raise given.error(f"unknown key '{written}'. {hint}")
         if key in values:
             raise given.error(f"'{key}' is also given at {values[key].where}, under another name. Keep one.")

@@ -13,6 +13,7 @@ from moebench.serving.answers import expected_answer
 from moebench.serving.tables import Columns, read_rows
 
 ON_THE_HUB = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)/(.+)")
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 _TEXT = ("prompt", "question", "problem", "instruction", "query", "input", "text")
 _CHAT = ("messages", "conversations", "conversation")
 _ANSWER = ("answer", "final_answer", "expected_answer", "ground_truth", "target", "label")
@@ -56,9 +57,10 @@ def _prompt(where: str, row: object, folder: Path) -> Prompt | None:
         else:
             raise InputError(f"no prompt among {', '.join(cells)}. Give text as 'prompt', 'question' or 'problem'.")
         image = images.from_cell(filled["image"], folder) if "image" in filled else None
+        answer = _answer(filled)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
-    return Prompt(tuple(turns), image, _answer(filled)) if turns else None
+    return Prompt(tuple(turns), image, answer) if turns else None
 
 
 def _conversation(messages: list[Any], whole: bool) -> list[tuple[str, str]]:
@@ -90,7 +92,11 @@ def _answer(cells: dict[str, Any]) -> str | None:
     answer = next((cells[key] for key in _ANSWER if key in cells), None)
     if type(answer) is int and isinstance(cells.get("choices"), list) and 0 <= answer < len(_LETTERS):
         return _LETTERS[answer]
-    return expected_answer(str(answer)) if isinstance(answer, str | int | float) else None
+    if not isinstance(answer, str | int | float) or str(answer).strip() in ("nan", "NaN"):  # pandas' missing value
+        return None
+    if _SPREADSHEET_ERROR.fullmatch(str(answer).strip()):
+        raise InputError(f"the answer is the spreadsheet error {answer}. Mend or empty the cell.")
+    return expected_answer(str(answer).replace("−", "-"))
 
 
 def _count(key: str, row: dict[Any, Any]) -> int:

@@ -17,8 +17,8 @@ LIMIT_MIB = 1024
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 10
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|average):?", re.IGNORECASE)
-_THOUSANDS_POINTS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
-_DECIMAL_COMMA = re.compile(r"-?\d+,(\d{1,2}|\d{4,})|-?0,\d+")
+_THOUSANDS_POINTS = re.compile(r"[-−]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
+_DECIMAL_COMMA = re.compile(r"[-−]?(\d+,(\d{1,2}|\d{4,})|0,\d+)")
 
 
 @dataclass(frozen=True)

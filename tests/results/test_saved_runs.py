@@ -3,14 +3,17 @@
 import copy
 import json
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moebench.cli import cli
 from moebench.errors import InputError
-from moebench.report.build import compare_sources, read_document
+from moebench.report.build import compare_sources, document_of, read_document
 from moebench.report.render import render
 from moebench.results import store
 from moebench.results.records import CaseRecord, Header, Outcome, Record, SideRecord
@@ -113,3 +116,45 @@ def test_what_is_appended_is_read_back_by_case_and_in_order(tmp_path_factory, wr
         for record in records:
             recorder.append(record)
     assert dict(store.read_run(folder).records) == {name: [r for r in records if r.case == name] for name, _ in written}
+
+
+def on_cards(run, *cards):
+    return run | {"records": [record | {"card": cards[n % len(cards)]} for n, record in enumerate(run["records"])]}
+
+
+def test_rows_name_their_cards_and_a_note_counts_several(tmp_path):
+    def said(document):
+        return document.rows[0]["cards"], [note for note in document.notes if "cards" in note]
+
+    assert said(read_document(save(tmp_path / "old", RUNS[1]))) == (None, [])
+    assert said(read_document(save(tmp_path / "a", on_cards(RUNS[0], "a")))) == (["a"], [])
+    spread = read_document(save(tmp_path / "two", on_cards(RUNS[1], "b", "a")))
+    assert said(spread) == (["a", "b"], ["Measured on 2 cards; each pair shared one card."])
+    assert "Measured on 2 cards" in render(spread, "table")
+    base, pr = store.read_run(tmp_path / "a"), store.read_run(save(tmp_path / "b", on_cards(RUNS[0], "b")))
+    note = "Measured on 2 cards; a difference between times may be one between cards."
+    assert said(compare_sources([base], [pr], 0.01, "")) == (["a", "b"], [note])
+
+
+def test_serving_rows_name_their_cards():
+    case = CaseRecord(name="s", kind="serving", sides={"run": {"server": "vllm"}})
+    header = Header(moebench="0", created="", command=[], scenarios={}, sides=[SideRecord(name="run")], cases=[case])
+    record = Record(case="s", replicate=0, card="a", sides={"run": Outcome(status="crashed")})
+    assert document_of(store.Run(header, {"s": [record]})).rows[0]["cards"] == ["a"]
+
+
+def test_records_of_a_renamed_case_are_not_dropped_in_silence(tmp_path):
+    run = copy.deepcopy(RUNS[0])
+    run["header"]["cases"][0]["name"] = "mine"
+    (warning,) = read_document(save(tmp_path, run)).warnings
+    assert "run.json does not list" in warning
+    assert run["records"][0]["case"] in warning
+
+
+def test_a_large_run_is_drawn_again_only_when_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(import_module("moebench.cli.report"), "MOST_DRAWN", 0)
+    folder = save(tmp_path, RUNS[0] | {"records": []})
+    assert f"add --out {folder}" in CliRunner().invoke(cli, ["report", str(folder)]).stderr
+    assert [file.name for file in folder.glob("report.*")] == ["report.md"]
+    assert CliRunner().invoke(cli, ["report", str(folder), "--out", str(folder)]).stderr == ""
+    assert (folder / "report.html").exists()

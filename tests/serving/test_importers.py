@@ -75,7 +75,7 @@ def test_appended_results_get_names_of_their_own(captures, desk):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "neither a stored run"),
+        ("", "file.json is empty"),
         ('{"hello": 1}', "neither a stored run"),
         ('{"completed": 1,', "not valid JSON"),
         ('{"completed": "many", "total_output_tokens": 1}', "'many' stands where"),

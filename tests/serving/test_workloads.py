@@ -41,11 +41,9 @@ def test_every_shape_gives_the_same_prompt(tmp_path, name, text):
     assert read(tmp_path, name, text) == (ASKED,)
 
 
-def test_a_decimal_comma_among_semicolons(tmp_path):
-    assert [prompt.answer for prompt in read(tmp_path, "a.csv", "question;answer\nA?;3,5\nB?;0.125")] == [
-        "3.5",
-        "0.125",
-    ]
+def test_answers_as_spreadsheets_write_them(tmp_path):
+    prompts = read(tmp_path, "a.csv", "question;answer\nA?;3,5\nB?;0.125\nC?;−7\nD?;NaN\nE?;−0,5")
+    assert [prompt.answer for prompt in prompts] == ["3.5", "0.125", "-7", None, "-0.5"]
 
 
 def test_sharegpt_gives_its_first_question_and_messages_their_last(tmp_path):
@@ -80,6 +78,7 @@ def test_mmstar_images_come_as_bytes_base64_or_files(tmp_path):
         ("a.jsonl", '{"messages": [{"role": "usr", "content": "a"}]}', "Did you mean 'user'"),
         ("a.csv", "question,answer\n,1\n", "a.csv:2: 'question' holds no text"),
         ("a.csv", "question;answer\nHow many?;1.200\n", "a.csv:2: among semicolons, the answer '1.200' is ambiguous"),
+        ("a.csv", "question,answer\nHow many?,#DIV/0!\n", "a.csv:2: the answer is the spreadsheet error"),
         ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "'prompt' is given twice"),
         ("a.jsonl", "\n", "holds no prompt"),
         ("a.csv", "question,answer\nOne, or two?,2\n", "a.csv:2: more cells"),

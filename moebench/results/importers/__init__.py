@@ -15,6 +15,8 @@ TOOLS = {"SGLang": sglang, "vllm bench serve": vllm, "guidellm": guidellm, "aipe
 def read_results(path: Path) -> tuple[str, dict[str, Imported]]:
     """The tool's name, and each result by a name that is unique in the file."""
     text = read_text(path, limit_mib=1024)
+    if not text.strip():
+        raise InputError(f"{path} is empty. Check that the tool that was to write it finished.")
     is_json = path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith(("{", "["))
     values = [value for _, value in json_values(path, text)] if is_json else []
     objects = [item for value in values for item in (value if isinstance(value, list) else [value])]
