@@ -19,8 +19,7 @@ _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
 )
 
 
-def read_text(path: Path, limit_mib: int) -> str:
-    """The file's text with Unix line ends, from UTF-8 or from any Unicode encoding with a byte order mark."""
+def read_bytes(path: Path, limit_mib: int) -> bytes:
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
@@ -29,6 +28,12 @@ def read_text(path: Path, limit_mib: int) -> str:
         raise InputError(f"{path}: cannot read it: {error.strerror}. Check the path.") from None
     if max(size, len(data)) > limit_mib * 2**20:
         raise InputError(f"{path}: larger than the limit of {limit_mib} MiB. Check that it is the right file.")
+    return data
+
+
+def read_text(path: Path, limit_mib: int) -> str:
+    """The file's text with Unix line ends, from UTF-8 or from any Unicode encoding with a byte order mark."""
+    data = read_bytes(path, limit_mib)
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)

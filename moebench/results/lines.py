@@ -9,10 +9,10 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from moebench.errors import InputError
-from moebench.files import is_wide, json_values, read_text
+from moebench.files import is_wide, json_values, read_bytes, read_text
 from moebench.results.records import Record
 
-LIMIT_MIB = 4096  # of a file that has to be recoded first
+LIMIT_MIB = 4096
 _CASE_FIRST = re.compile(rb'\{"case":"([^"\\]*)"')
 _DIGITS = string.hexdigits.encode()
 
@@ -24,7 +24,7 @@ class RecordLines(Mapping[str, list[Record]]):
         self._path = path
         self._numbers: dict[str, list[int]] = {}  # case to its lines
         self._shapes: set[bytes] = set()
-        data = path.read_bytes() if path.exists() else b""
+        data = read_bytes(path, LIMIT_MIB) if path.exists() else b""
         self.recoded = is_wide(data)
         self._lines = (read_text(path, LIMIT_MIB).encode() if self.recoded else data).splitlines(keepends=True)
         self.whole_bytes = len(data) - (len(self._lines.pop()) if self._is_torn() else 0)

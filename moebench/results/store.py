@@ -129,10 +129,7 @@ def recording(folder: Path, header: Header) -> Iterator[Recorder]:
 
 def _read(folder: Path) -> tuple[Header, RecordLines]:
     header = read_header(folder)
-    try:
-        return header, RecordLines(folder / RECORDS, [case.name for case in header.cases])
-    except OSError as error:
-        raise InputError(f"{folder / RECORDS}: cannot read it: {error.strerror}. Check the path.") from None
+    return header, RecordLines(folder / RECORDS, [case.name for case in header.cases])
 
 
 def _contradictions(header: Header) -> Iterator[str]:

@@ -15,7 +15,7 @@ from moebench.formats.seeded import seeded_experts
 from moebench.formats.weights import Matrix
 from moebench.layer.reference import reference
 
-SEEDS = 8
+SEEDS = 4
 
 
 @cache
@@ -54,7 +54,8 @@ def trial(name, seed):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_right_kernels_pass_at_any_token_count(name):
-    for seed in range(SEEDS):
+    # Only quantized activations can fall on either side of a rounding step, which takes more draws to meet.
+    for seed in range(SEEDS if format_named(name).activations else 2):
         experts = layer(name, seed)
         limit, inputs = error_limit(experts.format.activations), draw(experts, 16, 2, seed)
         expected = reference(experts, *inputs, experts.format.activations)

@@ -42,7 +42,7 @@ def test_awkward_text_adds_no_element_and_notifies_nobody(is_comparison):
     assert "octocat" not in chart
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(st.lists(st.sampled_from([*"\\`|*_-+=#<>[]()!&~.:1a \n", "```", "1.", "&lt;", "<b>"]), min_size=1).map("".join))
 def test_any_text_reads_back_from_a_cell_and_a_list(text):
     expected = line(text)

@@ -118,6 +118,7 @@ def test_awkward_names_are_drawn_as_text():
 @pytest.mark.parametrize("make", [typical_run, typical_comparison])
 def test_any_key_may_be_null(make):
     document = make()
+    document = replace(document, rows=document.rows[:6])  # one format: each further panel repeats the same code
     used = ("case", "tokens", "format", "backend", "experts", "status", "time_us", "floor_us", "roofline_share")
     for key in {*used, "base", "pr", "delta", "low", "verdict"} & set(document.rows[0]):
         rows = [row if n % 3 == 2 else row | {key: None} for n, row in enumerate(document.rows)]

@@ -30,6 +30,7 @@ FILES = {
         ("report comment.json", "allows no comment"),
         ("report deep.json", "nested too deeply"),
         ("report huge.json", "limit of 1024 MiB"),
+        ("report vast", "limit of 4096 MiB"),
         ("compare a-1 a-2 b-1 b-2", "Put each glob in quotes"),
         ("run --dry-run " + "x" * 300, "neither a file nor a shipped name"),
         ("run --dry-run quick.yaml", "Did you mean 'quick'?"),
@@ -45,7 +46,10 @@ def test_a_slip_is_named(tmp_path, monkeypatch, line, cause):
     Path("lost").mkdir()
     for name, text in FILES.items():
         Path(name).write_text(text)
-    with Path("huge.json").open("wb") as sparse:
-        sparse.truncate(2**30 + 1)
+    Path("vast").mkdir()
+    Path("vast/run.json").symlink_to(Path(__file__).parents[2] / "results/h200-identical/run.json")
+    for name, size in (("huge.json", 2**30), ("vast/records.jsonl", 2**32)):
+        with Path(name).open("wb") as sparse:
+            sparse.truncate(size + 1)
     done = CliRunner().invoke(cli, shlex.split(line), catch_exceptions=False)
     assert (done.exit_code, cause in done.stderr) == (2, True), done.stderr

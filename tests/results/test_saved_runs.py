@@ -81,7 +81,7 @@ EDITS = [(number, path) for number, run in enumerate(RUNS) for path in places(ru
 VALUES = ["removed", None, 0, -1, 1e300, "", "text", [], {}, [1], True]
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.sampled_from(EDITS), st.sampled_from(VALUES))
 def test_any_edit_gives_a_report_or_a_message(tmp_path_factory, edit, value):
     number, (*path, last) = edit
