@@ -22,22 +22,23 @@ def report(run: str, out: Path | None, to: str) -> None:
     """Print a stored run or another tool's result file, and draw its report and plots again.
 
     For such a file, or with --to json or csv, files are written only if --out is given. Beyond 2,000 rows,
-    the plots and report.html are drawn again only with --out or --to html.
+    they are written only with --out or --to html.
     """
     from moebench.report.build import is_peer_file, read_document, run_folder
     from moebench.report.render import Report
 
     forms = Report(read_document(run))
     click.echo(forms.text(to), nl=False)
-    if out or not (to in ("json", "csv") or is_peer_file(run)):
-        folder = out or run_folder(run)
-        drawn = bool(out) or to == "html" or len(forms.document.rows) <= MOST_DRAWN
-        if not drawn:
-            click.echo(f"Over {MOST_DRAWN:,} rows: to draw the plots again, add --out {folder}.", err=True)
-        try:
-            forms.write(folder, drawn)
-        except OSError as error:
-            message = f"cannot write the plots to {folder}: {error.strerror}. Name another folder with --out."
-            if out:
-                raise click.ClickException(message) from None
-            click.echo(f"Note: {message}", err=True)
+    if not out and (to in ("json", "csv") or is_peer_file(run)):
+        return
+    folder = out or run_folder(run)
+    if not out and to != "html" and len(forms.document.rows) > MOST_DRAWN:
+        click.echo(f"Over {MOST_DRAWN:,} rows: to draw the report's files again, add --out {folder}.", err=True)
+        return
+    try:
+        forms.write(folder)
+    except OSError as error:
+        message = f"cannot write the plots to {folder}: {error.strerror}. Name another folder with --out."
+        if out:
+            raise click.ClickException(message) from None
+        click.echo(f"Note: {message}", err=True)

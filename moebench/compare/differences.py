@@ -21,7 +21,8 @@ def case_differences(base: Sequence[Outcome], pr: Sequence[Outcome]) -> Iterator
         if before != after:
             yield f"{label}: {before or 'none'} → {after or 'none'}"
     configs = old.config or {}, new.config or {}
-    if changed := [key for key in configs[0] | configs[1] if configs[0].get(key) != configs[1].get(key)]:
+    keys = configs[0] | configs[1] if configs[0] != configs[1] else {}
+    if changed := [key for key in keys if configs[0].get(key) != configs[1].get(key)]:
         yield "config: " + ", ".join(f"{k} {_show(configs[0].get(k))} → {_show(configs[1].get(k))}" for k in changed)
     counts = [sum(launch.count for launch in side.launches) for side in (old, new)]
     if old.launches and new.launches and round(counts[0], 2) != round(counts[1], 2):

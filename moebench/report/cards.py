@@ -14,12 +14,11 @@ def cards_of(records: Iterable[Record]) -> list[str] | None:
 
 def with_cards(document: Document, runs: Sequence[Run]) -> Document:
     """Kernel rows come with their cards, which spares a large run a second reading. Other rows get theirs here."""
-    rows = [
-        row
-        if "cards" in row
-        else row | {"cards": cards_of(record for run in runs for record in run.records.get(row["case"], []))}
-        for row in document.rows
-    ]
+
+    def look_up(case: str) -> list[str] | None:
+        return cards_of(record for run in runs for record in run.records.get(case, []))
+
+    rows = [row if "cards" in row else row | {"cards": look_up(row["case"])} for row in document.rows]
     count = len({card for row in rows for card in row["cards"] or ()})
     interleaved = any(run.header.rule for run in runs)
     meaning = "each pair shared one card" if interleaved else "a difference between times may be one between cards"

@@ -35,13 +35,11 @@ class Report:
             return self._markdown if to == "markdown" else self._page
         return {"table": to_terminal, "json": to_json, "csv": to_csv}[to](self.document)
 
-    def write(self, folder: Path, drawn: bool = True) -> list[Path]:
-        """Writes report.md and, if `drawn`, report.html and each plot that has something to show as PNG and SVG."""
+    def write(self, folder: Path) -> list[Path]:
+        """Writes report.md, report.html, and each plot that has something to show as PNG and SVG."""
         folder.mkdir(parents=True, exist_ok=True)
         markdown, page = folder / "report.md", folder / "report.html"
         write_whole(markdown, self._markdown)
-        if not drawn:
-            return [markdown]
         written = [markdown, page]
         for plot, drawing in self._plots:
             png, svg = folder / f"{plot.name}.png", folder / f"{plot.name}.svg"
