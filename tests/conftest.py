@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,7 +8,14 @@ from hypothesis import settings
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("quick")
 
+gc.set_threshold(50_000)
+
 ROOT = Path(__file__).parent.parent
+
+
+def pytest_collection_finish():
+    """Else the collector walks the million objects of torch and the other imports again and again."""
+    gc.freeze()
 
 
 def _need(present, what):
