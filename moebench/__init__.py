@@ -21,7 +21,5 @@ def load(path: str | os.PathLike[str]) -> pd.DataFrame:
     import pandas as pd
 
     from moebench.report.build import read_document
-    from moebench.report.memory import without_cycle_collection
 
-    with without_cycle_collection():
-        return pd.DataFrame(read_document(path).rows)
+    return pd.DataFrame(read_document(path).rows)

@@ -14,6 +14,7 @@ from moebench.report.build_separate import separate_document
 from moebench.report.cards import with_cards
 from moebench.report.comparison_rows import interleaved_row
 from moebench.report.document import Document
+from moebench.report.memory import without_cycle_collection
 from moebench.report.run_rows import run_row
 from moebench.results import store
 from moebench.results.records import BASE, PR, Rule
@@ -38,6 +39,7 @@ def is_peer_file(path: str | os.PathLike[str]) -> bool:
     return is_file and not (given.name in (store.HEADER, store.RECORDS) and store.is_run(given.parent))
 
 
+@without_cycle_collection()
 def read_document(path: str | os.PathLike[str]) -> Document:
     if is_peer_file(path):
         from moebench.report.serving.build import peer_document
