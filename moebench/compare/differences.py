@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from moebench.results.records import Environment, Loaded, Outcome
+from moebench.results.records import BASE, PR, Environment, Loaded, Outcome, Record
 
 _ENVIRONMENT = {"device": "device", "driver": "driver", "platform": "platform", "torch": "torch", "triton": "Triton"}
 
@@ -21,7 +21,8 @@ def case_differences(base: Sequence[Outcome], pr: Sequence[Outcome]) -> Iterator
         if before != after:
             yield f"{label}: {before or 'none'} → {after or 'none'}"
     configs = old.config or {}, new.config or {}
-    if changed := [key for key in configs[0] | configs[1] if configs[0].get(key) != configs[1].get(key)]:
+    keys = configs[0] | configs[1] if configs[0] != configs[1] else {}
+    if changed := [key for key in keys if configs[0].get(key) != configs[1].get(key)]:
         yield "config: " + ", ".join(f"{k} {_show(configs[0].get(k))} → {_show(configs[1].get(k))}" for k in changed)
     counts = [sum(launch.count for launch in side.launches) for side in (old, new)]
     if old.launches and new.launches and round(counts[0], 2) != round(counts[1], 2):
@@ -36,6 +37,10 @@ def _autotuner_differences(base: Sequence[Outcome], pr: Sequence[Outcome]) -> It
             yield f"autotuner of {kernel}: {' or '.join(old)} → {' or '.join(new)}"
         elif len(old) > 1:
             yield f"autotuner of {kernel} chose differently from process to process: {' or '.join(old)}"
+
+
+def drew_unlike_inputs(record: Record) -> bool:
+    return len({outcome.inputs for name, outcome in record.sides.items() if name in (BASE, PR) and outcome.inputs}) > 1
 
 
 def environment_differences(base: Environment | None, pr: Environment | None) -> list[str]:

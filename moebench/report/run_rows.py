@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from moebench.compare.replicates import deciding, outcomes, time_of
+from moebench.report.cards import cards_of
 from moebench.report.document import Row
 from moebench.results.records import CaseRecord, Outcome, Record, Roofline
 
@@ -20,11 +21,11 @@ ABOVE_ROOFLINE = 1.1  # the roofline is itself a measurement, and a kernel may b
 
 def case_keys(case: CaseRecord, sides: Sequence[dict[str, Any]]) -> Row:
     """A key that differs between the sides is null."""
-    agreed = {
-        key: sides[0].get(key) if all(side.get(key) == sides[0].get(key) for side in sides) else None
-        for key in CASE_KEYS
-    }
-    return {"case": case.name, "kind": case.kind} | agreed
+    keys = {"case": case.name, "kind": case.kind} | {key: sides[0].get(key) for key in CASE_KEYS}
+    for side in sides[1:]:
+        if side != sides[0]:
+            keys |= {key: None for key in CASE_KEYS if side.get(key) != keys[key]}
+    return keys
 
 
 def run_row(case: CaseRecord, side: str, records: Sequence[Record], roofline: Roofline | None) -> Row:
@@ -49,6 +50,7 @@ def run_row(case: CaseRecord, side: str, records: Sequence[Record], roofline: Ro
             "floor_us": floor,
             "roofline_share": floor / time_us if floor and time_us else None,
             "sm_mhz": min(clocks, default=None),
+            "cards": cards_of(records),
             "autotuned": outcome.autotuned if outcome else {},
             "launches": launches_of(outcome),
             "notes": notes,
@@ -57,7 +59,7 @@ def run_row(case: CaseRecord, side: str, records: Sequence[Record], roofline: Ro
 
 
 def launches_of(outcome: Outcome | None) -> list[dict[str, Any]]:
-    return [dict(launch) for launch in outcome.launches] if outcome and outcome.status == "ok" else []
+    return [vars(launch) for launch in outcome.launches] if outcome and outcome.status == "ok" else []
 
 
 def floor_us(outcome: Outcome | None, roofline: Roofline | None) -> float | None:
