@@ -66,7 +66,7 @@ def plant(site: Path, repository: Path, names: list[str]) -> None:
     """Leaves the faults in the working tree, and the named cases in faults.yaml."""
     shutil.copytree(site / "vllm", repository / "vllm", ignore=shutil.ignore_patterns("__pycache__"))
     cases = "".join(f"- {{name: {name}, {FAULTS[name].keys}}}\n" for name in names)
-    (repository / "faults.yaml").write_text(f"hidden: 128\nintermediate: 128\ntop_k: 2\ntokens: 2\ncases:\n{cases}")
+    (repository / "faults.yaml").write_text(f"hidden: 128\nintermediate: 128\ntop_k: 2\ntokens: 8\ncases:\n{cases}")
     (repository / ".gitignore").write_text("*.so\n__pycache__/\n/vllm/_version.py\n")
     git = ["git", "-c", "user.name=moebench", "-c", "user.email=moebench@example.invalid", "-c", "commit.gpgsign=false"]
     for step in (["init", "-qb", "main"], ["add", "-A"], ["commit", "-qm", "vLLM as released"]):

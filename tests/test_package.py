@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import as_process, moebench
+from commands import as_process, commit, git, moebench
 
 from moebench.cli import cli
 from moebench.scenario.kernel import KernelKeys
@@ -30,14 +30,41 @@ def test_the_wheel_runs_a_shipped_scenario_from_any_folder(tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_options_exist(page):
-    text = page.read_text()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
-    for line in re.findall(r"^\s*moebench (.*)", text.replace("\\\n", " "), re.MULTILINE):
-        name, *words = shlex.split(line, comments=True) if line.split()[0] in cli.commands else [None]
-        known = {option for parameter in cli.commands[name].params for option in parameter.opts} if name else set()
-        assert {word for word in words if re.fullmatch(r"--[a-z-]+", word)} <= known, line
+def test_links_lead_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}, anchor
+
+
+def documented_commands():
+    blocks = (block for page in PAGES for block in re.findall(r"```\w+\n(.*?)```", page.read_text(), re.DOTALL))
+    lines = (line for block in blocks for line in re.findall(r"^\s*moebench (.*)", block.replace("\\\n", " "), re.M))
+    return sorted({shlex.join(shlex.split(line.replace('"$@"', ""), comments=True)) for line in lines})
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """What the manual's commands take for granted."""
+    repo = tmp_path_factory.mktemp("manual")
+    git(repo, "tag", "v1.2", commit(repo, {"my_kernel.py": "", ".gitignore": ".venv"}))
+    commit(repo, {})
+    (repo / ".venv/bin").mkdir(parents=True)
+    (repo / ".venv/bin/python").symlink_to(sys.executable)
+    return repo
+
+
+@pytest.mark.parametrize("line", documented_commands())
+def test_a_documented_command_is_accepted(checkout, line):
+    """Those that measure are planned in full, and start nothing. The others are parsed."""
+    name, *words = shlex.split(line)
+    if name in ("run", "ab"):
+        done = moebench(checkout, name, *words, "--dry-run", "--to", "json")
+        assert (done.status, bool(done.rows)) == (0, True)
+    else:
+        cli.commands[name].make_context(name, words)
 
 
 def test_the_reference_has_every_key():

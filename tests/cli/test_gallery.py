@@ -8,6 +8,7 @@ pytestmark = pytest.mark.xdist_group("gallery")
 # One kernel holds every fault, so that two workers serve them all. The number of experts picks one.
 SOURCE = """
 import torch
+from moebench.formats.checkpoints.write import write_experts
 from moebench.formats.codecs import round_activations
 
 FAULTS = {faults}
@@ -18,6 +19,9 @@ class Kernel:
         self.fault = FAULTS.get(experts.w1.shape[0])
         self.experts, self.w1, self.w2 = experts, experts.w1.dequantize(), experts.w2.dequantize()
         self.calls, self.answer, self.seen = 0, None, {{}}
+        if self.fault == "scalar scales only":
+            for name, tensor in write_experts(experts, "compressed-tensors").tensors:
+                assert tensor.numel() > 1 or tensor.dim() == 0, f"{{name}} has shape {{tuple(tensor.shape)}}"
         if self.fault == "k-first":
             self.w2 = self.w2.mT
         if self.fault == "k-first memory fault":
@@ -89,6 +93,8 @@ GALLERY = {  # fault: scenario keys, status of the PR, words of the reason
     "missing operator": ("", "crashed", "not implemented for"),
     "late refusal": ("", "crashed", "NotImplementedError: caf"),
     "own buffer": ("", "ok", ""),
+    "scalar scales only": ("format: nvfp4", "crashed", "_global_scale has shape (1,)"),
+    "optional import": ("backend: optional.py:Kernel", "crashed", "(import): AttributeError: '_OpNamespace' 'aiter'"),
 }
 FAULTS = dict(enumerate(GALLERY, 4))
 
@@ -100,8 +106,9 @@ def rows(tmp_path_factory):
         f"- {{name: {fault}, experts: {number}, {GALLERY[fault][0]}}}\n" for number, fault in FAULTS.items()
     )
     scenario = f"backend: k.py:Kernel\nhidden: 64\nintermediate: 32\ntop_k: 2\ntokens: 16\ncases:\n{cases}"
-    commit(repo, {"k.py": SOURCE.format(faults={}), "s.yaml": scenario})
-    write(repo, {"k.py": SOURCE.format(faults=FAULTS)})
+    optional = "from k import Kernel, torch\ntry:\n    {}\nexcept ImportError:\n    pass\n".format
+    commit(repo, {"k.py": SOURCE.format(faults={}), "optional.py": optional("import absent"), "s.yaml": scenario})
+    write(repo, {"k.py": SOURCE.format(faults=FAULTS), "optional.py": optional("torch.ops.aiter.fused_moe")})
     return moebench(repo, "ab", "s.yaml", "--budget", "0.001", "--to", "json").by("case")
 
 

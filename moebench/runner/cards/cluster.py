@@ -121,7 +121,7 @@ def _knock(address: str) -> None:
     with suppress(ValueError):
         port = url.port
     if not (url.hostname and port):
-        raise InputError(f"--ray {address}: give HOST:PORT, ray://HOST:PORT or auto. For local cards, use --gpus.")
+        raise InputError(f"--ray {address}: give HOST:PORT, or auto. For local cards, use --gpus.")
     hide_host(url.hostname)
     try:
         socket.create_connection((url.hostname, port), _CONNECT_SECONDS).close()
