@@ -1,3 +1,5 @@
+from functools import partial
+
 import click
 
 from moebench.cli.options import python_option
@@ -15,7 +17,7 @@ def doctor(backends: tuple[str, ...], python: str | None) -> None:
     from moebench.runner.side import find_interpreter
     from moebench.runner.sides import only_side
 
-    facts, outcomes = examine(only_side(find_interpreter("--python", python)), backends)
+    facts, outcomes = examine(only_side(find_interpreter("--python", python)), backends, partial(click.echo, err=True))
     verdicts = {
         backend: "ok" if outcome.status == "ok" else f"{outcome.status} ({outcome.phase}): {outcome.reason}"
         for backend, outcome in outcomes.items()

@@ -1,7 +1,7 @@
 """Tries each backend on one small layer, by the same path as a measurement."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,18 +13,28 @@ from moebench.runner.process import WorkerProcess
 from moebench.runner.seat import Seat
 from moebench.runner.side import Side
 from moebench.runner.telemetry import open_monitor
+from moebench.runner.turns import turn_on
 from moebench.runner.wave import Crew
 from moebench.scenario.kernel import KERNEL
 from moebench.scenario.plan import Planned
 from moebench.scenario.reader import Given
 
 
-def examine(side: Side, own_backends: Sequence[str]) -> tuple[dict[str, str], dict[str, Outcome]]:
+def examine(
+    side: Side, own_backends: Sequence[str], say: Callable[[str], None]
+) -> tuple[dict[str, str], dict[str, Outcome]]:
     """Facts about the machine, and each backend's outcome."""
     with ExitStack() as held:
         workers = start_workers([side], held)
         machine = probe(workers)
-        machine = with_free_memory(machine, workers[side.name]) if machine.first.gpu else machine
+        if machine.uuid:
+            held.enter_context(turn_on(machine.uuid, lambda: say("Waiting for another moebench on this GPU")))
+            machine = with_free_memory(machine, workers[side.name])
+        workers[side.name].stop()
+        return _facts(machine), _try_backends(side, own_backends, machine)
+
+
+def _try_backends(side: Side, own_backends: Sequence[str], machine: Machine) -> dict[str, Outcome]:
     seats: dict[Seat, Planned] = {}
     for backend in dict.fromkeys([*MODULES, *own_backends]):
         values = {key: Given(text, "doctor", Path.cwd()) for key, text in (("model", "tiny"), ("backend", backend))}
@@ -38,7 +48,7 @@ def examine(side: Side, own_backends: Sequence[str]) -> tuple[dict[str, str], di
 
     with Crew(list(seats)) as crew:
         crew.each(seats, try_out)
-    return _facts(machine), {case.name: seat.outcome() for seat, case in seats.items()}
+    return {case.name: seat.outcome() for seat, case in seats.items()}
 
 
 def _facts(machine: Machine) -> dict[str, str]:

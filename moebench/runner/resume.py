@@ -55,11 +55,18 @@ class CodeWatch:
 
     def __init__(self, records: Iterable[Record]) -> None:
         self._hashes: dict[tuple[str, str], str] = {}
+        self._versions: dict[tuple[str, str], str] = {}
         for record in records:
             self.check(record)
 
     def check(self, record: Record) -> None:
         for side, outcome in record.sides.items():
+            for name, version in outcome.loaded.packages.items() if outcome.loaded else ():
+                if (before := self._versions.setdefault((side, name), version)) != version:
+                    raise InputError(
+                        f"{name} was {before} in this run's earlier records, which are safe, and is {version} now, or "
+                        "on another node. Undo the difference and use --resume, or start a new run."
+                    )
             for name, content in outcome.loaded.files.items() if outcome.loaded else ():
                 is_code = name.endswith((".py", ".so")) or name.partition(":")[2] == outcome.tuned_file
                 if is_code and self._hashes.setdefault((side, name), content) != content:

@@ -158,7 +158,7 @@ class Seat:
         try:
             return self.worker.ask(request, seconds, late)
         except Failed as failure:
-            require_disk_space(failure.facts["reason"])
+            require_disk_space(failure.facts["reason"], failure.facts.get("log", ""))
             self.facts |= {"error": None} | failure.facts
             if self.facts["status"] != "skipped":
                 self._held = None  # it may have written over the weights, which would spoil the next case

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from moebench.errors import JobError
 from moebench.results.records import Outcome, Status
+from moebench.runner import strays
 from moebench.runner.cache import digest
 from moebench.runner.disk import require_disk_space
 from moebench.runner.origins import origin, scrub_log
@@ -62,7 +63,8 @@ class _Server:
             place = Place(side.python, side.root, variables, free_port())
             launch, url = plan_launch(spec, place), f"http://{HOST}:{place.port}"
             self._facts, self._fields = _describe(side, spec, launch), self._fields | launch.fields
-            self._process = ServerProcess(launch.command, side.root, launch.variables | variables)
+            mark = {strays.VARIABLE: strays.new_mark()}  # Ray kills a server's keeper along with its actor
+            self._process = ServerProcess(launch.command, side.root, launch.variables | variables | mark)
         keys = (variables.get(name, "").strip() for name in (_URL_KEYS if spec.is_url else _LAUNCH_KEYS))
         self._endpoint = Endpoint(url, next(filter(None, keys), None))
 
@@ -138,7 +140,7 @@ class _Server:
         cause, log = self._process.last_words() if self._process else (None, "")
         if cause and status == "crashed" and not reason.startswith("HTTP 4"):
             reason = f"{reason.rstrip('.')}: {cause}"
-        require_disk_space(reason)
+        require_disk_space(reason, log)
         return Outcome(
             status=status, phase=phase, reason=scrub_log(self._side, reason), log=scrub_log(self._side, log) or None
         )

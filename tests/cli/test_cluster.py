@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,7 @@ from moebench.results import store
 from moebench.runner.cards import placement
 
 pytestmark = pytest.mark.xdist_group("cluster")
+SELECTORS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 NOTE = "open({!r}, 'a').write(json.dumps([{}, w1.shape[0], __file__, os.getpid()]) + '\\n')"
 
 
@@ -71,6 +73,8 @@ def test_two_commands_take_turns_on_a_clusters_gpu_and_a_server_is_sent_there(cl
     gate = f"""\
 import os, runpy, time
 open({str(tmp_path / "started")!r}, "a").write(os.environ["NODE"] + " " + os.getcwd() + "\\n")
+open({str(tmp_path / "pid")!r}, "w").write(str(os.getpid()))
+assert "OMP_NUM_THREADS" not in os.environ
 while not os.path.exists({str(tmp_path / "go")!r}): time.sleep(0.05)
 runpy.run_path("paced_server.py", run_name="__main__")
 """
@@ -84,9 +88,12 @@ runpy.run_path("paced_server.py", run_name="__main__")
     wait_for(lambda: (tmp_path / "started").exists() or first.poll() is not None)
     second = begin("second")
     assert any(line.startswith("Waiting for a GPU") for line in second.stderr)
+    server = int((tmp_path / "pid").read_text())
+    first.send_signal(signal.SIGINT)
+    wait_for(lambda: is_gone(server), 30)
     (tmp_path / "go").touch()
 
-    assert [(command.communicate(timeout=300), command.returncode)[1] for command in (first, second)] == [0, 0]
+    assert [(command.communicate(timeout=300), command.returncode)[1] for command in (first, second)] == [130, 0]
     places = [line.split(maxsplit=1) for line in (tmp_path / "started").read_text().splitlines()]
     assert [(node, folder.startswith(str(cluster.folder / node))) for node, folder in places] == [("three", True)] * 2
 
@@ -107,7 +114,7 @@ def test_each_local_card_has_workers_of_its_own(tmp_path, monkeypatch):
 
 
 def test_a_card_that_torch_does_not_see_is_refused(tmp_path):
-    done = moebench(tmp_path, "run", "--gpus", "0", env={"HIP_VISIBLE_DEVICES": "99"})
+    done = moebench(tmp_path, "run", "--gpus", "0", env=dict.fromkeys(SELECTORS, "99"))
     assert (done.status, "--gpus 0: torch sees no such GPU" in done.stderr) == (2, True)
     assert not (tmp_path / "results").exists()
 
@@ -125,5 +132,5 @@ def test_a_card_that_torch_does_not_see_is_refused(tmp_path):
 )
 def test_bad_placement_is_named(tmp_path, need, arguments, message):
     need(find_spec("ray"), "Ray")
-    done = moebench(tmp_path, "run", *arguments, env={"HIP_VISIBLE_DEVICES": "98,99"})
+    done = moebench(tmp_path, "run", *arguments, env=dict.fromkeys(SELECTORS, "98,99"))
     assert (done.status, message in done.stderr) == (2, True), done.stderr

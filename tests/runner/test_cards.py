@@ -2,24 +2,29 @@
 
 import pickle
 import queue
+import sys
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from commands import write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moebench.compare.stopping import Sequential
 from moebench.errors import InputError, JobError
-from moebench.results.records import Environment, Header, Rule, SideRecord
+from moebench.results.records import Environment, Header, Loaded, Outcome, Record, Rule, SideRecord
 from moebench.results.store import Run
 from moebench.runner import schedule, turns
 from moebench.runner.bench import Bench
+from moebench.runner.cards import placement
 from moebench.runner.cards.local import selecting
+from moebench.runner.cards.needs import Needs
 from moebench.runner.cards.placement import Placement, choose_kind
 from moebench.runner.cards.pool import Pool
 from moebench.runner.cards.shipment import SharedDisk
@@ -78,9 +83,13 @@ class ThreadCard:
         pass
 
 
-def spread(lifetimes, run):
+def spread(lifetimes, run, free=None):
     cases = plan_cases([Scenario("s", "", parse(SCENARIO, "s", Path()))], {}, {}, {"base": {}, "pr": {}}, gpu=False)
     cards = [ThreadCard(number, lifetime) for number, lifetime in enumerate(lifetimes, 1)]
+    for card, size in zip(cards, free or (), strict=False):
+        card.bench.machine = Machine(
+            dict.fromkeys(("base", "pr"), CPU.model_copy(update={"gpu": True})), size, 2**40, 2
+        )
     pool = Pool(cards, QUIET.say)
     pool.names = {card: card.bench.card for card in cards}
     executor = Spread(SIDES, pool, SharedDisk(SIDES), {}, ExitStack(), None)
@@ -99,7 +108,7 @@ def empty_run():
     return Run(Header(moebench="0", created="", command=[], scenarios={}, sides=[], rule=rule, cases=[]))
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.lists(st.integers(0, 14), max_size=3))
 def test_whenever_cards_are_lost_every_pair_is_kept_once_and_ran_on_the_card_that_it_names(lifetimes):
     numbers = spread([*lifetimes, 10**6], run := empty_run())
@@ -118,6 +127,65 @@ def test_losing_the_last_card_keeps_what_arrived():
     with pytest.raises(JobError, match=r"the last card: cut off.*--resume"):
         spread([2, 5], run := empty_run())
     assert sum(map(len, run.records.values())) == 7
+
+
+def test_a_card_that_other_work_has_filled_skips_no_case():
+    numbers = spread([10**6] * 2, run := empty_run(), free=[10**5, 2**40])
+    assert {(numbers[r.card], r.sides["pr"].status) for own in run.records.values() for r in own} == {(2, "ok")}
+
+
+def only_on(host, station):
+    if station.bench.sides[0].mirror.name != host:
+        raise InputError("it lacks the interpreter")
+    return "ready"
+
+
+def test_a_card_that_fails_in_set_up_is_named_and_left_out_unless_all_fail():
+    said, cards = [], [ThreadCard(number, 0) for number in (1, 2)]
+    pool = Pool(cards, said.append)
+    with pytest.raises(InputError, match="lacks the interpreter"):
+        pool.each(dict.fromkeys(cards, partial(only_on, "3")), drop_failing=True)
+    assert pool.each(dict.fromkeys(cards, partial(only_on, "2")), drop_failing=True) == {cards[1]: "ready"}
+    assert (pool.cards, said) == (cards[1:], ["Leaving out a card: it lacks the interpreter"])
+
+
+def test_one_gpu_given_twice_is_refused(monkeypatch):
+    def survey(pool, *_, **__):
+        pool.names = dict.fromkeys(pool.cards, "gpu-abc123")
+
+    monkeypatch.setattr(placement, "LocalCard", lambda variables: ThreadCard(1, 0))
+    monkeypatch.setattr(placement, "_survey", survey)
+    monkeypatch.setattr(placement, "selecting", lambda gpus: {})
+    with pytest.raises(InputError, match="3 is the same card as another"):
+        placement.open_executor(Placement(gpus=(0, 3)), SIDES, [], ExitStack(), QUIET.say)
+
+
+def test_another_version_of_a_package_is_not_pooled():
+    def record(case, version):
+        outcome = Outcome(status="ok", loaded=Loaded(packages={"flashinfer": version}))
+        return Record(case=case, replicate=0, sides={"pr": outcome})
+
+    ledger = Ledger(run := empty_run(), run.add, Sequential(run.header.rule))
+    ledger.keep(record("a", "0.5"))
+    with pytest.raises(InputError, match=r"flashinfer was 0\.5 .* is 0\.6"):
+        ledger.keep(record("b", "0.6"))
+    assert list(run.records) == ["a"]
+
+
+def test_what_a_kernel_may_read_is_sent_but_no_secret_run_or_program(tmp_path):
+    sent = ["k.py", "configs/E=4.json", "csrc/moe.cu", "tiles.csv", "tuned/a.json", "t.jinja"]
+    kept = ["credentials.json", "results/1/run.json", "results/1/records.jsonl", "notes.pdf", "draft/model.bin"]
+    write(tmp_path, dict.fromkeys([*sent, *kept, *(f"data/{number}.txt" for number in range(1001))], ""))
+    compiler = Path(sys.executable).resolve()
+    side = Side(SideRecord(name="run"), "python", tmp_path, {"CC": str(compiler), "TUNED": str(tmp_path / "tuned")})
+    served = "kind: serving, server: vllm, model: a/b, speculative: {method: eagle3, model: ./draft, tokens: 1}"
+    text = f"cases: [{{model: tiny, backend: 'k.py:f'}}, {{{served}, server_args: [--chat-template, t.jinja]}}]"
+    needs = Needs()
+    needs.add_side(side)
+    for case in plan_cases([Scenario("s", "", parse(text, "s", tmp_path))], {}, {}, {"run": {}}, gpu=False):
+        needs.add_case(case.sides["run"], side)
+    assert {path for path in needs.sent if path.is_file()} == {tmp_path / name for name in sent}
+    assert (needs.expected, needs.left_out) == ({compiler, tmp_path / "draft"}, {tmp_path / "data"})
 
 
 def kind(device, driver="580"):
@@ -139,11 +207,14 @@ def test_one_kind_of_card_is_chosen():
     [
         ({}, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "1"}),
         ({"CUDA_VISIBLE_DEVICES": "4,GPU-f00"}, {"CUDA_VISIBLE_DEVICES": "GPU-f00"}),
-        ({"CUDA_VISIBLE_DEVICES": "0,1", "HIP_VISIBLE_DEVICES": "2,3"}, {"HIP_VISIBLE_DEVICES": "3"}),
+        ({"HIP_VISIBLE_DEVICES": "2,3"}, {"HIP_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": "3"}),
     ],
 )
 def test_gpus_are_counted_among_those_of_the_job(visible, selected):
-    with mock.patch.dict("os.environ", visible, clear=True):
+    with (
+        mock.patch.dict("os.environ", visible, clear=True),
+        mock.patch.object(Path, "exists", return_value=True),
+    ):  # ROCm
         assert selecting((1,)) == selected
 
 

@@ -154,7 +154,8 @@ def test_a_worker_that_keeps_growing_is_replaced_between_cases(measure):
 def test_a_full_disk_is_not_the_kernels_fault(measure, tmp_path):
     def behave(worker, do):
         if worker.side == "pr" and worker.tokens == 1:
-            raise failure("crashed", "OSError: [Errno 28] No space left on device: 'kernel.cubin'")
+            log = "ptxas fatal: kernel.cubin: No space left on device"
+            raise Failed({"status": "crashed", "phase": "eager", "reason": "CalledProcessError", "log": log})
         return 10.0
 
     with pytest.raises(JobError, match=r"a disk is full.*--resume"):

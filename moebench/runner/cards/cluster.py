@@ -28,6 +28,11 @@ _CONNECT_SECONDS = 10.0
 
 class _Actor:
     def __init__(self) -> None:
+        # Ray's defaults for its workers would pass to a server, and slow it.
+        if os.environ.get("OMP_NUM_THREADS") == "1":
+            del os.environ["OMP_NUM_THREADS"]
+        with suppress(PermissionError):
+            os.setpriority(os.PRIO_PROCESS, 0, 0)
         self._events: queue.Queue[Event] = queue.Queue()
         self._station = Station(self._events.put)
 

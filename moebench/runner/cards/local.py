@@ -6,26 +6,28 @@ import signal
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from moebench.errors import InputError
 from moebench.runner.cards.station import CardLost, Event, Job, Station
 
-_SELECTORS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # on ROCm the first wins, and the second works too
+_CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 _GRACE_SECONDS = 10.0
 
 
 def selecting(gpus: tuple[int, ...]) -> dict[str, str]:
     """The variables that show a process only these GPUs. Numbers count among those visible now, as a job's do."""
-    name = next((name for name in _SELECTORS if name in os.environ), None)
+    rocm = Path("/dev/kfd").exists()  # there HIP's variable wins, and CUDA's works too
+    name = next((name for name in ((_HIP, _CUDA) if rocm else (_CUDA,)) if name in os.environ), None)
     if name is None:  # as nvidia-smi numbers them
-        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", _CUDA: ",".join(map(str, gpus))}
     visible = [entry for entry in os.environ[name].split(",") if entry.strip()]
     if max(gpus) >= len(visible):
         raise InputError(
             f"--gpus {max(gpus)}: {name}={os.environ[name]} shows {len(visible)} GPUs, and --gpus counts among "
             "those, from 0. Give a lower number, or unset the variable."
         )
-    return {name: ",".join(visible[number] for number in gpus)}
+    return dict.fromkeys((name, _CUDA), ",".join(visible[number] for number in gpus))  # vLLM wants them to agree
 
 
 class LocalCard:
@@ -35,7 +37,11 @@ class LocalCard:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, variables))
-        self._process.start()
+        usual = signal.signal(signal.SIGINT, signal.SIG_IGN)  # it inherits that, until it has left the terminal's group
+        try:
+            self._process.start()
+        finally:
+            signal.signal(signal.SIGINT, usual)
         theirs.close()
 
     def start(self, job: Job) -> None:
@@ -59,7 +65,8 @@ class LocalCard:
 def _serve(connection: Connection, variables: dict[str, str]) -> None:
     os.setsid()  # Ctrl-C is the controller's to handle
     os.environ.update(variables)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     threading.Thread(target=_die_with_controller, daemon=True).start()
     sending = threading.Lock()
 

@@ -13,6 +13,7 @@ from moebench.errors import InputError
 from moebench.privacy import hide_values
 from moebench.results.records import Environment
 from moebench.runner.bench import Bench
+from moebench.runner.cache import cached
 from moebench.runner.cards.local import LocalCard, selecting
 from moebench.runner.cards.pool import Pool
 from moebench.runner.cards.shipment import SharedDisk, Shipment
@@ -56,7 +57,12 @@ def _on_local_cards(
         held.callback(card.close)
         numbers[card] = number
     pool, disk = Pool(list(numbers), say), SharedDisk(sides)
-    kinds = _survey(pool, disk, cases)
+    kinds = _survey(pool, disk, cases, drop_failing=False)
+    if twins := _twins(pool):
+        raise InputError(
+            f"--gpus: {numbers[twins[0]]} is the same card as another. Take CUDA_VISIBLE_DEVICES and "
+            "HIP_VISIBLE_DEVICES out of the sides' variables, and name each card once."
+        )
     for each, kind in kinds.items():
         _require_gpu(numbers[each], kind)
         if differences := _differences(kinds[pool.cards[0]], kind):
@@ -76,12 +82,14 @@ def _on_cluster(
 
     pool = Pool(list(connect(placement.ray or "", sides[0].harness, held, say)), say)
     shipment = Shipment(sides, cases, pool, say)
-    kinds = _survey(pool, shipment, cases)
+    kinds = _survey(pool, shipment, cases, drop_failing=True)
+    for card in _twins(pool):
+        pool.leave_out(card, "Ray gave out the same GPU twice")
+        del kinds[card]
     chosen = choose_kind(list(kinds.values()), placement)
     for card, kind in kinds.items():
         if kind != chosen:
-            say(f"Leaving out {pool.names[card]}, which is unlike the others: {_differences(chosen, kind)}")
-            pool.drop(card)
+            pool.leave_out(card, f"it is unlike the others ({_differences(chosen, kind)})")
     return Spread(sides, pool, shipment, chosen, held, None)
 
 
@@ -96,7 +104,7 @@ def choose_kind(kinds: list[Kind], placement: Placement) -> Kind:
     return max(named, key=lambda kind: (kind == placement.like, _is_gpu(kind), counts[repr(kind)]))
 
 
-def _survey(pool: Pool, disk: SharedDisk, cases: list[Planned]) -> dict[Card, Kind]:
+def _survey(pool: Pool, disk: SharedDisk, cases: list[Planned], drop_failing: bool) -> dict[Card, Kind]:
     jobs = {
         card: partial(
             _open_bench,
@@ -107,9 +115,15 @@ def _survey(pool: Pool, disk: SharedDisk, cases: list[Planned]) -> dict[Card, Ki
         )
         for card in pool.cards
     }
-    found = pool.each(jobs)
+    found = pool.each(jobs, drop_failing)
     pool.names |= {card: name for card, (name, _) in found.items()}
     return {card: found[card][1] for card in pool.cards}
+
+
+def _twins(pool: Pool) -> list[Card]:
+    """Cards whose GPU an earlier card has: they would wait for ever for their turn on it."""
+    names = [pool.names[card] for card in pool.cards]
+    return [pool.cards[place] for place, name in enumerate(names) if name.startswith("gpu-") and name in names[:place]]
 
 
 def _open_bench(
@@ -118,6 +132,8 @@ def _open_bench(
     os.chdir(folder)
     for side in sides:
         hide_values(side.variables)
+        if side.mirror and side.caches:  # so that the node prunes it in time
+            cached(side.caches.parent.name, side.caches.name, lambda _: None, station.held)
     bench = station.bench = Bench(sides, station.held)
     bench.survey(cases)
     if machine := bench.machine:  # the cards of one host share its cores and memory

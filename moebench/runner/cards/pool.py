@@ -3,10 +3,11 @@
 import queue
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from moebench.errors import JobError
-from moebench.runner.cards.station import RAISED, RETURNED, Card, CardLost, Event, Job
+from moebench.errors import InputError, JobError
+from moebench.runner.cards.station import RAISED, RETURNED, Card, CardLost, Event, Job, Station
 
 LOST = "lost"
 Handlers = Mapping[str, Callable[[Any], None]]  # by the kind of event
@@ -18,9 +19,17 @@ class Pool:
         self.names: dict[Card, str] = {}
         self._events: queue.Queue[tuple[Card, Event]] = queue.Queue()
 
-    def each(self, jobs: Mapping[Card, Job]) -> dict[Card, Any]:
-        """The results of the cards that were not lost meanwhile."""
-        waiting, results = dict(jobs), dict[Card, Any]()
+    def each(self, jobs: Mapping[Card, Job], drop_failing: bool = False) -> dict[Card, Any]:
+        """The results of the cards that were not lost meanwhile. If every card fails, that is an error in any case."""
+        if drop_failing:
+            results = self.each({card: partial(_attempt, job) for card, job in jobs.items()})
+            failed = {card: error for card, error in results.items() if isinstance(error, InputError | JobError)}
+            if len(failed) == len(self.cards):
+                raise next(iter(failed.values()))
+            for card, error in failed.items():
+                self.leave_out(card, str(error))
+            return {card: result for card, result in results.items() if card not in failed}
+        waiting, results = dict(jobs), {}
         self.work(lambda card: waiting.pop(card, None), results.__setitem__)
         return results
 
@@ -59,12 +68,16 @@ class Pool:
             else:
                 returned(card, value)
 
-    def drop(self, card: Card) -> None:
+    def leave_out(self, card: Card, reason: str) -> None:
+        self._say(f"Leaving out {self.names.get(card, 'a card')}: {reason}")
+        self._drop(card)
+
+    def _drop(self, card: Card) -> None:
         self.cards.remove(card)
         card.close()
 
     def _lose(self, card: Card, cause: str) -> None:
-        self.drop(card)
+        self._drop(card)
         name = self.names.get(card, "a card")
         if not self.cards:
             raise JobError(f"lost {name}, the last card: {cause}. Finished records are safe; use --resume.")
@@ -81,3 +94,10 @@ class Pool:
         except Exception as error:
             event = (RAISED, error)
         self._events.put((card, event))
+
+
+def _attempt(job: Job, station: Station) -> Any:
+    try:
+        return job(station)
+    except (InputError, JobError) as error:
+        return error

@@ -5,15 +5,17 @@ each has the path that it has here.
 """
 
 import os
+import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from moebench.errors import InputError
 from moebench.runner.cache import cache_folder
-from moebench.runner.cards.needs import Needs, named_files
+from moebench.runner.cards.needs import Needs, argument_files, local_drafter, named_files
 from moebench.runner.cards.parcels import Parcel, deliver, mirror_of
 from moebench.runner.cards.pool import Pool
 from moebench.runner.cards.station import Card, Station
@@ -55,7 +57,12 @@ class Shipment(SharedDisk):
             for case in (case.sides[side.name] for case in cases if side.name in case.sides):
                 self._needs.add_case(case, side)
         self._needs.check_size()
-        self._nodes: dict[Card, _Node] = pool.each(dict.fromkeys(pool.cards, partial(_look, self._needs.expected)))
+        self._nodes: dict[Card, _Node] = pool.each(
+            dict.fromkeys(pool.cards, partial(_look, self._needs.expected)), drop_failing=True
+        )
+        if self._needs.left_out:
+            folders = ", ".join(sorted(map(str, self._needs.left_out)))
+            say(f"Too large to send: {folders}. If the code reads there, make it a package or use `ab` in a repository")
         say(f"Sending the code to {len({card.host for card in pool.cards})} nodes")
         self._mirror = mirror_of(self._needs.sent)
         for parcel in (self._mirror, *(Parcel("checkouts", side.root.name) for side in sides if side.repository)):
@@ -92,10 +99,17 @@ class Shipment(SharedDisk):
 
     def _case(self, card: Card, case: Case, side: Side) -> Case:
         files = named_files(case)
-        moved = {key: str(path if key == "model" else self.path(card, path)) for key, path in files.items()}
+        moved: dict[str, Any] = {
+            key: str(path if key == "model" else self.path(card, path)) for key, path in files.items()
+        }
         source, _, name = side.backend(case.settings.get("backend") or "", case.folders.get("backend")).rpartition(":")
         if source.endswith(".py") and Path(source).is_absolute():
             moved["backend"] = f"{self.path(card, Path(source))}:{name}"
+        if drafter := local_drafter(case):
+            moved["speculative"] = case.settings["speculative"] | {"model": str(drafter)}
+        if named := {word: path for word, path in argument_files(case, side).items() if path in self._needs.sent}:
+            words = case.settings["server_args"]
+            moved["server_args"] = [str(self.path(card, named[word])) if word in named else word for word in words]
         folders = {key: self.path(card, folder.resolve()) for key, folder in case.folders.items()}
         return replace(case, settings=case.settings | moved, folders=folders)
 
@@ -110,7 +124,7 @@ class Shipment(SharedDisk):
 def _look(expected: set[Path], station: Station) -> _Node:
     if absent := sorted(str(path) for path in expected if not path.exists()):
         raise InputError(
-            f"a node of the cluster lacks {', '.join(absent)}. Interpreters, local models and other large files are "
+            f"the node {socket.gethostname()} lacks {', '.join(absent)}. Programs, local models and large files are "
             "not sent: put them at the same path on every node, or name a model by its hub id."
         )
     return _Node(cache_folder(), sys.executable, HARNESS)

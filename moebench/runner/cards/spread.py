@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from moebench.privacy import scrub
+from moebench.privacy import scrub, scrub_paths
 from moebench.results.records import Environment, Record, Roofline
 from moebench.results.store import Run
 from moebench.runner.bench import Bench
@@ -18,6 +18,7 @@ from moebench.runner.ledger import Ledger, Progress, StoppingRule
 from moebench.runner.side import Side
 from moebench.scenario.plan import Planned
 
+LEAST_FREE_SHARE = 0.9  # of the emptiest card's memory; below it, a case that fits elsewhere might be skipped
 Family = list[Planned]  # cases that stay together on one card
 Step = Callable[[Bench, list[Planned], Ledger, Progress], None]
 
@@ -42,8 +43,14 @@ class Spread:
 
     def take_turn(self, say: Callable[[str], None]) -> None:
         """In an order that every command keeps, so that no two wait for each other."""
+        free: dict[Card, int] = {}
         for card in sorted(self.pool.cards, key=self.pool.names.__getitem__):
-            self.pool.each({card: _take_turn})
+            free |= self.pool.each({card: _take_turn})
+        most = max(free.values())
+        for card in (card for card in free if free[card] < LEAST_FREE_SHARE * most):
+            self.pool.leave_out(
+                card, f"other work holds its memory ({free[card] / 1e9:.0f} of {most / 1e9:.0f} GB are free)"
+            )
         say(f"Measuring on {len(self.pool.cards)} card{'s' * (len(self.pool.cards) > 1)}")
 
     def roofline(self) -> Roofline | None:
@@ -128,8 +135,14 @@ def _scrubbed(record: Record) -> Record:
         outcome.reason, outcome.log = (text and scrub(text) for text in (outcome.reason, outcome.log))
         if outcome.loaded:
             outcome.loaded.files = {scrub(name): content for name, content in outcome.loaded.files.items()}
-        if outcome.serving and outcome.serving.command:
-            outcome.serving.command = [scrub(word) for word in outcome.serving.command]
+        outcome.tuned_file = outcome.tuned_file and scrub(outcome.tuned_file)
+        outcome.kernel, outcome.declared = (text and scrub_paths(text) for text in (outcome.kernel, outcome.declared))
+        outcome.notes = [scrub_paths(note) for note in outcome.notes]
+        if served := outcome.serving:
+            served.command = [scrub(word) for word in served.command]
+            served.program = served.program and scrub(served.program)
+            for reply in served.replies:
+                reply.error = reply.error and scrub(reply.error)
     return record
 
 
@@ -137,8 +150,11 @@ def _prepare(cases: list[Planned], station: Station) -> None:
     station.bench.prepare(cases, station.say)
 
 
-def _take_turn(station: Station) -> None:
+def _take_turn(station: Station) -> int:
+    """The GPU's free bytes."""
     station.bench.take_turn(station.say)
+    machine = station.bench.machine
+    return machine.free_bytes if machine and machine.first.gpu else 0
 
 
 def _roofline(station: Station) -> Roofline | None:
