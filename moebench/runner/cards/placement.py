@@ -39,12 +39,22 @@ def open_executor(
         return _on_cluster(placement, sides, cases, held, say)
     if len(placement.gpus) > 1:
         return _on_local_cards(placement.gpus, sides, cases, held, say)
-    os.environ.update(selecting(placement.gpus) if placement.gpus else {})
+    for name, value in selecting(placement.gpus).items() if placement.gpus else ():
+        # Another executor of this command must count the cards as this one did.
+        held.callback(_restore, name, os.environ.get(name))
+        os.environ[name] = value
     bench = Bench(sides, held)
     bench.survey(cases)
     for number in placement.gpus:
         _require_gpu(number, bench.environments)
     return bench
+
+
+def _restore(name: str, value: str | None) -> None:
+    if value is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = value
 
 
 def _on_local_cards(
