@@ -4,6 +4,7 @@ It runs one program at a time, so it cannot show a race.
 """
 
 import ctypes
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -78,3 +79,30 @@ def install() -> None:
     InterpreterBuilder.create_dot = dot
     InterpreterBuilder.create_fma = fma
     InterpreterBuilder.create_inline_asm = inline_asm
+    hasten()
+
+
+@cache
+def hasten() -> None:
+    """Spares the interpreter work that changes no result. This process can no longer compile a kernel."""
+    from triton.runtime import interpreter
+
+    plain_patch, builder = interpreter._patch_lang, interpreter.interpreter_builder
+
+    def patch_once(function: Any) -> Any:
+        """Triton patches the language anew for each call of a device function."""
+        plain_patch(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
+        return interpreter._patch_lang(function)
+
+    plain_dtype, dtypes = interpreter._get_np_dtype, dict[str, Any]()
+
+    def numpy_dtype(kind: Any) -> Any:
+        """Triton builds its table of types for each look-up."""
+        if (name := kind.scalar.name) not in dtypes:
+            dtypes[name] = plain_dtype(kind)
+        return dtypes[name]
+
+    interpreter._patch_lang, interpreter._get_np_dtype = patch_once, numpy_dtype
+    # It repeats all integer arithmetic in 64 bits, for an assertion that it only makes in debug mode.
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)

@@ -1,15 +1,11 @@
 """The backend against the real source of each supported vLLM, on the stand-in for an H200."""
 
-import multiprocessing
 import os
 import re
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import pytest
 from backends import vllm_probes as probes
-from backends import vllm_standin
-from backends.vllm_matrix import CT, NEW, OLD, Case, cases
+from backends.vllm_matrix import CT, OLD, Case, cases
 
 from moebench.formats.facts import NAMES
 
@@ -25,32 +21,6 @@ MARLIN, CUTLASS, TRITON = "MarlinExperts", "CutlassExpertsFp8", "TritonExperts"
 MX_EMULATION = "OCP_MXQuantizationEmulationTritonExperts"
 
 pytestmark = pytest.mark.xdist_group("vllm")
-
-
-@pytest.fixture(scope="module")
-def workers(need, tmp_path_factory):
-    """One process for each version. Both start at once, since importing vLLM is most of the time."""
-    folder = Path(os.environ.get("MOEBENCH_TEST_VLLM", "missing"))
-    need((folder / "installed").exists(), "vLLM's source (.ci/install-vllm, MOEBENCH_TEST_VLLM)")
-    pools = {}
-    for version in (OLD, NEW):
-        setup = ([str(folder / version), str(folder / "common")], str(tmp_path_factory.mktemp("vllm")))
-        pools[version] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), vllm_standin.install, setup)
-        pools[version].submit(probes.start)
-    yield pools
-    for pool in pools.values():
-        pool.submit(os._exit, 0)  # an orderly exit takes seconds
-        pool.shutdown()
-
-
-@pytest.fixture(params=[OLD, NEW])
-def version(request):
-    return request.param
-
-
-@pytest.fixture
-def ask(workers, version):
-    return lambda probe, *arguments, **keywords: workers[version].submit(probe, *arguments, **keywords).result()
 
 
 def assert_right(facts):

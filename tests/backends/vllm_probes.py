@@ -26,6 +26,8 @@ EXPERTS, HIDDEN, INTERMEDIATE, TOP_K = 4, 256, 128, 2
 
 def start():
     backend.load(None)
+    gc.freeze()
+    gc.enable()
     return importlib.metadata.version("vllm")
 
 
@@ -160,6 +162,29 @@ def run_with_tuned_folder(folder, configs):
         choices = [run(None, "bf16", tokens)["choice"] for tokens in (7, 2)]
     get_moe_configs.cache_clear()
     return choices
+
+
+def surveyed(format, sizes, folder=None):
+    """What the tuner learns of a `vllm-triton` layer, with the name of its file."""
+    experts = weights(format, *sizes)
+    variables = {"VLLM_TUNED_CONFIG_FOLDER": folder} if folder else {}
+    with (
+        mock.patch.dict(os.environ, variables),
+        closing(backend.load("triton")(experts.clone(), Setting(TOP_K, 64))) as layer,
+    ):
+        return layer.table_name(), layer.survey(experts, [1, 16], 64)
+
+
+def run_with_table(folder, name, table, format, tokens, sizes):
+    Path(folder, name).write_text(json.dumps(table))
+    from moebench.backends.vllm.tuning import forget_tables
+
+    with mock.patch.dict(os.environ, VLLM_TUNED_CONFIG_FOLDER=folder):
+        forget_tables()
+        try:
+            return run("triton", format, tokens, sizes)
+        finally:
+            forget_tables()
 
 
 def run_with_deep_gemm_scales():

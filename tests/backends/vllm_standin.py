@@ -5,23 +5,26 @@ Its Triton kernels run in the interpreter and its compiled operators have torch 
 
 import os
 import sys
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import numpy as np
 import torch
 from backends import vllm_twins
 
 EXTENSIONS = ("_C_stable_libtorch", "_moe_C_stable_libtorch", "_qutlass_C", "vllm_flash_attn._vllm_fa3_C")
+# Without a visible device, vLLM keeps Triton on although it finds no driver.
+VARIABLES = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_LOGGING_LEVEL": "ERROR", "HF_HUB_OFFLINE": "1"}
 
 
 def install(folders, cache_folder):
     sys.path[:0] = folders
-    # Without a visible device, vLLM keeps Triton on although it finds no driver.
-    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", VLLM_LOGGING_LEVEL="ERROR", HF_HUB_OFFLINE="1")
-    os.environ.update(VLLM_CACHE_ROOT=cache_folder, VLLM_CONFIG_ROOT=cache_folder)
+    os.environ.update(VARIABLES, VLLM_CACHE_ROOT=cache_folder, VLLM_CONFIG_ROOT=cache_folder)
     torch.set_num_threads(1)
+    from moebench.kernels.interpreter import hasten  # only now: Triton reads its mode on import
+
     _teach_interpreter_small_floats()
-    _hasten_interpreter()
+    hasten()
+    _hide_kernels_from_profiler()
     for name in EXTENSIONS:
         sys.modules[f"vllm.{name}"] = ModuleType(name)
     _claim_h200()
@@ -56,19 +59,21 @@ def _claim_h200():
     GroupCoordinator.device = property(lambda group: torch.device("cpu"), lambda group, device: None)
 
 
-def _hasten_interpreter():
-    """It patches the language anew for every call of a device function, which is most of its time."""
-    import triton.language as tl
-    from triton.runtime import interpreter
+def _hide_kernels_from_profiler():
+    """The backend watches calls through Python's profiler. On a GPU, a kernel's own steps are not among them."""
+    from triton.runtime.interpreter import GridExecutor
 
-    patch, untouched = interpreter._patch_lang, interpreter._LangPatchScope()
+    launch = GridExecutor.__call__
 
-    def patch_for_good(function):
-        patch(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-        interpreter._patch_lang = lambda function: untouched
-        return untouched
+    def unwatched(*arguments, **named):
+        watcher = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            return launch(*arguments, **named)
+        finally:
+            sys.setprofile(watcher)
 
-    interpreter._patch_lang = patch_for_good
+    GridExecutor.__call__ = unwatched
 
 
 def _teach_interpreter_small_floats():

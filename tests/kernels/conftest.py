@@ -2,6 +2,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+from kernel_loading import load_for_good
 
 
 def _process(interpret):
@@ -11,7 +12,7 @@ def _process(interpret):
             patch.setenv("TRITON_INTERPRET", interpret)
             patch.setenv("OMP_NUM_THREADS", "1")
             patch.delenv("MOEBENCH_PORTABLE", raising=False)
-            pool.submit(int).result()
+            pool.submit(load_for_good).result()
         yield lambda function, *args: pool.submit(function, *args).result()
 
 
