@@ -7,10 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from moebench.backends.tuned import Config
 from moebench.formats.weights import Experts
 
 
@@ -55,6 +57,18 @@ class Choice:
     notes: tuple[str, ...] = ()  # such as "emulated" or "includes routing"
 
 
+@dataclass(frozen=True)
+class Survey:
+    """What the tuner must know of a layer, with the tables that it reads now."""
+
+    steps: list[tuple[int, Config | None]]  # from each batch size on, the entry in force; None is the backend's rule
+    keys: list[int]  # the batch sizes of its tuned file, if it has one
+    starts: list[Config]  # what runs at each size that was asked for
+    facts: dict[str, Any]  # for this backend's search space, as JSON
+    sources: list[Path]  # the code that the times depend on
+    warning: str | None = None
+
+
 class Layer(ABC):
     """One MoE layer, ready to be called. It owns the `Experts` that it was built from."""
 
@@ -77,6 +91,18 @@ class Layer(ABC):
     def choice(self, tokens: int) -> Choice:
         """Asked after the first call with that many tokens."""
         return Choice()
+
+    def table_name(self) -> str:
+        """The name of the tuned file that the layer looks for. Only the tuner calls this and the next two."""
+        raise NotImplementedError("this backend reads no tuned file")
+
+    def reread_table(self) -> None:
+        """After that file, or the variable that names its folder, has changed."""
+        raise NotImplementedError("this backend reads no tuned file")
+
+    def survey(self, experts: Experts, sizes: list[int], limit: int) -> Survey:
+        """Covers batches of up to `limit` tokens. `experts` are those that the layer was built from."""
+        raise NotImplementedError("this backend reads no tuned file")
 
     def close(self) -> None:  # noqa: B027 - most layers hold nothing but their own tensors
         """Drops whatever global state still refers to the layer."""

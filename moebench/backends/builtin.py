@@ -1,17 +1,26 @@
 """The `triton` backend: moebench's own kernels."""
 
+import os
+import re
 from dataclasses import asdict, replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
-from moebench.backends.base import Builder, Choice, Layer, Setting
+from moebench.backends.base import Builder, Choice, Layer, Setting, Survey
+from moebench.backends.tuned import FOLDER_VARIABLES, Config, nearest, steps_of
+from moebench.errors import InputError
+from moebench.files import read_json
 from moebench.formats.facts import RULES
 from moebench.formats.weights import Experts, Matrix
 
 if TYPE_CHECKING:
     from moebench.kernels import FusedMoE, Weights
+
+FOLDER_VARIABLE = FOLDER_VARIABLES["triton"]
 
 
 def load(variant: str | None) -> Builder:
@@ -23,7 +32,10 @@ def load(variant: str | None) -> Builder:
     start_triton()
 
     def build(experts: Experts, setting: Setting) -> Layer:
-        return TritonLayer(FusedMoE(*kernel_projections(experts), setting.top_k, target))
+        layer = TritonLayer(FusedMoE(*kernel_projections(experts), setting.top_k, target), experts.format.name)
+        if os.environ.get(FOLDER_VARIABLE):  # otherwise the kernels may be those of a commit that knew no tables
+            layer.reread_table()
+        return layer
 
     return build
 
@@ -74,8 +86,10 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
 
 
 class TritonLayer(Layer):
-    def __init__(self, kernels: "FusedMoE") -> None:
-        self.kernels = kernels
+    def __init__(self, kernels: "FusedMoE", format: str = "") -> None:
+        self.kernels, self._format = kernels, format
+        self._file: Path | None = None
+        self._entries: dict[int, Config | None] = {}
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         return self.kernels(*arguments)
@@ -84,6 +98,38 @@ class TritonLayer(Layer):
         plan: Any = self.kernels.plan(tokens)
         return Choice(
             kernel=f"{self.kernels.path}-{type(plan).__name__.lower()}",
+            tuned_file=str(self._file) if self._file else None,
             config=asdict(plan),
             notes=("emulated",) if self.kernels.emulated else (),
+        )
+
+    def table_name(self) -> str:
+        (experts, hidden, inner), data = self.kernels.down.shape, self.kernels.down.data
+        device = re.sub(r"[ /]", "_", torch.cuda.get_device_name(data.device)) if data.is_cuda else "CPU"
+        shape = f"H={hidden},I={inner},E={experts},top_k={self.kernels.top_k}"
+        return f"{self.kernels.path},{shape},format={self._format},device_name={device}.json"
+
+    def reread_table(self) -> None:
+        folder = os.environ.get(FOLDER_VARIABLE)
+        if folder and not Path(folder).is_dir():
+            raise InputError(f"{FOLDER_VARIABLE} is {folder}, which is no folder. Give an absolute path, or unset it.")
+        file = Path(folder, self.table_name()) if folder else None
+        self._file = file if file and file.exists() else None
+        content = read_json(self._file, limit_mib=4) if self._file else {}
+        try:
+            self._entries = {int(size): content[size] for size in sorted(dict(content), key=int)}
+            self.kernels.use_table(self._entries)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{self._file} is no tuned table: {error}. Remove it, or tune again.") from None
+
+    def survey(self, experts: Experts, sizes: list[int], limit: int) -> Survey:
+        from moebench.kernels import tables
+
+        entries, down = self._entries, self.kernels.down
+        return Survey(
+            steps=steps_of(lambda tokens: entries[nearest(entries, tokens)] if entries else None, limit),
+            keys=list(entries),
+            starts=[tables.entry_of(self.kernels.plan(tokens)) for tokens in sizes],
+            facts={"path": self.kernels.path, "kind": down.kind, "scales_steps": down.input_scaling == "group"},
+            sources=sorted(Path(tables.__file__).parent.rglob("*.py")),
         )

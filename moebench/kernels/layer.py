@@ -1,6 +1,8 @@
 """One MoE layer: picks a path, repacks the weights for it, and runs a plan for each token count."""
 
 import os
+from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
@@ -9,6 +11,7 @@ from torch import Tensor
 from .hopper import layout
 from .hopper import plans as hopper_plans
 from .portable import plans as portable_plans
+from .tables import plan_of
 from .target import Target
 from .weights import Plan, Weights
 
@@ -26,6 +29,14 @@ class FusedMoE:
         if self.path == "hopper":
             up, down = layout.repack(up, gated=True), layout.repack(down, gated=False)
         self.up, self.down, self.top_k, self.target = up, down, top_k, target
+        self.use_table({})
+
+    def use_table(self, table: dict[int, dict[str, Any] | None]) -> None:
+        """Tuned entries by batch size. The nearest size wins, and None leaves it to the rule."""
+        self._table = {
+            size: None if table[size] is None else plan_of(table[size], self.path, self.target)
+            for size in sorted(table)
+        }
         self._plans: dict[int, Plan] = {}
 
     @property
@@ -48,11 +59,19 @@ class FusedMoE:
         """What runs for a batch of that size."""
         if tokens not in self._plans:
             share = self.tokens_per_pass(tokens)
-            if self.path == "hopper":
+            if tuned := self._tuned(share):
+                self._plans[tokens] = tuned
+            elif self.path == "hopper":
                 self._plans[tokens] = hopper_plans.choose(self.down, self.top_k, share)
             else:
                 self._plans[tokens] = portable_plans.choose(self.up, self.down, self.top_k, share, self.target)
         return self._plans[tokens]
+
+    def _tuned(self, tokens: int) -> Plan | None:
+        plan: Any = self._table[min(self._table, key=lambda size: abs(size - tokens))] if self._table else None
+        if plan and not getattr(plan, "sort", True) and tokens > plan.tokens:
+            plan = replace(plan, sort=True)  # only a batch that fits one tile can do without
+        return plan  # type: ignore[no-any-return]
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor) -> Tensor:
         """[M, H] from x [M, H], gates [M, k] and ids [M, k]. A token's ids must differ, apart from -1."""

@@ -2,11 +2,14 @@
 
 import dis
 import gc
+import hashlib
 import importlib
 import json
 import os
 import sys
 import traceback
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,10 +17,12 @@ import torch
 
 from moebench.backends import locate
 from moebench.backends.base import Builder
+from moebench.backends.tuned import content_hash
 from moebench.layer import device
 from moebench.layer.check import WrongResult
 from moebench.layer.group import Group
 from moebench.layer.job import Job
+from moebench.layer.limits import tile_limits
 from moebench.layer.memory import allocated_bytes, release_idle_memory
 from moebench.layer.provenance import Provenance
 from moebench.layer.replay import leave_default_stream
@@ -102,6 +107,26 @@ class Worker:
         self._start(settings).first_call()
         self._trial = None
 
+    def name_table(self) -> Message:
+        assert self._group
+        return {"name": self._group.layers[0].table_name()}
+
+    def use_tables(self, variable: str, folder: str | None) -> None:
+        """Points the backend's own variable at a folder, so that a candidate is read just as a finished file is."""
+        assert self._group
+        self._trial = None
+        os.environ.pop(variable, None)
+        os.environ.update({variable: folder} if folder else {})
+        for layer in self._group.layers:
+            layer.reread_table()
+
+    def survey(self, sizes: list[int], limit: int) -> Message:
+        assert self._group
+        found = asdict(self._group.layers[0].survey(self._group.experts, sizes, limit))
+        release_idle_memory()
+        code = hashlib.sha256(b"".join(file.read_bytes() for file in found.pop("sources"))).hexdigest()[:16]
+        return found | {"code": code, **tile_limits()}
+
     def check(self, settings: Message, sketches: str | None, thorough: bool) -> Message:
         trial = self._start(settings)
         (trial.check_eagerly if thorough else trial.rehearse)(Path(sketches) if sketches else None)
@@ -141,7 +166,12 @@ class Worker:
 
     def _facts(self) -> Message:
         facts = self._trial.facts | self._trial.tally() if self._trial else {}
-        return facts | ({"loaded": self._provenance.report()} if self._provenance else {})
+        if self._provenance:
+            facts["loaded"] = self._provenance.report()
+            with suppress(OSError):
+                if file := facts.get("tuned_file"):  # which may lie outside the folders that are watched
+                    facts["loaded"]["data"][str(Path(file).resolve())] = content_hash(Path(file))
+        return facts
 
     def _failure(self, error: BaseException) -> Message:
         failure = self._facts() | {"phase": self._phase}

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from kernel_cases import blank
 
 from moebench.backends import builtin
+from moebench.errors import InputError
 from moebench.formats.facts import NAMES
-from moebench.kernels import FusedMoE, Quantizer, Target, Weights
+from moebench.kernels import FusedMoE, Quantizer, Target, Weights, tables
 from moebench.kernels.hopper import plans
-from moebench.kernels.hopper.grouped import Grouped
+from moebench.kernels.hopper.grouped import Grouped, Tile
 from moebench.kernels.hopper.single import Single
 
 HOPPER = Target("cuda", 90)
@@ -127,3 +128,36 @@ def test_skips_without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(NotImplementedError, match="triton is not installed"):
         builtin.load(None)
+
+
+@pytest.fixture
+def with_table(tmp_path, monkeypatch):
+    def read(text):
+        layer = builtin.TritonLayer(blank("bf16", (256, 128, 8, 2), HOPPER), "bf16")
+        (tmp_path / layer.table_name()).write_text(text)
+        layer.reread_table()
+        return layer
+
+    monkeypatch.setenv("MOEBENCH_TUNED_FOLDER", str(tmp_path))
+    return read
+
+
+def test_the_nearest_entry_of_a_table_wins_and_sorts_a_batch_that_outgrows_its_tile(with_table):
+    plan, rule = Grouped(16, Tile(256, 8), Tile(), sort=False), with_table("{}").kernels.plan
+    layer = with_table(json.dumps({"64": None, "16": tables.entry_of(plan)}))
+    assert [layer.kernels.plan(size) for size in (1, 40, 41)] == [plan, replace(plan, sort=True), rule(41)]
+    assert layer.choice(1).tuned_file.endswith("hopper,H=256,I=128,E=8,top_k=2,format=bf16,device_name=CPU.json")
+
+
+@pytest.mark.parametrize(
+    "text", ["[1]", '{"many": null}', '{"1": 5}', '{"1": {"design": "tiled"}}', '{"1": {"design": "grouped"}}', "{"]
+)
+def test_a_damaged_table_is_named(with_table, text):
+    with pytest.raises(InputError, match=r"device_name=CPU\.json"):
+        with_table(text)
+
+
+def test_a_folder_of_tables_that_is_not_there_is_named(with_table, monkeypatch):
+    monkeypatch.setenv("MOEBENCH_TUNED_FOLDER", "absent")
+    with pytest.raises(InputError, match="absent, which is no folder"):
+        with_table("{}")

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +15,8 @@ from vllm.model_executor.layers.fused_moe import layer as factories
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.utils import flashinfer
 
-from moebench.backends.base import Choice, Draw, Layer, Setting
-from moebench.backends.vllm import checkpoint, departures, engine, selection
+from moebench.backends.base import Choice, Draw, Layer, Setting, Survey
+from moebench.backends.vllm import checkpoint, departures, engine, selection, tuning
 from moebench.backends.vllm.observe import observe
 from moebench.formats.weights import Experts
 
@@ -26,9 +26,8 @@ _numbers = itertools.count()
 _open_layers: set[str] = set()
 
 
-def build(requested: str, experts: Experts, setting: Setting) -> Layer:
-    if experts.device.type != engine.device().type:
-        raise NotImplementedError(f"this build of vLLM runs on {engine.device().type}, not on {experts.device.type}")
+def _model_for(requested: str, experts: Experts, setting: Setting) -> tuple[engine.Model, str, int]:
+    """With the producer of its checkpoint, and the ranks that split each expert."""
     wanted = setting.options.get("producer")
     producer, quantization = selection.route(experts, requested, wanted)
     producer = checkpoint.producer_for(experts, producer)
@@ -53,8 +52,15 @@ def build(requested: str, experts: Experts, setting: Setting) -> Layer:
         gpt_oss=checkpoint.is_gpt_oss(experts),
         weight_on_input=experts.weight_on_input,
     )
+    return model, producer, tp
+
+
+def build(requested: str, experts: Experts, setting: Setting) -> Layer:
+    if experts.device.type != engine.device().type:
+        raise NotImplementedError(f"this build of vLLM runs on {engine.device().type}, not on {experts.device.type}")
+    model, producer, tp = _model_for(requested, experts, setting)
     with selection.refusals_skip():
-        layer = VllmLayer(model, ranks=tp * setting.ep)
+        layer = VllmLayer(model, setting, ranks=tp * setting.ep)
     try:
         selection.require(requested, layer.routed.quant_method)
         if model.gpt_oss:
@@ -75,8 +81,8 @@ def build(requested: str, experts: Experts, setting: Setting) -> Layer:
 class VllmLayer(Layer):
     notes: tuple[str, ...] = ()
 
-    def __init__(self, model: engine.Model, ranks: int) -> None:
-        self.model = model
+    def __init__(self, model: engine.Model, setting: Setting, ranks: int) -> None:
+        self.model, self._setting = model, setting
         self.config = engine.config_for(model)
         self.name = f"model.layers.{next(_numbers)}.mlp.experts"
         factory = getattr(factories, "FusedMoEFactory", None) or factories.FusedMoE
@@ -154,6 +160,22 @@ class VllmLayer(Layer):
         if "emulation" in selection.backend_name(method):
             notes.append("emulated")
         return replace(choice, notes=(*notes, *self.notes, *choice.notes))
+
+    def table_name(self) -> str:
+        return tuning.watch_lookup(lambda: self._trial(1)).file
+
+    def reread_table(self) -> None:
+        tuning.forget_tables()
+
+    def survey(self, experts: Experts, sizes: list[int], limit: int) -> Survey:
+        flag = f"--quantization {self.model.quantization}" if self.model.quantization else "--moe-backend triton"
+        model, _, tp = _model_for("auto", experts, self._setting)
+        try:  # vLLM selects when a layer is made, so this one needs neither weights nor a call
+            with selection.refusals_skip(), closing(VllmLayer(model, self._setting, tp * self._setting.ep)) as default:
+                warning = tuning.unread_by(default.routed.quant_method, flag)
+        except NotImplementedError:
+            warning = f"vLLM picks no kernel for this format by itself. A server needs {flag}."
+        return tuning.survey(tuning.watch_lookup(lambda: self._trial(1)), sizes, limit, warning)
 
     def close(self) -> None:
         if self.name not in _open_layers:

@@ -1,0 +1,1 @@
+"""`moebench tune`: searches tile sizes in ordinary workers, and writes the tables that backends read."""

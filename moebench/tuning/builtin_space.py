@@ -1,0 +1,141 @@
+"""The plans of the `triton` backend, as the flat entries of `kernels/tables.py`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import gcd
+from typing import Any
+
+from moebench.backends.tuned import Config
+from moebench.tuning.entries import Survey
+from moebench.tuning.space import MOST_REGISTERS, Move, Space, power_of_two_from
+
+Axes = dict[str, Sequence[Any]]
+PROJECTIONS = ("up", "down")
+PLAN_AXES: dict[str, Axes] = {
+    "single": {},
+    "grouped": {"tokens": (16, 32, 64, 128, 256), "sort": (False, True), "halvings": (0, 1, 2, 3, 4)},
+    "prefill": {"tokens": (64, 128), "narrow": (False, True)},
+    "tiled": {
+        "tokens": (16, 32, 64, 128),
+        "rows": (32, 64, 128, 256),
+        "depth": (32, 64, 128, 256),
+        "stages": (1, 2, 3, 4, 5),
+        "warps": (2, 4, 8),
+        "sort": (False, True),
+    },
+}
+_PIPELINED: Axes = {"stages": (2, 3, 4, 6), "warps": (4, 8), "repeats": (1, 2, 4, 8), "registers": (128, 168, None)}
+PART_AXES: dict[str, Axes] = {  # each projection has its own
+    "single": {"rows": (2, 4, 8, 16), "groups": (4, 8, 16), "warps": (1, 2, 4, 8), "ahead": (1, 2, 3, 4, 7)},
+    "grouped": {"rows": (64, 128, 256), **_PIPELINED, "splits": (1, 2, 4), "depth": (64, 128), "scale_after": (0, 32)},
+    "prefill": {"rows": (128, 256), **_PIPELINED, "band": (1, 2, 8, 16)},
+    "tiled": {},
+}
+TILE = {
+    "rows": 128,
+    "warps": 4,
+    "stages": 3,
+    "repeats": 1,
+    "scale_after": 32,
+    "depth": 128,
+    "registers": None,
+    "splits": 1,
+}
+BLOCK = {"rows": 256, "warps": 8, "stages": 4, "repeats": 1, "band": 2, "registers": None}
+LONG = 4096  # a down projection with this many columns gains from splitting them, and a shorter one from repeats
+
+
+class BuiltinSpace(Space):
+    def __init__(self, settings: Mapping[str, Any], survey: Survey) -> None:
+        super().__init__(settings, survey)
+        self._kind, self._scales_steps = survey.facts["kind"], survey.facts["scales_steps"]
+        self._portable = survey.facts["path"] == "portable"
+
+    def seeds(self, tokens: int, start: Config) -> list[Config]:
+        """Other designs and tile widths, which no single step reaches."""
+        load, long = self.load(tokens), self.inner >= LONG
+        width = min(128, max(16, power_of_two_from(1.25 * load)))
+        if self._portable:
+            tiles = ((width, 128, 64, 4), (width, 64, 128, 4), (2 * width, 128, 64, 8), (width, 256, 64, 8))
+            return [start | dict(zip(("tokens", "rows", "depth", "warps"), tile, strict=True)) for tile in tiles]
+        down = {"rows": 64, "stages": 4, "splits": 4} if long else {"repeats": 4}
+        grouped = {"design": "grouped", "tokens": width, "sort": tokens > 16, "halvings": 4}
+        seeds = [
+            _plan(grouped, TILE | {"rows": 64, "stages": 4}, TILE | down),
+            _plan(grouped, TILE | {"rows": 256, "warps": 8}, TILE),
+            _plan(grouped, TILE | {"stages": 4}, TILE | {"rows": 64, "stages": 4}),
+        ]
+        band, repeats = {"band": 8 if long else 2}, {"repeats": 1 if long else 4, "band": 8}
+        short = BLOCK | repeats | {"rows": 128, "warps": 4, "stages": 3}  # two or three fit a multiprocessor
+        prefills = [
+            _plan({"design": "prefill", "tokens": 128, "narrow": True}, BLOCK | band, BLOCK | repeats),
+            _plan({"design": "prefill", "tokens": 64, "narrow": False}, BLOCK | band, short),
+        ]
+        part = {"rows": 8, "groups": 16, "warps": 4, "ahead": 1}
+        return [_plan({"design": "single"}, part, part), *(prefills + seeds if load > 64 else seeds + prefills[::-1])]
+
+    def axes(self, config: Config) -> Axes:
+        parts = PART_AXES[config["design"]].items()
+        return PLAN_AXES[config["design"]] | {f"{name}_{key}": axis for key, axis in parts for name in PROJECTIONS}
+
+    def joint_moves(self, config: Config) -> Sequence[Move]:
+        pairs = [("rows", "warps", 1), ("groups", "warps", 1), ("rows", "repeats", -1), ("depth", "stages", -1)]
+        moves = [
+            {f"{prefix}{first}": way, f"{prefix}{second}": way * sense}
+            for prefix in ("", "up_", "down_")
+            for first, second, sense in pairs
+            for way in (1, -1)
+        ]
+        return [*moves, {"tokens": 1, "halvings": 1}, {"tokens": 1, "warps": 1}]
+
+    def fitted(self, config: Config, tokens: int) -> Config | None:
+        config, design = dict(config), config["design"]
+        if "sort" in config:  # Without a sort the batch must fit one tile.
+            config["sort"] = config["sort"] or tokens > config["tokens"]
+        if design == "grouped":
+            config["halvings"] = min(config["halvings"], (config["tokens"] // 16).bit_length() - 1) * config["sort"]
+        if design == "tiled":
+            config["depth"] = 128 if self._scales_steps else config["depth"]
+            fits = self._fits(config["tokens"], config["rows"], config["depth"], config["warps"], config["stages"])
+        else:
+            parts = [self._fitted_part(config, name) for name in PROJECTIONS]
+            fits = all(parts)
+            config = _plan(config, *(part or {} for part in parts))
+        if design == "single":  # it reads an expert's weights once for each token
+            return config if fits and tokens <= 2 else None
+        filled = self.load(tokens) >= 16 if design == "prefill" else config["tokens"] <= max(16, 2 * tokens)
+        return config if fits and filled else None
+
+    def _fitted_part(self, config: Config, name: str) -> Config | None:
+        part, up = dict(_part(config, name)), name == "up"
+        rows, columns = (2 * self.inner, self.hidden) if up else (self.hidden, self.inner)
+        if config["design"] == "single":
+            runs = columns // 128 * (1 if up else self.top_k)
+            part["groups"] = gcd(part["groups"], runs)
+            return part | {"ahead": min(part["ahead"], runs // part["groups"])}
+        if config["design"] == "prefill" and up and self._kind == "fp8-block":
+            part["rows"] = 256  # a whole group of the result, which is quantized in place
+        part["rows"] = gcd(part["rows"], rows)
+        part["repeats"] = gcd(part["repeats"], rows // part["rows"])
+        if config["design"] == "grouped":
+            part["depth"] = part["depth"] if self._kind == "dense" else 128
+            part["splits"] = 1 if up else gcd(part["splits"], columns // part["depth"])
+            part["scale_after"] = part["scale_after"] if self._kind == "int4" else TILE["scale_after"]
+        depth = part.get("depth", 128 if self._kind == "fp8-block" else 64)
+        fits = self._fits(config["tokens"], part["rows"], depth, part["warps"], part["stages"], part["registers"])
+        return part if fits else None
+
+    def _fits(self, tokens: int, rows: int, depth: int, warps: int, stages: int, cap: int | None = None) -> bool:
+        """By lower bounds, so that nothing that fits is lost. The compiler refuses the rest."""
+        input_bytes, weight_bytes = {"dense": (2, 2), "fp8-block": (1, 1), "int4": (2, 0.5)}.get(self._kind, (1, 0.5))
+        shared = max(1, stages - 1) * depth * (tokens * input_bytes + rows * weight_bytes)
+        registers = tokens * rows / (warps * (64 if self.amd else 32))  # of the sums alone
+        return shared <= self.shared_bytes and registers < (cap or MOST_REGISTERS)
+
+
+def _plan(fields: Config, up: Config, down: Config) -> Config:
+    parts = zip(PROJECTIONS, (up, down), strict=True)
+    return fields | {f"{name}_{key}": value for name, part in parts for key, value in part.items()}
+
+
+def _part(config: Config, name: str) -> Iterator[tuple[str, Any]]:
+    return ((key.removeprefix(f"{name}_"), value) for key, value in config.items() if key.startswith(f"{name}_"))

@@ -1,0 +1,67 @@
+"""Hands targets to cards. One target's search stays on one card, and only the controller writes the journal."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from moebench.runner.bench import Bench
+from moebench.runner.cards.spread import Spread
+from moebench.runner.cards.station import Card, Job, Station
+from moebench.tuning.entries import Entry, Log, Tuned
+from moebench.tuning.folder import Journal
+from moebench.tuning.search import Say, not_tuned, search_target
+from moebench.tuning.target import Target, targets_of
+
+
+def search_all(
+    executor: Bench | Spread, targets: list[Target], journal: Journal, seconds: float, say: Say
+) -> dict[str, Tuned]:
+    """Each search gets an even share of the time that is left when it begins."""
+    deadline, results = time.monotonic() + seconds, dict[str, Tuned]()
+
+    def share(turns: int) -> float:
+        return max(0.0, deadline - time.monotonic()) / turns
+
+    if isinstance(executor, Bench):
+        for place, target in enumerate(targets):
+            entries = journal.of(target.name)
+            results[target.name] = _search(executor, target, entries, share(len(targets) - place), journal.add, say)
+        return results
+    pool, waiting, taken = executor.pool, list(targets), dict[Card, Target]()
+
+    def is_for(card: Card, target: Target) -> bool:
+        """A resumed search waits for the card that it ran on, if that is there."""
+        last = next((entry.card for entry in reversed(journal.entries) if entry.target == target.name), None)
+        return last == pool.names[card] or all(last != pool.names[other] for other in pool.cards)
+
+    def next_job(card: Card) -> Job | None:
+        if not (target := next((target for target in waiting if is_for(card, target)), None)):
+            return None
+        own_seconds = share(math.ceil(len(waiting) / len(pool.cards)))
+        waiting.remove(target)
+        taken[card] = target
+        there = replace(target, cases=executor.disk.cases(card, target.cases))
+        return partial(_search_at_station, there, journal.of(target.name), own_seconds)
+
+    def returned(card: Card, tuned: Tuned) -> None:
+        results[tuned.target] = tuned
+
+    pool.work(next_job, returned, lambda card: waiting.insert(0, taken[card]), {"entry": journal.add})
+    return results
+
+
+def _search_at_station(target: Target, entries: list[Entry], seconds: float, station: Station) -> Tuned:
+    return _search(station.bench, target, entries, seconds, lambda entry: station.send(("entry", entry)), station.say)
+
+
+def _search(
+    bench: Bench, target: Target, entries: list[Entry], seconds: float, record: Callable[[Entry], None], say: Say
+) -> Tuned:
+    assert bench.machine
+    bench.clear()
+    cases = bench.prepare(target.cases, lambda _: None)  # a checkpoint's folder is only known beside the card
+    if not (local := targets_of(cases, target.from_scratch)):
+        return not_tuned(target.name, f"skipped: {cases[0].sides[bench.sides[0].name].skip}")
+    return search_target(bench.sides[0], bench.machine, local[0], Log(entries, record, bench.card), seconds, say)

@@ -1,0 +1,160 @@
+"""A tuning's folder: `tuning.json`, written once, `trials.jsonl`, only ever appended to, and the tables.
+
+The comparison that follows is an ordinary run in the same folder.
+"""
+
+import fcntl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+from pydantic import TypeAdapter, ValidationError
+
+from moebench.errors import InputError, JobError
+from moebench.files import read_json, write_whole
+from moebench.results import store
+from moebench.results.records import Environment, Stored
+from moebench.tuning.entries import Entry
+
+HEADER, JOURNAL, TABLES = "tuning.json", "trials.jsonl", "configs"
+FORMAT_VERSION = 1
+_ENTRY: TypeAdapter[Entry] = TypeAdapter(Entry)
+_REPORTS = ("report.md", "report.html")
+
+
+class Header(Stored):
+    format_version: int = FORMAT_VERSION
+    scenarios: list[str]
+    overrides: list[str]
+    from_scratch: bool
+    targets: dict[str, str]  # name to a hash of its keys and sizes
+    environment: Environment
+
+
+def existing_tuning(out: Path | None, resume: bool) -> Path | None:
+    """The folder to continue. Without `--out`, that is the newest under results/."""
+    if out is None:
+        newest = max(store.DEFAULT_PARENT.glob(f"*/{HEADER}"), default=None) if resume else None
+        if resume and not newest:
+            raise InputError("--resume found no `moebench tune` under results/. Name its folder with --out.")
+        return newest and newest.parent
+    if not (out / HEADER).exists():
+        if store.is_run(out) or ((out / JOURNAL).exists() and (out / JOURNAL).stat().st_size):
+            raise InputError(f"{out} already holds a run, but no {HEADER}. Name another folder.")
+        return None
+    if not resume:
+        raise InputError(f"{out} already holds a tuning. Continue it with --resume, or name another folder.")
+    return out
+
+
+def read_header(folder: Path) -> Header:
+    content = read_json(folder / HEADER, limit_mib=64)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"{folder} was tuned by a later moebench, in format {version}. Upgrade moebench.")
+    try:
+        return Header.model_validate(content)
+    except ValidationError:
+        raise InputError(f"{folder / HEADER} is damaged. Restore it from a copy, or use another --out.") from None
+
+
+class Journal:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.entries, self._path, self._file = _read_entries(path, file), path, file
+
+    def add(self, entry: Entry) -> None:
+        """The entry outlives this process once this returns."""
+        line = memoryview(entry.model_dump_json().encode() + b"\n")
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError as error:
+            raise JobError(
+                f"cannot write to {self._path}: {error.strerror}. Earlier trials are safe: make room, then --resume."
+            ) from None
+        self.entries.append(entry)
+
+    def of(self, target: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.target == target]
+
+
+@contextmanager
+def open_journal(folder: Path, header: Header) -> Iterator[Journal]:
+    """Starts a tuning in the folder, or continues the one that is there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / JOURNAL).open("a+b", buffering=0)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Name another folder with --out.") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another moebench is writing to {folder}. Wait for it, or use another --out.") from None
+        if (folder / HEADER).exists():
+            _check_resumable(folder, read_header(folder), header)
+        else:
+            write_whole(folder / HEADER, header.model_dump_json(indent=1) + "\n")
+        if not (folder / ".gitignore").exists():  # or a resumed comparison would take these for a change of the code
+            write_whole(folder / ".gitignore", f"/.gitignore\n/{HEADER}\n/{JOURNAL}\n/{TABLES}/\n/earlier-*/\n")
+        yield Journal(folder / JOURNAL, file)
+
+
+def is_comparing(folder: Path) -> bool:
+    """Whether the comparison has begun, and was cut off before its report."""
+    return store.is_run(folder) and not (folder / _REPORTS[0]).exists()
+
+
+def write_tables(folder: Path, texts: Mapping[str, str]) -> Path | None:
+    """Moves aside whatever they would overwrite or outdate, and returns the folder that then holds it."""
+    files = {folder / TABLES / name: text for name, text in texts.items()}
+    changed = [file for file, text in files.items() if not file.exists() or file.read_bytes() != text.encode()]
+    outdated = [*changed, *(folder / name for name in _REPORTS if changed or not store.is_run(folder))]
+    if changed and store.is_run(folder):
+        outdated += [folder / store.HEADER, folder / store.RECORDS, *folder.glob("*.png"), *folder.glob("*.svg")]
+    kept = None
+    if present := [file for file in outdated if file.exists()]:
+        kept = next(place for number in count(1) if not (place := folder / f"earlier-{number}").exists())
+        for file in present:
+            (kept / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            file.rename(kept / file.relative_to(folder))
+    (folder / TABLES).mkdir(exist_ok=True)
+    for file in changed:
+        write_whole(file, files[file])
+    return kept
+
+
+def _check_resumable(folder: Path, stored: Header, now: Header) -> None:
+    names = stored.targets | now.targets
+    differences = [
+        f"the cases of {name} changed" for name in names if stored.targets.get(name) != now.targets.get(name)
+    ]
+    differences += [
+        f"{key} was {old} and is {new}"
+        for (key, old), (_, new) in zip(stored.environment, now.environment, strict=True)
+        if old != new
+    ]
+    if stored.from_scratch != now.from_scratch:
+        differences.append(f"it began {'with' if stored.from_scratch else 'without'} --from-scratch")
+    if differences:
+        raise InputError(
+            f"cannot resume {folder}: {'; '.join(differences[:3])}. "
+            "Repeat the first command with --resume, or start again without --resume."
+        )
+
+
+def _read_entries(path: Path, file: BinaryIO) -> list[Entry]:
+    """A last line that was cut short is dropped."""
+    entries, whole_bytes = [], 0
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
+        if not line.endswith(b"\n"):
+            break
+        try:
+            entries += [_ENTRY.validate_json(line)] if line.strip() else []
+        except ValidationError:
+            raise InputError(f"{path}:{number}: damaged entry. Delete that line; --resume measures it again.") from None
+        whole_bytes += len(line)
+    file.truncate(whole_bytes)
+    return entries
