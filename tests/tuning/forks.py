@@ -1,0 +1,87 @@
+"""An interpreter for `--python` whose workers are forks of a process that has already imported the engine.
+
+They are processes of their own and run the real worker; only the seconds of importing are saved.
+"""
+
+import json
+import os
+import runpy
+import socket
+import sys
+import traceback
+
+# It stands in the worker's place, and ends as the worker does.
+SHIM = """\
+#!{python} -IS
+import json, os, socket, sys
+setup = json.loads(sys.argv[2])
+pipes = [setup[name] for name in ("requests", "replies", "lifeline")]
+server = socket.socket(socket.AF_UNIX)
+server.connect({address!r})
+asked = dict(boot=sys.argv[1], setup=setup, folder=os.getcwd(), env=dict(os.environ, STARTED_BY=str(os.getppid())))
+socket.send_fds(server, [b"."], [1, *pipes])
+server.sendall(json.dumps(asked).encode() + b"\\n")
+for pipe in pipes:
+    os.close(pipe)
+status = int(server.recv(16))
+os.kill(os.getpid(), -status) if status < 0 else sys.exit(status)
+"""
+
+
+def listen(folder):
+    """The server's socket, and the path of the interpreter."""
+    server, address, shim = socket.socket(socket.AF_UNIX), str(folder / "s"), folder / "python"
+    server.bind(address)
+    server.listen(32)
+    shim.write_text(SHIM.format(python=sys.executable, address=address))
+    shim.chmod(0o755)
+    return server, shim
+
+
+def stop(server):
+    with server, socket.socket(socket.AF_UNIX) as last:
+        last.connect(server.getsockname())
+
+
+def serve(server, prepare):
+    """Until `stop`. `prepare` runs in each worker before its first request."""
+    keepers = []
+    while True:
+        with server.accept()[0] as shim:
+            descriptors = socket.recv_fds(shim, 1, 4)[1]
+            if not descriptors:
+                break
+            asked = json.loads(shim.makefile("rb").readline())
+            keepers.append(os.fork() or _keep(shim, asked, descriptors, prepare))
+            for descriptor in descriptors:
+                os.close(descriptor)
+    for keeper in keepers:
+        os.waitpid(keeper, 0)
+
+
+def _keep(shim, asked, descriptors, prepare):
+    try:
+        worker = os.fork() or _work(asked, descriptors, prepare)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        shim.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
+    finally:
+        os._exit(0)
+
+
+def _work(asked, descriptors, prepare):
+    try:
+        os.setsid()
+        log, *pipes = descriptors
+        for output in (1, 2):
+            os.dup2(log, output)
+        os.chdir(asked["folder"])
+        os.environ.update(asked["env"])
+        setup = asked["setup"] | dict(zip(("requests", "replies", "lifeline"), pipes, strict=True))
+        sys.argv[:], sys.path[:0] = [asked["boot"], json.dumps(setup)], [os.path.dirname(asked["boot"])]  # noqa: PTH120
+        prepare()
+        runpy.run_path(asked["boot"], run_name="__main__")
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
