@@ -45,7 +45,8 @@ def test_the_version_under_test_is_the_one_loaded(ask, version):
     ],
 )
 def test_a_shard_matches_the_reference(ask, variant, format, tp, ep, kernel):
-    facts = ask(probes.run, variant, format, 16, WIDE if kernel == "MarlinExperts" else (), tp=tp, ep=ep)
+    sizes = WIDE if kernel == MARLIN else () if format == "fp8-block" else (4, 128, 32)
+    facts = ask(probes.run, variant, format, 16, sizes, tp=tp, ep=ep)
     assert_right(facts)
     assert (facts["choice"].kernel, facts["parallel"], facts["declared"]) == (kernel, (tp, ep), None)
     assert facts["choice"].tuned_file is None

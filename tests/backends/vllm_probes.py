@@ -227,7 +227,7 @@ def run_monolithic(padded):
         shares, ids = router_logits.float().softmax(1).topk(TOP_K)
         return method.apply(layer, x, shares / shares.sum(1, keepdim=True), ids.int(), None, None)
 
-    experts = weights("bf16")
+    experts = weights("bf16", EXPERTS, 128, 32)
     draw = draw_for(experts, 5)
     if padded:
         draw = replace(draw, global_ids=torch.full_like(draw.global_ids, -1))
