@@ -1,15 +1,11 @@
 """The backend against the real source of each supported vLLM, on the stand-in for an H200."""
 
-import multiprocessing
 import os
 import re
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import pytest
 from backends import vllm_probes as probes
-from backends import vllm_standin
-from backends.vllm_matrix import CT, NEW, OLD, Case, cases
+from backends.vllm_matrix import CT, OLD, Case, cases
 
 from moebench.formats.facts import NAMES
 
@@ -25,32 +21,6 @@ MARLIN, CUTLASS, TRITON = "MarlinExperts", "CutlassExpertsFp8", "TritonExperts"
 MX_EMULATION = "OCP_MXQuantizationEmulationTritonExperts"
 
 pytestmark = pytest.mark.xdist_group("vllm")
-
-
-@pytest.fixture(scope="module")
-def workers(need, tmp_path_factory):
-    """One process for each version. Both start at once, since importing vLLM is most of the time."""
-    folder = Path(os.environ.get("MOEBENCH_TEST_VLLM", "missing"))
-    need((folder / "installed").exists(), "vLLM's source (.ci/install-vllm, MOEBENCH_TEST_VLLM)")
-    pools = {}
-    for version in (OLD, NEW):
-        setup = ([str(folder / version), str(folder / "common")], str(tmp_path_factory.mktemp("vllm")))
-        pools[version] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), vllm_standin.install, setup)
-        pools[version].submit(probes.start)
-    yield pools
-    for pool in pools.values():
-        pool.submit(os._exit, 0)  # an orderly exit takes seconds
-        pool.shutdown()
-
-
-@pytest.fixture(params=[OLD, NEW])
-def version(request):
-    return request.param
-
-
-@pytest.fixture
-def ask(workers, version):
-    return lambda probe, *arguments, **keywords: workers[version].submit(probe, *arguments, **keywords).result()
 
 
 def assert_right(facts):
@@ -75,7 +45,8 @@ def test_the_version_under_test_is_the_one_loaded(ask, version):
     ],
 )
 def test_a_shard_matches_the_reference(ask, variant, format, tp, ep, kernel):
-    facts = ask(probes.run, variant, format, 16, WIDE if kernel == "MarlinExperts" else (), tp=tp, ep=ep)
+    sizes = WIDE if kernel == MARLIN else () if format == "fp8-block" else (4, 128, 32)
+    facts = ask(probes.run, variant, format, 16, sizes, tp=tp, ep=ep)
     assert_right(facts)
     assert (facts["choice"].kernel, facts["parallel"], facts["declared"]) == (kernel, (tp, ep), None)
     assert facts["choice"].tuned_file is None
