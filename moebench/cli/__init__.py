@@ -13,6 +13,8 @@ from moebench.cli.doctor import doctor
 from moebench.cli.listing import listing
 from moebench.cli.report import report
 from moebench.cli.run import run
+from moebench.cli.serve import serve
+from moebench.cli.trace import trace
 from moebench.errors import InputError, JobError
 
 INTERRUPTED = 130
@@ -35,7 +37,7 @@ class _Commands(click.Group):
             context.exit(INTERRUPTED)
 
 
-@click.group(cls=_Commands, commands=[run, ab, compare, report, doctor, listing])
+@click.group(cls=_Commands, commands=[run, ab, compare, report, doctor, listing, serve, trace])
 @click.version_option(moebench.__version__, prog_name="moebench")
 @click.help_option("-h", "--help")
 def cli() -> None:

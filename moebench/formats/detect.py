@@ -62,6 +62,17 @@ def family_of(config: Config) -> str:
     return str(text_config(config).get("model_type", "")).removesuffix("_text")
 
 
+def moe_layers_of(config: Config) -> tuple[int, ...]:
+    """The layers with routed experts. Empty if the config does not say how many layers there are."""
+    text = text_config(config)
+    layers, first = text.get("num_hidden_layers") or 0, text.get("first_k_dense_replace") or 0
+    step = text.get("decoder_sparse_step") or text.get("interleave_moe_layer_step") or 1
+    dense = text.get("mlp_only_layers") or []
+    if not (type(layers) is type(first) is type(step) is int and isinstance(dense, list)):
+        raise InputError("the model's config.json does not count its layers in whole numbers. Mend the file.")
+    return tuple(index for index in range(first, layers) if index not in dense and (index + 1) % step == 0)
+
+
 def text_config(config: Config) -> Config:
     """The language model's keys, over those of a multimodal wrapper."""
     inner = config.get("text_config")

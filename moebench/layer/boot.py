@@ -1,6 +1,7 @@
 """Starts a worker under a side's own interpreter, where moebench is not installed: `python boot.py SETUP_JSON`.
 
-The package is loaded by path, so nothing else from the controller's environment becomes importable.
+The embedded server starts the same way, with its flags after the JSON. The package is loaded by path, so nothing else
+from the controller's environment becomes importable.
 """
 
 import sys
@@ -66,14 +67,18 @@ def _prefer_checkout(root: Path, start: Path, repository: "str | None", first: "
 
 def main() -> None:
     setup = json.loads(sys.argv.pop(1))
-    _die_with_controller(setup["lifeline"])
+    is_worker = "lifeline" in setup
+    if is_worker:
+        _die_with_controller(setup["lifeline"])
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     _load_harness()
-    from moebench.layer.worker import serve
-
+    program = importlib.import_module("moebench.layer.worker" if is_worker else "moebench.engine.main")
     _prefer_checkout(Path.cwd(), Path(setup["start"]), setup["repository"], setup["first_on_path"])
-    serve(setup["requests"], setup["replies"])
+    if is_worker:
+        program.serve(setup["requests"], setup["replies"])
+    else:
+        program.main(setup["repository"])
 
 
 if __name__ == "__main__":

@@ -38,6 +38,19 @@ class Drafts(BaseModel):
     steps: int = 0  # that the server counted; some count only those with a draft, and some none
 
 
+class MoeLayers(BaseModel):
+    """Those of a served model, by which a kernel case of the same shape is recognised."""
+
+    model_config = _STORED
+
+    count: int
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+    format: str
+
+
 class Served(BaseModel):
     """One case on one launch of a server."""
 
@@ -52,6 +65,7 @@ class Served(BaseModel):
     program: str | None = None  # "origin:path" of the server's package or executable
     program_id: str | None = None  # equal for sides that use the same installation
     ready_seconds: float | None = None
+    moe: MoeLayers | None = None
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,12 @@ import shlex
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
 from moebench.files import user_path
-from moebench.runner.cache import cached, digest
+from moebench.runner.builtin_server import builtin_spec, written
 from moebench.runner.side import Side, process_environment
-from moebench.scenario.case import Case
-from moebench.scenario.serving import is_weightless, local_path
+from moebench.scenario.case import Case, local_path
+from moebench.scenario.serving import is_weightless
 from moebench.serving import weightless
 from moebench.serving.launchers import MODULES
 from moebench.serving.launchers.base import ServerSpec, Speculation, is_url
@@ -35,7 +34,9 @@ def job_of(name: str, case: Case, side: Side, held: ExitStack) -> Job:
     workload = Workload(name, **keys)
     if workload.prompts:
         read_prompts(workload.prompts, workload.requests)  # a download must not wait until a server is up
-    return Job(_spec(case, side, held), workload, settings["timeout"])
+    is_builtin = settings["server"] == "builtin"
+    spec = builtin_spec(case, workload, side, held) if is_builtin else _spec(case, side, held)
+    return Job(spec, workload, settings["timeout"])
 
 
 def server_variables(side: Side) -> dict[str, str]:
@@ -58,8 +59,8 @@ def _spec(case: Case, side: Side, held: ExitStack) -> ServerSpec:
     if is_weightless(server, model, settings["weights"]):
         preset = model.lower()
         if settings["speculative"] and settings["speculative"]["method"] == "eagle3" and not drafter:
-            drafter = _written(weightless.eagle3_files(preset), held)
-        model = _written(weightless.model_files(preset, *map(settings.get, ("layers", "format", "lm_head"))), held)
+            drafter = written(weightless.eagle3_files(weightless.SHAPES[preset](None)), held)
+        model = written(weightless.model_files(preset, *map(settings.get, ("layers", "format", "lm_head"))), held)
     elif server in MODULES or "{model}" in server:
         model = _located(model, case, "model")
     if server not in MODULES:
@@ -91,7 +92,3 @@ def _own_file(word: str, side: Side, folder: Path) -> str:
         copy = side.root / original.resolve().relative_to(side.repository)
         return str(copy if copy.exists() else original)
     return str(original or word)
-
-
-def _written(files: dict[str, Any], held: ExitStack) -> str:
-    return str(cached("weightless", digest(files), lambda folder: weightless.write_files(files, folder), held))

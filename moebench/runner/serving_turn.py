@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from moebench.errors import JobError
 from moebench.results.records import Outcome, Status
+from moebench.runner.builtin_server import engine_facts
 from moebench.runner.cache import digest
 from moebench.runner.disk import require_disk_space
 from moebench.runner.origins import origin, scrub_log
@@ -16,6 +17,8 @@ from moebench.runner.side import Side
 from moebench.serving.client import Client, Endpoint
 from moebench.serving.launchers import MODULES, plan_launch
 from moebench.serving.launchers.base import HOST, Launch, Place, ServerSpec, Unavailable
+from moebench.serving.launchers.builtin import declared_failure
+from moebench.serving.layers import moe_layers
 from moebench.serving.measure import Exchange, Unanswered, measure
 from moebench.serving.process import ServerProcess, free_port
 
@@ -54,6 +57,7 @@ class _Server:
         self._side, self._spec = side, spec
         self._process: ServerProcess | None = None
         self._facts: dict[str, Any] = {}  # fields of Served
+        self._notes: list[str] = []
         # Without flags for it, caching is set request by request.
         self._salted = spec.server not in MODULES
         self._fields: dict[str, Any] = {"cache_prompt": spec.prefix_cache} if self._salted else {}
@@ -79,6 +83,9 @@ class _Server:
             except _Ended as ended:
                 return dict.fromkeys(jobs, self._failure(ended.status, START_UP, str(ended)))
             self._facts["ready_seconds"] = round(time.monotonic() - began, 2)
+            self._facts["moe"] = moe_layers(self._spec)
+            if self._spec.engine:
+                self._notes, self._facts["program_id"] = await engine_facts(client, self._side, self._spec.engine)
             named = self._spec.model if self._spec.server not in MODULES else None
             model = named or await client.first_model()
             for name, job in jobs.items():
@@ -116,6 +123,7 @@ class _Server:
         for reply in failed:
             reply.error = scrub_log(self._side, str(reply.error))
         outcome.serving = outcome.serving.model_copy(update=self._facts)
+        outcome.notes += self._notes
         return outcome, not failed
 
     async def _watched(self, work: Coroutine[Any, Any, T], seconds: float, late: str) -> T:
@@ -136,6 +144,8 @@ class _Server:
 
     def _failure(self, status: Status, phase: str, reason: str) -> Outcome:
         cause, log = self._process.last_words() if self._process else (None, "")
+        if self._spec.engine and (declared := declared_failure(cause)):
+            return Outcome(status=declared[0], phase=phase, reason=scrub_log(self._side, declared[1]))
         if cause and status == "crashed" and not reason.startswith("HTTP 4"):
             reason = f"{reason.rstrip('.')}: {cause}"
         require_disk_space(reason)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from moebench.errors import suggest
+from moebench.files import user_path
 from moebench.scenario.reader import Given
 
 KeysT = TypeVar("KeysT", bound=BaseModel)
@@ -35,6 +36,12 @@ class Kind:
     aliases: Mapping[str, str] = field(default_factory=dict)
     unswept: frozenset[str] = frozenset()  # keys whose list is one value
     numeric: frozenset[str] = frozenset()  # keys where `1,2,4` is a list
+
+
+def local_path(text: str, folder: Path) -> Path | None:
+    """A relative path starts beside the scenario, or else where moebench was started."""
+    paths = (start / user_path(text) for start in (folder, Path.cwd()))
+    return next((path.absolute() for path in paths if len(text) < 256 * (1 + text.count("/")) and path.exists()), None)
 
 
 def _read_size(value: object) -> object:

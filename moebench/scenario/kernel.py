@@ -1,6 +1,5 @@
 """The keys of `kind: kernel`, and how they become a case."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal
@@ -15,18 +14,9 @@ from moebench.formats.facts import format_named
 from moebench.scenario.case import Case, Kind, Size, validate
 from moebench.scenario.models import Model, find_model
 from moebench.scenario.reader import Given
+from moebench.scenario.routing import Routing, find_routing
 
-ROUTINGS = ("uniform", "balanced", "zipf-1.2", "last")
 _NAMED_BY_VALUE = ("model", "format", "backend", "routing", "timing", "producer")
-
-
-def _routing(name: str) -> str:
-    name = "zipf-1.2" if name.lower() == "zipf" else name.lower()
-    if match := re.fullmatch(r"zipf-(\d{1,2}(\.\d+)?)", name):
-        return f"zipf-{float(match[1]):g}"
-    if name not in ROUTINGS:
-        raise InputError(f"unknown routing '{name}'. {suggest(name, ROUTINGS)}")
-    return name
 
 
 def _backend(name: str) -> str:
@@ -41,6 +31,8 @@ def _producer(name: str) -> str:
     return name.lower()
 
 
+Backend = Annotated[str, AfterValidator(_backend)]
+FormatName = Annotated[str, AfterValidator(lambda name: format_named(name).name)]
 Positive = Annotated[Size, Field(ge=1, lt=2**31)]
 Natural = Annotated[Size, Field(ge=0, lt=2**31)]
 Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -59,11 +51,11 @@ class KernelKeys(BaseModel):
     variant: Annotated[Literal["swiglu", "gpt-oss", "llama4"], Lower] | None = None
     tp: Positive = 1
     ep: Positive = 1
-    format: Annotated[str, AfterValidator(lambda name: format_named(name).name)] | None = None
+    format: FormatName | None = None
     producer: Annotated[str, AfterValidator(_producer)] | None = None
     scale_shape: Annotated[Literal["scalar", "vector"], Lower] | None = None
-    backend: Annotated[str, AfterValidator(_backend)] | None = None
-    routing: Annotated[str, AfterValidator(_routing)] = "uniform"
+    backend: Backend | None = None
+    routing: Routing = "uniform"
     padding: Annotated[float, Field(ge=0, le=1)] = 0.0
     seed: Natural = 0
     timing: Annotated[Literal["graph", "eager"], Lower] | None = None
@@ -96,7 +88,10 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
     }
     shard = whole | {"intermediate": whole["intermediate"] // keys.tp, "experts": whole["experts"] // keys.ep}
     folders = {"backend": values["backend"].folder} if "backend" in values else {}
-    return Case("kernel", shard, labels, folders, _misfit(whole, shard), model.checkpoint if real else None)
+    routing = find_routing(keys.routing, values.get("routing"))
+    labels |= {"routing": routing.label} if "routing" in labels else {}
+    skip = _misfit(whole, shard) or routing.misfit(whole["experts"], whole["top_k"])
+    return Case("kernel", shard | routing.settings, labels, folders, skip, model.checkpoint if real else None)
 
 
 @contextmanager

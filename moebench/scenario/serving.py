@@ -11,11 +11,12 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from moebench.errors import InputError, suggest
-from moebench.files import user_path
 from moebench.privacy import hide_host, is_secret
-from moebench.scenario.case import Case, Kind, Size, validate
-from moebench.scenario.kernel import Lower
+from moebench.scenario import builtin
+from moebench.scenario.case import Case, Kind, Size, local_path, validate
+from moebench.scenario.kernel import Backend, FormatName, Lower
 from moebench.scenario.reader import Given
+from moebench.scenario.routing import Routing
 from moebench.serving import images, weightless
 from moebench.serving.launchers import MODULES
 from moebench.serving.launchers.base import is_url
@@ -30,8 +31,6 @@ _SHORT = {"input_tokens": "in", "output_tokens": "out", "system_tokens": "system
 
 def _server(text: str) -> str:
     name = _SPELLINGS.get(text.lower(), text.lower())
-    if name == "builtin":
-        raise InputError(f"there is no built-in server yet. Use {', '.join(MODULES)}, a URL or a command.")
     if name in MODULES:
         return name
     if is_url(text):
@@ -83,6 +82,11 @@ def _speculative(value: object) -> object:
     return value
 
 
+def _weights(value: object) -> object:
+    """A kernel case's words work too, since one --set may reach both kinds."""
+    return {"checkpoint": "real", "seeded": "dummy"}.get(str(value).lower(), str(value).lower()) if value else value
+
+
 def _optional(value: object) -> object:
     return None if str(value).lower() in (*_OFF, "inf", ".inf") else value
 
@@ -111,9 +115,12 @@ class ServingKeys(BaseModel):
 
     server: Annotated[str, AfterValidator(_server)]
     model: str | None = None
-    weights: Annotated[Literal["real", "dummy"], Lower] = "real"
+    weights: Annotated[Literal["real", "dummy"], BeforeValidator(_weights)] = "real"
     layers: Annotated[int, Field(ge=4, le=1024)] | None = None
-    format: Annotated[str, Lower] | None = None
+    format: FormatName | None = None
+    backend: Backend | None = None
+    routing: Routing | None = None
+    timing: Annotated[Literal["graph", "eager"], Lower] | None = None
     lm_head: Annotated[Literal["bf16", "int8"], Lower] | None = None
     speculative: Annotated[SpeculativeKeys | None, BeforeValidator(_speculative)] = None
     prefix_cache: bool = False
@@ -138,7 +145,7 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
     keys = validate(ServingKeys, values)
     concurrency = keys.concurrency or (None if keys.request_rate else 1)
     requests = keys.requests or max(8, 4 * (concurrency or 1))
-    settings = keys.model_dump() | {
+    settings = keys.model_dump(exclude=set(builtin.KEYS)) | {
         "input_tokens": None if keys.prompts else keys.input_tokens,
         "concurrency": concurrency,
         "requests": requests,
@@ -147,18 +154,19 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
     if requests * (keys.system_tokens + keys.input_tokens) > MOST_PROMPT_TOKENS:
         given = values.get("requests") or values.get("input_tokens") or values["server"]
         raise given.error(f"the case's prompts hold more than {MOST_PROMPT_TOKENS:,} tokens. Send fewer or shorter.")
-    for check in (_check_server, _check_model, _check_draft_model):
+    is_builtin = keys.server == "builtin"
+    for check in (_check_server, *([] if is_builtin else [_check_model]), _check_draft_model):
         if problem := check(keys, values):
             raise values[problem[0]].error(problem[1])
     settings["data"] = _data_digest(keys, requests, values)
     folders = {key: given.folder for key, given in values.items()}
-    return Case("serving", settings, _labels(keys, settings), folders)
-
-
-def local_path(text: str, folder: Path) -> Path | None:
-    """A relative path starts beside the scenario, or else where moebench was started."""
-    paths = (start / user_path(text) for start in (folder, Path.cwd()))
-    return next((path.absolute() for path in paths if len(text) < 256 * (1 + text.count("/")) and path.exists()), None)
+    case = Case("serving", settings, _labels(keys, settings), folders)
+    given = {key: value for key in builtin.KEYS if (value := getattr(keys, key))}
+    if is_builtin:
+        return builtin.completed(case, given, values, gpu)
+    # Kept, so that the row can say that they had no effect. vLLM's server does run the backend of its name.
+    settings |= {key: value for key, value in given.items() if (key, value) != ("backend", keys.server)}
+    return case
 
 
 def is_weightless(server: str, model: str | None, weights: str) -> bool:
@@ -193,14 +201,16 @@ def _check_draft_model(keys: ServingKeys, values: Mapping[str, Given]) -> tuple[
     if keys.speculative is None or keys.server not in MODULES:
         return None
     method, model = keys.speculative.method, keys.speculative.model
-    generated = method == "eagle3" and is_weightless(keys.server, keys.model, keys.weights)
+    seeded = keys.server == "builtin" and builtin.is_seeded(str(keys.model), keys.weights)
+    generated = method == "eagle3" and (seeded or is_weightless(keys.server, keys.model, keys.weights))
     if model is None and method in ("eagle3", "draft") and not generated:
         return "speculative", f"{method} needs a draft model. Add it, as in {{method: {method}, model: PATH}}."
     if method == "eagle3" and keys.layers and keys.layers < 7:
         return "layers", "EAGLE3 reads three different layers of its target, which needs 7 or more. Raise 'layers'."
     if model and method == "ngram":
         return "speculative", "ngram drafts from the text so far, and takes no model. Remove it."
-    if model and not _exists(model, values["speculative"].folder):
+    is_preset = seeded and method == "draft" and str(model).lower() in weightless.SHAPES
+    if model and not is_preset and not _exists(model, values["speculative"].folder):
         return "speculative", f"the draft model '{model}' is no path or hub id. Check its name."
     return None
 
@@ -228,7 +238,7 @@ def _data_digest(keys: ServingKeys, requests: int, values: Mapping[str, Given]) 
 
 def _labels(keys: ServingKeys, settings: dict[str, Any]) -> dict[str, str]:
     """A URL or a command is left out, so that runs against two of them have the same cases."""
-    usual = {key: field.default for key, field in ServingKeys.model_fields.items()}
+    usual = {key: field.default for key, field in ServingKeys.model_fields.items() if key not in builtin.KEYS}
     usual |= {key: settings[key] for key in ("server_args", "warmup", "timeout", "weights")}
     usual |= {"input_tokens": None, "output_tokens": None, "concurrency": None if keys.request_rate else 1}
     usual |= {"requests": max(8, 4 * (settings["concurrency"] or 1))}

@@ -54,7 +54,50 @@ def _qwen3_6(layers: int | None) -> Config:
     }  # fmt: skip
 
 
-SHAPES = {"qwen3-30b-a3b": _qwen3, "qwen3.5-35b-a3b": _qwen3_6, "qwen3.6-35b-a3b": _qwen3_6}
+def _tiny(layers: int | None) -> Config:
+    return _qwen3(layers or 8) | {
+        "hidden_size": 256, "vocab_size": 8192, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
+        "intermediate_size": 256, "moe_intermediate_size": 128, "num_experts": 8, "num_experts_per_tok": 2,
+    }  # fmt: skip
+
+
+def _mixtral(layers: int | None) -> Config:
+    return _SHARED | {
+        "architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "num_hidden_layers": layers or 32,
+        "hidden_size": 4096, "vocab_size": 32000, "max_position_embeddings": 32768, "rope_theta": 1e6,
+        "rms_norm_eps": 1e-5, "num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 14336,
+        "num_local_experts": 8, "num_experts_per_tok": 2,
+    }  # fmt: skip
+
+
+def _olmoe(layers: int | None) -> Config:
+    return _SHARED | {
+        "architectures": ["OlmoeForCausalLM"], "model_type": "olmoe", "num_hidden_layers": layers or 16,
+        "vocab_size": 50304, "max_position_embeddings": 4096, "rope_theta": 1e4, "rms_norm_eps": 1e-5,
+        "num_attention_heads": 16, "num_key_value_heads": 16, "intermediate_size": 1024,
+        "num_experts": 64, "num_experts_per_tok": 8, "norm_topk_prob": False,
+    }  # fmt: skip
+
+
+def _granite(layers: int | None) -> Config:
+    return _SHARED | {
+        "architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe", "num_hidden_layers": layers or 24,
+        "hidden_size": 1024, "vocab_size": 49155, "max_position_embeddings": 131072, "rope_theta": 1.5e6,
+        "num_attention_heads": 16, "num_key_value_heads": 8, "intermediate_size": 512, "tie_word_embeddings": True,
+        "num_local_experts": 32, "num_experts_per_tok": 8, "attention_multiplier": 0.015625,
+        "embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0,
+    }  # fmt: skip
+
+
+SHAPES = {
+    "granite-3.1-1b-a400m": _granite,
+    "mixtral-8x7b": _mixtral,
+    "olmoe-1b-7b": _olmoe,
+    "qwen3-30b-a3b": _qwen3,
+    "qwen3.5-35b-a3b": _qwen3_6,
+    "qwen3.6-35b-a3b": _qwen3_6,
+    "tiny": _tiny,
+}
 FORMATS = ("bf16", "int4-g32", "int4-g64", "int4-g128")
 
 
@@ -62,6 +105,10 @@ def model_files(preset: str, layers: int | None, format: str | None, lm_head: st
     config = SHAPES[preset](layers) | {"transformers_version": "5.0.0"}  # without it, the tokenizer is warned about
     if quantization := _quantization(format, lm_head):
         config["quantization_config"] = quantization
+    return files_for(config)
+
+
+def files_for(config: Config) -> dict[str, Config]:
     files = {"config.json": config, **_tokenizer(config.get("text_config", config)["vocab_size"])}
     if "vision_config" in config:
         shared = _PATCHES | {"merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -72,15 +119,15 @@ def model_files(preset: str, layers: int | None, format: str | None, lm_head: st
     return files
 
 
-def eagle3_files(preset: str) -> dict[str, Config]:
-    """A head of the shape that SpecForge trains for Qwen3-30B-A3B."""
-    target = SHAPES[preset](None)
+def eagle3_files(target: Config) -> dict[str, Config]:
+    """A head of the shape that SpecForge trains for Qwen3-30B-A3B, scaled to the target's hidden size."""
     target = target.get("text_config", target)
-    head = _SHARED | {key: target[key] for key in ("vocab_size", "max_position_embeddings")}
+    head = _SHARED | {key: target[key] for key in ("hidden_size", "vocab_size", "max_position_embeddings")}
+    kv_heads = max(1, target["hidden_size"] // 512)
     head |= {
         "architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1,
-        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "intermediate_size": 12288,
-        "draft_vocab_size": 32000,
+        "num_attention_heads": 8 * kv_heads, "num_key_value_heads": kv_heads, "head_dim": 128,
+        "intermediate_size": 6 * target["hidden_size"], "draft_vocab_size": min(32000, target["vocab_size"]),
     }  # fmt: skip
     return {"config.json": head}
 
@@ -108,6 +155,7 @@ def _quantization(format: str | None, lm_head: str | None) -> Config | None:
 def _tokenizer(size: int) -> dict[str, Config]:
     words = [*_SPECIAL, *(f"t{index}" for index in range(len(_SPECIAL), size))]
     words[TOKEN_IDS.start : TOKEN_IDS.start + len(WORDS)] = WORDS
+    del words[size:]
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
     # None is special: dummy weights can settle on any token, and a special one would stream no text.
     added = [{"id": index, "content": word, "special": False} | flags for index, word in enumerate(_SPECIAL)]

@@ -9,7 +9,7 @@ from torch import Tensor
 from moebench.errors import InputError
 from moebench.formats.calibration import converted
 from moebench.formats.checkpoints.layouts import Field, fields_of
-from moebench.formats.checkpoints.locate import open_checkpoint
+from moebench.formats.checkpoints.locate import Checkpoint, open_checkpoint
 from moebench.formats.checkpoints.source import Source
 from moebench.formats.checkpoints.stacked import Parts, read_stacked
 from moebench.formats.detect import text_config, variant_of
@@ -24,9 +24,10 @@ def load_experts(
     device: str = "cpu",
     tp: int = 1,
     ep: int = 1,
+    drafter: bool = False,
 ) -> Experts:
     """The first 1/ep of the experts, and the first 1/tp of their width. Another format than its own is requantized."""
-    checkpoint = open_checkpoint(folder, layer, format)
+    checkpoint = open_checkpoint(folder, layer, format, drafter)
     if reason := checkpoint.misfit(tp, ep, format):
         raise InputError(f"{folder}: {reason}. Change tp, ep or format.")
     experts, hidden, intermediate = checkpoint.sizes
@@ -37,7 +38,7 @@ def load_experts(
         else:
             shapes = ((intermediate, hidden), (intermediate, hidden), (hidden, intermediate))
             gate, up, down = (
-                _read_projection(source, name, (count, *shape), device)
+                _read_projection(source, [f"{expert}.{name}" for expert in range(count)], (count, *shape), device)
                 for name, shape in zip(checkpoint.projections, shapes, strict=True)
             )
     stored = checkpoint.format
@@ -73,10 +74,19 @@ def load_experts(
     return converted(loaded, format or stored)
 
 
-def _read_projection(source: Source, projection: str, shape: tuple[int, int, int], device: str) -> Parts:
+def load_linear(like: Checkpoint, files: dict[str, Path], module: str, shape: tuple[int, int], device: str) -> Tensor:
+    """fp32 [N, K] of a projection outside the experts that is quantized as they are."""
+    with Source(replace(like, prefix="", files=files)) as source:
+        parts = _read_projection(source, [module], (1, *shape), device)
+    _drop_defaults(like.format, parts)
+    weights = {part: tensor for part, tensor in parts.items() if part not in ("input_scales", "bias")}
+    return Matrix(like.format, (1, *shape), **weights).dequantize(0)
+
+
+def _read_projection(source: Source, modules: list[str], shape: tuple[int, int, int], device: str) -> Parts:
     checkpoint, parts = source.checkpoint, {}
     for field in fields_of(checkpoint.producer, checkpoint.format, *shape[1:]):
-        names = [f"{expert}.{projection}.{field.suffix}" for expert in range(shape[0])]
+        names = [f"{module}.{field.suffix}" for module in modules]
         if field.optional and not any(map(source.has, names)):
             continue
         runs = (

@@ -13,9 +13,13 @@ from moebench.formats.detect import SIZE_FIELDS, Config, family_of, format_of, q
 from moebench.formats.facts import Format
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_MODEL_FILES = (  # that a model may lack
+    *(INDEX, "hf_quant_config.json", "generation_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+)
 PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # gate, up, down; Mixtral's come second
 _EXPERT_TENSOR = re.compile(
-    r"(?P<prefix>(?!mtp\.)(?:\w+\.)*?layers\.(?P<layer>\d+)\.(?:\w+\.experts|block_sparse_moe(?=\.input_linear))\.)"
+    r"(?P<prefix>(?:\w+\.)*?layers\.(?P<layer>\d+)\.(?:\w+\.experts|block_sparse_moe(?=\.input_linear))\.)"
     r"(?:\d+\.(?P<gate>gate_proj|w1)\.|(?P<stacked>gate_up_proj|input_linear))"
 )
 
@@ -65,14 +69,39 @@ def fetch_checkpoint(model: str | Path, layer: int | None = None, format: Format
     return _open(config.parent, layer, format, lambda name: _download(model, name, revision))
 
 
-def open_checkpoint(folder: Path, layer: int | None = None, format: Format | None = None) -> Checkpoint:
-    """The default layer is the first with experts. `format` counts only where the config does not tell it."""
-    return _open(folder.absolute(), layer, format, lambda name: None)
+def fetch_model(repository: str, weights: bool) -> Path:
+    """The folder of a hub model, with its config, and if asked for, all of its weights and its tokenizer."""
+    config = _download(repository, "config.json", None)
+    if config is None:
+        raise InputError(f"the hub model '{repository}' has no config.json. Give a model in transformers' layout.")
+    if weights:
+        found = {name for name in _MODEL_FILES if _download(repository, name, config.parent.name)}
+        for shard in sorted(set(_shards(config.parent).values())) if INDEX in found else [SINGLE_FILE]:
+            _download(repository, shard, config.parent.name)
+    return config.parent
 
 
-def _open(folder: Path, layer: int | None, given: Format | None, fetch: Callable[[str], object]) -> Checkpoint:
+def open_checkpoint(
+    folder: Path, layer: int | None = None, format: Format | None = None, drafter: bool = False
+) -> Checkpoint:
+    """The default layer is the first with experts. `format` counts only where the config does not tell it.
+
+    With `drafter`, the layers are those of the model's MTP head.
+    """
+    return _open(folder.absolute(), layer, format, lambda name: None, drafter)
+
+
+def tensor_files(folder: Path) -> dict[str, Path]:
+    """Every tensor's file. Each file is checked, and what the index lists but the file lacks is left out."""
+    files = sorted({folder / shard for shard in _shards(folder).values()})
+    return {name: file for file in files for name in _tensor_names(file)}
+
+
+def _open(
+    folder: Path, layer: int | None, given: Format | None, fetch: Callable[[str], object], drafter: bool = False
+) -> Checkpoint:
     config = read_object(folder / "config.json")
-    shard_of = _shards(folder)
+    shard_of = {name: shard for name, shard in _shards(folder).items() if name.startswith("mtp.") == drafter}
     found = _experts_of_layer(folder, shard_of, layer)
     prefix = found["prefix"]
     projections: tuple[str, ...]
@@ -191,7 +220,7 @@ def _download(repository: str, name: str, revision: str | None) -> Path | None:
     except Exception as error:  # the hub client raises its own, its HTTP library's and OS errors
         # Offline, a file that was never asked for looks like one that cannot be reached. Later checks name what lacks.
         unreachable = isinstance(error, LocalEntryNotFoundError)
-        if isinstance(error, EntryNotFoundError) and (not unreachable or name in ("hf_quant_config.json", INDEX)):
+        if isinstance(error, EntryNotFoundError) and (not unreachable or name in _MODEL_FILES):
             return None
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(f"cannot get {name} of '{repository}': {cause} Check the name, or give a folder.") from None

@@ -7,6 +7,7 @@ from pathlib import Path
 from moebench.privacy import scrub
 from moebench.report import findings
 from moebench.report.document import Document, Row
+from moebench.report.serving.link import Kernels
 from moebench.report.serving.measured import RUNNING_SERVERS, Measured
 from moebench.report.serving.rows import Method, comparison_rows, run_row
 from moebench.report.sweeps import grouped
@@ -34,12 +35,16 @@ def mixed_document(run: Run, of_kernels: Callable[[Run], Document]) -> Document:
         for case in cases
     }
     if header.serving_rule is None:
-        return with_rows(document, [run_row(name, sides[ONLY]) for name, sides in measured.items()], [], [DEFINITIONS])
+        links = Kernels.of(document.rows, (kernels.header, ONLY))
+        rows = [links.in_run(run_row(name, sides[ONLY]), sides[ONLY]) for name, sides in measured.items()]
+        return with_rows(document, rows, [], [DEFINITIONS])
+    links = Kernels.of(document.rows, (kernels.header, BASE), (kernels.header, PR))
     rule, rows = header.serving_rule, []
     for name, sides in measured.items():
         others = {side.ref: sides[side.name].outcome for side in header.sides if side.name not in (BASE, PR)}
         also = {ref: {"status": own and own.status, "reason": own and own.reason} for ref, own in others.items()}
-        rows += [row | {"also": also} for row in comparison_rows(name, sides[BASE], sides[PR], Method(rule, True))]
+        own = comparison_rows(name, sides[BASE], sides[PR], Method(rule, True))
+        rows += [links.in_comparison(row, sides[BASE], sides[PR]) | {"also": also} for row in own]
     pairs = [(sides[BASE], sides[PR]) for sides in measured.values()]
     base, pr = (next(side for side in header.sides if side.name == name) for name in (BASE, PR))
     warnings = [RUNNING_SERVERS] if any(side.is_url for pair in pairs for side in pair) else []
@@ -99,8 +104,12 @@ def _code_warnings(base: SideRecord, pr: SideRecord, pairs: Sequence[Pair]) -> I
         return
     if any(old.served[0].program_id != new.served[0].program_id for old, new in started):
         return
-    programs = {str(old.served[0].program) for old, _ in started if "{port}" not in old.key("server")}
-    if base.tree == pr.tree:
+    servers = {str(old.served[0].program): old.key("server") for old, _ in started}
+    programs = {program for program, server in servers.items() if "{port}" not in server and server != "builtin"}
+    if set(servers.values()) == {"builtin"}:
+        if base.native == pr.native:  # headers of code that is compiled on the fly are not hashed
+            yield "Both sides' servers ran identical code: the built-in server loaded the same kernel files."
+    elif base.tree == pr.tree:
         yield "Both sides ran identical code: their servers were started from the same files."
     elif foreign := sorted(program for program in programs if not program.startswith("checkout:")):
         yield f"Both sides ran identical code: the server ({', '.join(foreign)}) is not from the repository."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from moebench.compare.interval import geometric_mean
@@ -18,7 +19,8 @@ RUNNING_SERVERS = (
     "A running server (URL) is one launch, however often it is asked, so these intervals cannot show launch noise: "
     "two launches of one build can differ by more than they say. Let moebench start the servers to cover that."
 )
-_OWN_FLAGS = ("vllm", "sglang", "llama.cpp")
+_OWN_FLAGS = ("builtin", "vllm", "sglang", "llama.cpp")
+_BUILTIN_KEYS = ("backend", "routing", "timing")
 
 
 @dataclass
@@ -107,6 +109,8 @@ class Measured:
         """What makes the numbers other than a real model's."""
         if self.key("weights") == "dummy":
             yield "dummy weights"
+            if self.key("server") == "builtin":
+                yield f"{PurePath(self.key('routing')).name.removesuffix('.safetensors')} routing"
         if self.key("layers"):
             yield f"{self.key('layers')} layers"
         if (self.key("speculative") or {}).get("acceptance"):
@@ -117,6 +121,8 @@ class Measured:
         if self.sound and self.key("speculative") and not self.acceptances:
             own_flags = self.key("server") in _OWN_FLAGS
             yield "the server reported no drafts" + ("" if own_flags else ", and moebench cannot turn them on in it")
+        if self.key("server") != "builtin" and (unread := [key for key in _BUILTIN_KEYS if self.key(key)]):
+            yield f"{' and '.join(unread)} had no effect: only the built-in server reads that"
         if self.key("prefix_cache") and (cached := self.mean("cached_tokens")) is not None:
             yield f"prefix cache on: {cached:,.0f} prompt tokens a launch came from it"
         if self.key("ignore_eos") and self.mean("accuracy") is not None:

@@ -13,10 +13,11 @@ from moebench.report.serving.measured import METRICS, Measured
 from moebench.results.records import Rule
 
 CASE_KEYS = (
-    *("server", "model", "weights", "speculative"),
+    *("server", "model", "weights", "speculative", "backend", "format", "routing"),
     *("prompts", "image", "temperature", "concurrency", "request_rate"),
 )
 TIMES = ("ttft", "tpot", "itl", "latency")
+PREDICTED = ("predicted_delta", "predicted_low", "predicted_high")
 OTHER_REQUESTS = "the sides were sent different requests"
 
 
@@ -71,7 +72,7 @@ def _case_keys(name: str, sides: Sequence[Measured]) -> Row:
     """A key that differs between the sides is null."""
     values = {key: [side.key(key) for side in sides if side.settings] for key in CASE_KEYS}
     agreed = {key: each[0] if each and each.count(each[0]) == len(each) else None for key, each in values.items()}
-    return {"case": name, "kind": "serving"} | agreed
+    return {"case": name, "kind": "serving"} | agreed | {"kernel_case": None}
 
 
 def _numbers(side: Measured) -> Row:
@@ -82,6 +83,7 @@ def _numbers(side: Measured) -> Row:
     return row | {
         "acceptance_range": [min(side.acceptances), max(side.acceptances)] if side.acceptances else None,
         "step_ms": side.step_ms,
+        "moe_share": None,  # link.py fills it in
         "accuracy": side.sound[0].accuracy if side.sound else None,
         "requests": side.launches[0].requests if side.launches else None,
         "failed_requests": side.failed,
@@ -92,7 +94,7 @@ def _numbers(side: Measured) -> Row:
 
 def _judged(metric: str, base: Measured, pr: Measured, method: Method) -> Row:
     row: Row = {"metric": metric, "base": base.typical(metric), "pr": pr.typical(metric)}
-    row |= dict.fromkeys(("delta", "low", "high", "verdict", "reason", "pairs_needed")) | {"pairs": 0}
+    row |= dict.fromkeys(("delta", "low", "high", "verdict", "reason", "pairs_needed", *PREDICTED)) | {"pairs": 0}
     if forced := _forced(base, pr):
         return row | dict(zip(("verdict", "reason"), forced, strict=True))
     old, new = ([time for time in side.medians(metric) if time] for side in (base, pr))

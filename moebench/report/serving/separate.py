@@ -8,6 +8,7 @@ from moebench.report import findings
 from moebench.report.build_separate import NOT_INTERLEAVED, obstacles, separate_document
 from moebench.report.document import Document, Row
 from moebench.report.serving.build import DEFINITIONS, kernel_part, with_rows
+from moebench.report.serving.link import Kernels
 from moebench.report.serving.measured import METRICS, RUNNING_SERVERS, Measured
 from moebench.report.serving.rows import Method, comparison_rows
 from moebench.results.importers import read_results
@@ -44,7 +45,8 @@ def compare_serving(base: Sequence[Source], pr: Sequence[Source], margin: float,
         document = _empty(runs, margin, command)
     rule = Rule(margin=margin, looks=(1,), rows=serving_rows + len(document.rows))
     obstacle = next(_obstacles(every, runs), None)
-    rows = [row for name in names[0] | names[1] for row in _rows(name, results, rule, obstacle)]
+    links = Kernels.of(document.rows, *((side[0].header, ONLY) for side in kernels if all(kernels)))
+    rows = [row for name in names[0] | names[1] for row in _rows(name, results, rule, obstacle, links)]
     return with_rows(document, rows, list(_warnings(every, kernels, obstacle)), [DEFINITIONS, _note(results)])
 
 
@@ -64,7 +66,7 @@ def _empty(runs: list[list[Run]], margin: float, command: str) -> Document:
     return Document(True, "", [], sides, None, warnings=warnings, command=command, margin=margin)
 
 
-def _rows(name: str, results: list[list[_Results]], rule: Rule, obstacle: str | None) -> list[Row]:
+def _rows(name: str, results: list[list[_Results]], rule: Rule, obstacle: str | None, links: Kernels) -> list[Row]:
     parts = [[each.cases[name] for each in side if name in each.cases] for side in results]
     base, pr = Measured(), Measured()
     for whole, own in zip((base, pr), parts, strict=True):
@@ -75,7 +77,9 @@ def _rows(name: str, results: list[list[_Results]], rule: Rule, obstacle: str | 
         obstacle = f"not the same workload: {', '.join(unlike)} differed"
     elif any(_setup(part) != _setup(own[0]) for own in parts for part in own):
         obstacle = obstacle or "the results of one side differ in their settings"
-    return comparison_rows(name, base, pr, Method(rule, False, obstacle))
+    return [
+        links.in_comparison(row, base, pr) for row in comparison_rows(name, base, pr, Method(rule, False, obstacle))
+    ]
 
 
 def _setup(case: Measured) -> dict[str, object]:

@@ -8,11 +8,12 @@ from moebench.report.document import Document, Row
 from moebench.report.outline import also_refs, also_status
 from moebench.report.serving.measured import RUNNING_SERVERS
 from moebench.report.sweeps import CHANGED, grouped
-from moebench.report.text import MISSING, change, counted, duration, interval, known, number
+from moebench.report.text import MISSING, change, counted, duration, interval, known, number, share
 
 _SIDES = {"base": "base", "pr": "PR"}
 _SHOWN_ABOVE = ("broke", "failed")  # the outline gives their reasons
 _WIDEST_SYMMETRIC = 0.1  # an interval on a ratio is lopsided, which shows once it is this wide
+_SHARE = "MoE's share is a kernel case's time, times the model's MoE layers, over the time of a decoding step."
 _TIMES = {"ttft": "TTFT ms", "tpot": "TPOT ms", "itl": "Chunk gap ms", "latency": "Latency ms"}
 
 
@@ -27,6 +28,7 @@ def run_parts(document: Document) -> list[Part]:
         Column("Tokens", "out"): lambda row: _tokens(row["output_tokens"]),
         Column("Acceptance", "length"): lambda row: number(row["acceptance_length"], 4),
         Column("Step ms"): lambda row: duration(row["step_ms"]),
+        Column("MoE", "share"): lambda row: share(row["moe_share"]),
         Column("Accuracy"): lambda row: _percent(row["accuracy"]),
     }
     cells = []
@@ -35,7 +37,11 @@ def run_parts(document: Document) -> list[Part]:
         cells.append([_name(row, footnotes.marks(notes)), *(cell(row) for cell in shown.values())])
     table = Table([Column("Case", numeric=False), *shown], cells).without_blank_columns(MISSING)
     details = [[row["case"], *_percentiles(row, "")] for row in document.rows if row["status"] == "ok"]
-    return [Part("Serving", Rank.RESULTS, [table, *footnotes.blocks()]), _details(details)]
+    links = [
+        f"{row['case']}: MoE's share is that of {row['kernel_case']}." for row in document.rows if row["kernel_case"]
+    ]
+    blocks: list[Block] = [table, *footnotes.blocks(), *([Bullets([*links, _SHARE])] if links else [])]
+    return [Part("Serving", Rank.RESULTS, blocks), _details(details)]
 
 
 def comparison_parts(document: Document) -> list[Part]:
@@ -50,6 +56,8 @@ def comparison_parts(document: Document) -> list[Part]:
             cells[-1] += [_time(row, "base"), _time(row, "pr"), _change(row, footnotes)]
     firsts = [rows[0] for rows in cases]
     facts = [*_checks(firsts, RUNNING_SERVERS in document.warnings), *(fact for row in firsts for fact in _facts(row))]
+    if links := [_link(row) for row in document.rows if row["kernel_case"] and row["metric"] == "tpot_ms"]:
+        facts += [*links, _SHARE]
     if needed := [row["pairs_needed"] for row in document.rows if row["pairs_needed"]]:
         facts.append(
             f"A change without a verdict is unresolved, though its interval bounds it. About {_span(needed)} launches "
@@ -130,6 +138,15 @@ def _facts(row: Row) -> Iterator[str]:
     for ref in also_refs([row]):
         reason = row["also"][ref]["reason"]
         yield f"{row['case']}: on {ref}, {also_status(row, ref)}{f': {reason}' if reason else ''}."
+
+
+def _link(row: Row) -> str:
+    shares = ", ".join(f"{label} {share(row[f'{side}_moe_share'])}" for side, label in _SIDES.items())
+    bounds = f" ({interval(row['predicted_low'], row['predicted_high'])})" if known(row["predicted_low"]) else ""
+    return (
+        f"{row['case']}: MoE's share of a step is {shares}. {row['kernel_case']} predicts a TPOT change of "
+        f"{change(row['predicted_delta'], 1)}{bounds}; measured: {change(row['delta'], 1)}."
+    )
 
 
 def _moved(row: Row, key: str) -> str:

@@ -5,6 +5,7 @@ from importlib import import_module
 from moebench.serving.launchers.base import Launch, Place, ServerSpec
 
 MODULES = {
+    "builtin": "moebench.serving.launchers.builtin",
     "vllm": "moebench.serving.launchers.vllm",
     "sglang": "moebench.serving.launchers.sglang",
     "llama.cpp": "moebench.serving.launchers.llama_cpp",

@@ -23,6 +23,22 @@ class Speculation:
 
 
 @dataclass(frozen=True)
+class EngineSpec:
+    """What only the built-in server is told."""
+
+    boot: tuple[str, ...] = ()  # the harness's boot script and its argument, which name the side's code
+    name: str | None = None  # of the model, in replies
+    backend: str | None = None  # with the side's own copy of a kernel file
+    format: str | None = None
+    routing: str | None = None  # given, the weights are seeded
+    lm_head: str | None = None
+    timing: str | None = None
+    batch: int | None = None
+    context: int | None = None
+    refusal: str | None = None  # why it cannot serve the case
+
+
+@dataclass(frozen=True)
 class ServerSpec:
     """Cases with equal specs share a launch."""
 
@@ -32,6 +48,7 @@ class ServerSpec:
     prefix_cache: bool = False
     speculation: Speculation | None = None
     arguments: tuple[str, ...] = ()  # the user's, which come last and so win
+    engine: EngineSpec | None = None
 
     @property
     def is_url(self) -> bool:

@@ -1,0 +1,77 @@
+"""Links a serving case to the kernel case that times its MoE layers in a decoding step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from moebench.report.document import Row
+from moebench.report.serving.measured import Measured
+from moebench.report.serving.rows import PREDICTED
+from moebench.results.records import Header
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """A report's kernel rows, each with its keys on every side."""
+
+    cases: list[tuple[Row, list[Settings]]]
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], *sides: tuple[Header, str]) -> "Kernels":
+        keys = [{case.name: case.sides.get(name, {}) for case in header.cases} for header, name in sides]
+        return cls([(row, [side.get(row["case"], {}) for side in keys]) for row in rows if keys])
+
+    def in_run(self, row: Row, side: Measured) -> Row:
+        if (kernel := self._find([side], ["time_us"])) is None:
+            return row
+        return row | {"kernel_case": kernel["case"], "moe_share": _share(side, kernel["time_us"])}
+
+    def in_comparison(self, row: Row, base: Measured, pr: Measured) -> Row:
+        """All else being equal, a step changes by the kernel's change times the kernel's share of it."""
+        if (kernel := self._find([base, pr], ["base", "pr", "delta"])) is None:
+            return row
+        share = _share(base, kernel["base"])
+        row = row | {"kernel_case": kernel["case"], "base_moe_share": share, "pr_moe_share": _share(pr, kernel["pr"])}
+        if row["metric"] == "tpot_ms":
+            changes = (kernel[key] for key in ("delta", "low", "high"))
+            row |= {key: change and share * change for key, change in zip(PREDICTED, changes, strict=True)}
+        return row
+
+    def _find(self, sides: list[Measured], needed: list[str]) -> Row | None:
+        wanted = [_call_of(side) for side in sides]
+        if not all(wanted) or len({side.served[0].moe.count for side in sides if side.served[0].moe}) > 1:
+            return None
+        matching = [
+            (row, keys)
+            for row, keys in self.cases
+            if all(row.get(key) is not None for key in needed)
+            and all(call.items() <= own.items() for call, own in zip(wanted, keys, strict=True))
+        ]
+        # Where the server's routing is not controlled, a trace is likelier to be near it than a distribution.
+        matching.sort(key=lambda case: ("trace" not in case[1][0], case[1][0]["routing"] != "uniform"))
+        return matching[0][0] if matching else None
+
+
+def _call_of(side: Measured) -> Settings:
+    """The keys of a kernel case that makes the call of this side's decoding step. Empty if its calls vary."""
+    moe = side.served[0].moe if side.served else None
+    if not (moe and moe.count and _step_ms(side)) or side.key("request_rate"):
+        return {}
+    batch = min(side.key("concurrency"), side.key("requests"))
+    call = moe.model_dump(exclude={"count"}) | {"tp": 1, "ep": 1, "padding": 0, "variant": "swiglu"}
+    call["tokens"] = batch * (1 + (side.key("speculative") or {}).get("tokens", 0))
+    if side.key("server") != "builtin":
+        return call | {"backend": side.key("server")}
+    return call | {key: side.key(key) for key in ("backend", "timing", "routing") if side.key(key)}
+
+
+def _step_ms(side: Measured) -> float | None:
+    return side.step_ms if side.key("speculative") else side.typical("tpot_ms")
+
+
+def _share(side: Measured, kernel_us: float) -> float:
+    moe, step_ms = side.served[0].moe, _step_ms(side)
+    assert moe and step_ms
+    return moe.count * kernel_us / 1000 / step_ms
