@@ -55,7 +55,9 @@ def expectations(folder, talks, tokens, dtype):
 
 def decoder_for(folder, dtype, method):
     """The draft model is the model itself, so nearly every draft should be accepted."""
-    options = Options(folder, timing="graph" if DEVICE == "cuda" else "eager", context=CONTEXT, speculate=method, draft_model=folder)
+    options = Options(
+        folder, timing="graph" if DEVICE == "cuda" else "eager", context=CONTEXT, speculate=method, draft_model=folder
+    )
     if dtype == torch.bfloat16:
         return load(options, (builtin if DEVICE == "cuda" else torch_grouped).load(None))[0]
     architecture = architecture_of(json.loads((folder / "config.json").read_text()))
@@ -80,19 +82,23 @@ def main():
     flags = parser.parse_args()
     torch.set_grad_enabled(False)
     folder = Path(flags.model) if Path(flags.model).is_dir() else fetch_model(flags.model, weights=True)
-    talks = [json.loads(line)["messages"] for line in Path(__file__).with_name("prompts.jsonl").read_text().splitlines()]
+    talks = [
+        json.loads(line)["messages"] for line in Path(__file__).with_name("prompts.jsonl").read_text().splitlines()
+    ]
     dtype, text, faults = getattr(torch, flags.dtype), Text(folder), 0
     expected = list(expectations(folder, talks, flags.tokens, dtype))
     assert [text.encode_chat(talk) for talk in talks] == [prompt for prompt, _, _ in expected], "the prompts differ"
     for method in (None, "ngram", "draft"):
         requests = [Request(prompt, flags.tokens, stop_tokens=text.stop_tokens) for prompt, _, _ in expected]
         replies = Scheduler(decoder_for(folder, dtype, method)).complete(*requests)
-        partings = [found for ours, (_, *theirs) in zip(replies, expected, strict=True) if (found := parting(ours, *theirs))]
+        partings = [
+            found for ours, (_, *theirs) in zip(replies, expected, strict=True) if (found := parting(ours, *theirs))
+        ]
         faults += sum(dtype == torch.float32 or steps > TIE_STEPS for _, steps in partings)
         decoded, accepted = sum(len(reply) - 1 for reply in replies), sum(request.accepted for request in requests)
         print(
-            f"{method or 'plain'}: {len(talks) - len(partings)} of {len(talks)} replies identical, {decoded + len(talks)} tokens, "
-            f"acceptance length {decoded / (decoded - accepted):.2f}",
+            f"{method or 'plain'}: {len(talks) - len(partings)} of {len(talks)} replies identical, "
+            f"{decoded + len(talks)} tokens, acceptance length {decoded / (decoded - accepted):.2f}",
             *(f"parts at token {index}, by {steps:.3g} steps" for index, steps in partings),
             sep="; ", flush=True,
         )  # fmt: skip

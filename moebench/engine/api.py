@@ -1,4 +1,4 @@
-"""The OpenAI API. It runs on a thread of its own, so that the scheduler's only waits for the device."""
+"""The OpenAI API. It runs on a thread of its own, so that the scheduler waits for nothing but the device."""
 
 import asyncio
 import json

@@ -41,9 +41,8 @@ class Ngram(Drafter):
 
     def draft(self, seen: Verified, count: int) -> Tensor:
         text, newest = seen.text, seen.newest
-        windows = pad(text, (LONGEST_NGRAM - 1, 0), value=-1).unfold(
-            1, LONGEST_NGRAM, 1
-        )  # those that end at a position
+        # For each position, the tokens that end there.
+        windows = pad(text, (LONGEST_NGRAM - 1, 0), value=-1).unfold(1, LONGEST_NGRAM, 1)
         ending = windows.gather(1, newest[..., None].expand(-1, 1, LONGEST_NGRAM))
         matched = (windows == ending).flip(2).cumprod(2).sum(2)
         ends = torch.arange(text.shape[1], device=text.device)

@@ -17,6 +17,10 @@ SAMPLED_BLOCK = 2048
 
 
 class FusedOps(Ops):
+    def __init__(self, overlap: bool) -> None:
+        # AMD's compiler rejects the launch option even when it is off.
+        self._overlap = {"OVERLAP": overlap} | ({"launch_pdl": True} if overlap else {})
+
     def add_norm(
         self, update: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float, scale: float = 1.0
     ) -> tuple[Tensor, Tensor]:
@@ -26,7 +30,7 @@ class FusedOps(Ops):
         block = next_power_of_2(len(weight))
         rowwise.add_norm[(len(update),)](
             update, None if residual is None else residual.contiguous(), weight, normed, total, update.stride(0),
-            epsilon, scale, len(weight), block, num_warps=min(8, max(1, block // 256)),
+            epsilon, scale, len(weight), block, num_warps=min(8, max(1, block // 256)), **self._overlap,
         )  # fmt: skip
         return normed, total
 
@@ -40,7 +44,7 @@ class FusedOps(Ops):
         queries = qkv.new_empty(len(qkv), heads, size)
         rowwise.rotate_and_store[(len(qkv), heads + kv_heads)](
             qkv, *(norms or (None, None)), cache.turns, rows.slots, rows.positions.contiguous(), queries, cache.keys,
-            cache.values, rows.positions.shape[1], capacity, epsilon, heads, kv_heads, size, num_warps=1,
+            cache.values, rows.positions.shape[1], capacity, epsilon, heads, kv_heads, size, num_warps=1, **self._overlap,
         )  # fmt: skip
         return queries
 
@@ -58,9 +62,10 @@ class FusedOps(Ops):
         attention.attend[(blocks, kv_heads * splits, requests)](
             queries, cache.keys, cache.values, rows.slots, rows.positions.contiguous(), parts, log_sums, tokens,
             capacity, scale, group, kv_heads, size, height, 64 if size <= 128 else 32, splits, num_stages=2,
+            **self._overlap,
         )  # fmt: skip
         if splits > 1:
-            attention.join_splits[(all_heads,)](parts, log_sums, out, size, splits)
+            attention.join_splits[(all_heads,)](parts, log_sums, out, size, splits, **self._overlap)
         return out.flatten(1)
 
     def route(
@@ -71,7 +76,7 @@ class FusedOps(Ops):
         rowwise.route[(count,)](
             logits, table, rows.positions.contiguous(), rows.starts, weights, ids, rows.positions.shape[1],
             0 if table is None else len(table), experts, top_k, renormalize, next_power_of_2(experts),
-            next_power_of_2(top_k), num_warps=1,
+            next_power_of_2(top_k), num_warps=1, **self._overlap,
         )  # fmt: skip
         return weights, ids
 

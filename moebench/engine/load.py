@@ -117,7 +117,7 @@ def _ops(device: str) -> Ops:
         return Ops()
     from moebench.engine.fused import FusedOps  # needs Triton, which every GPU build of torch brings
 
-    return FusedOps()
+    return FusedOps(overlap=not torch.version.hip and torch.cuda.get_device_capability()[0] >= 9)
 
 
 def _check_fit(parts: Parts, emulated: bool) -> None:

@@ -23,7 +23,7 @@ from moebench.errors import InputError
 from moebench.layer.check import WrongResult
 from moebench.layer.provenance import Provenance
 from moebench.layer.traces import write_trace
-from moebench.layer.worker import _is_refusal
+from moebench.layer.worker import is_refusal
 
 HOST = "127.0.0.1"
 
@@ -54,7 +54,7 @@ def _run(flags: argparse.Namespace, repository: str | None) -> None:
     try:
         decoder, notes = load(options, importlib.import_module(module).load(variant))
     except NotImplementedError as error:
-        if not _is_refusal(error):
+        if not is_refusal(error):
             raise
         _end(f"UnsupportedError: {str(error) or 'not supported'}", 1)
     scheduler = Scheduler(decoder)
@@ -100,7 +100,8 @@ def _parser() -> argparse.ArgumentParser:
         "moebench serve", usage="server_args: [--context N] [--batch N]", allow_abbrev=False
     )
     for field in fields(Options):
-        parser.add_argument(f"--{field.name.replace('_', '-')}", type=kinds.get(field.name), default=field.default)
+        flag = f"--{field.name.replace('_', '-')}"
+        parser.add_argument(flag, type=kinds.get(field.name, str), default=field.default)
     parser.add_argument("--name")
     parser.add_argument("--port", type=int)
     parser.add_argument("--record", type=Path)

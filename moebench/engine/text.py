@@ -26,7 +26,7 @@ class Text:
         self._tokenizer.no_padding()
         ends = self._optional("generation_config.json").get("eos_token_id")
         ends = self._optional("config.json").get("eos_token_id") if ends is None else ends
-        self.stop_tokens = frozenset(ends if isinstance(ends, list) else [ends]) - {None}
+        self.stop_tokens = frozenset(end for end in (ends if isinstance(ends, list) else [ends]) if type(end) is int)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moebench.engine.architecture import DENSE_FAMILIES, ELSEWHERE, MOE_FAMILIES, architecture_of
+from moebench.errors import InputError
 from moebench.formats.checkpoints.locate import fetch_model
 from moebench.formats.detect import Config, read_object
 from moebench.runner.cache import cached, digest
@@ -37,10 +38,10 @@ def builtin_spec(case: Case, workload: Workload, side: Side, held: ExitStack) ->
     longest = max((len(str(prompt.turns).encode()) for prompt in prompts), default=workload.input_tokens or 0)
     tokens = workload.system_tokens + longest + TEMPLATE_TOKENS + workload.output_tokens
     engine = EngineSpec(
-        (str(side.harness / "layer" / "boot.py"), json.dumps(_setup(side))),
-        Path(settings["model"]).name,
-        side.backend(settings["backend"], case.folders.get("backend")),
-        *(settings[key] for key in ("format", "routing", "lm_head", "timing")),
+        boot=(str(side.harness / "layer" / "boot.py"), json.dumps(_setup(side))),
+        name=Path(settings["model"]).name,
+        backend=side.backend(settings["backend"], case.folders.get("backend")),
+        **{key: settings[key] for key in ("format", "routing", "lm_head", "timing")},
         batch=workload.concurrency or OPEN_SLOTS,
         context=-(-tokens // LEAST_CONTEXT) * LEAST_CONTEXT,
     )
@@ -75,7 +76,12 @@ def _folders(case: Case, held: ExitStack) -> tuple[str, Speculation | None]:
 
     config = _config(settings["model"], case.folders["model"])
     config |= {"num_hidden_layers": settings["layers"]} if settings["layers"] else {}
-    architecture_of(config)
+    try:
+        architecture_of(config)
+    except InputError as error:
+        if not seeded:
+            raise
+        raise NotImplementedError(str(error)) from None  # a config with only the experts' sizes serves kernel cases
     model, keys = folder("model", settings["model"], config), settings["speculative"]
     if keys is None:
         return model, None

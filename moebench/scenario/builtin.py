@@ -20,8 +20,8 @@ def is_seeded(model: str, weights: str) -> bool:
     return weights == "dummy" or model.lower() in PRESETS
 
 
-def completed(case: Case, given: Mapping[str, str], values: Mapping[str, Given], gpu: bool) -> Case:
-    """With the defaults of a kernel case. `given` holds those of KEYS that the scenario sets."""
+def completed(case: Case, values: Mapping[str, Given], gpu: bool) -> Case:
+    """With the defaults of a kernel case."""
     settings, name = case.settings, case.settings["model"]
     seeded = is_seeded(name, settings["weights"])
     try:
@@ -32,16 +32,14 @@ def completed(case: Case, given: Mapping[str, str], values: Mapping[str, Given],
     if not seeded:
         if model.checkpoint is None:
             raise values["model"].error("the model has no weights. Give a checkpoint, or add 'weights: dummy'.")
-        if key := next((key for key in ("layers", "routing") if settings.get(key) or key in given), None):
+        if key := next((key for key in ("layers", "routing") if settings.get(key)), None):
             raise values[key].error(f"a real model has its own {key}. Remove the key, or add 'weights: dummy'.")
-    routing = find_routing(given.get("routing", "uniform"), values.get("routing"))
+    routing = find_routing(settings.get("routing", "uniform"), values.get("routing"))
     own: dict[str, Any] = {"weights": "dummy" if seeded else "real", "format": format, "routing": None}
     own |= routing.settings if seeded else {}
-    own["backend"] = given.get("backend", "triton" if gpu else "torch")
-    own["timing"] = given.get("timing", usual := "graph" if gpu else "eager")
-    labels = case.labels | {"backend": own["backend"]}
-    labels |= {"routing": routing.label} if routing.label != "uniform" else {}
-    labels |= {"timing": own["timing"]} if own["timing"] != usual else {}
+    own["backend"] = settings.get("backend", "triton" if gpu else "torch")
+    own["timing"] = settings.get("timing", "graph" if gpu else "eager")
+    labels = case.labels | ({"routing": routing.label} if "routing" in case.labels else {})
     skip = _refusal(settings, model)
     if not skip and len(model.sizes) == 4:
         skip = format_named(format).misfit(model.sizes["hidden"], model.sizes["intermediate"])

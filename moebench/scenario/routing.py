@@ -40,11 +40,9 @@ class Found:
     shape: tuple[int, int] | None = None  # a trace's experts and top_k
 
     def misfit(self, experts: int, top_k: int) -> str | None:
-        if self.shape in (None, (experts, top_k)):
+        if self.shape is None or self.shape == (experts, top_k):
             return None
-        return "the trace chooses {1} of {0} experts, and the layer {3} of {2}".format(
-            *self.shape or (), experts, top_k
-        )
+        return f"the trace chooses {self.shape[1]} of {self.shape[0]} experts, and the layer {top_k} of {experts}"
 
 
 def find_routing(name: str, given: Given | None) -> Found:

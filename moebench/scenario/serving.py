@@ -160,13 +160,12 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
             raise values[problem[0]].error(problem[1])
     settings["data"] = _data_digest(keys, requests, values)
     folders = {key: given.folder for key, given in values.items()}
-    case = Case("serving", settings, _labels(keys, settings), folders)
-    given = {key: value for key in builtin.KEYS if (value := getattr(keys, key))}
-    if is_builtin:
-        return builtin.completed(case, given, values, gpu)
-    # Kept, so that the row can say that they had no effect. vLLM's server does run the backend of its name.
-    settings |= {key: value for key, value in given.items() if (key, value) != ("backend", keys.server)}
-    return case
+    chosen = {key: value for key in builtin.KEYS if (value := getattr(keys, key))}
+    if keys.backend == "vllm" and keys.server not in MODULES.keys() - {"vllm"}:
+        del chosen["backend"]  # the default in a vLLM checkout, and what that checkout's server runs
+    # Other servers keep these keys too, so that the row can say that they had no effect.
+    case = Case("serving", settings | chosen, _labels(keys, settings) | chosen, folders)
+    return builtin.completed(case, values, gpu) if is_builtin else case
 
 
 def is_weightless(server: str, model: str | None, weights: str) -> bool:

@@ -7,6 +7,8 @@ captured launch serves every length. With few tokens, several programs split the
 import triton
 import triton.language as tl
 
+from moebench.engine.kernels.overlap import take_turn
+
 
 @triton.jit(do_not_specialize=["tokens"])
 def attend(
@@ -26,8 +28,10 @@ def attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """`out` is [N * heads, SPLITS, D], and `log_sums` holds the logarithm of each split's softmax denominator."""
+    take_turn(OVERLAP)
     request, kv_head, split = tl.program_id(2).to(tl.int64), tl.program_id(1) // SPLITS, tl.program_id(1) % SPLITS
     query, column = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, D)[None, :]
     real, token = query < tokens * GROUP, request * tokens + query // GROUP
@@ -57,7 +61,8 @@ def attend(
 
 
 @triton.jit
-def join_splits(parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr) -> None:
+def join_splits(parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    take_turn(OVERLAP)
     head, column = tl.program_id(0), tl.arange(0, D)
     split = head * SPLITS + tl.arange(0, SPLITS)
     logs, own = tl.load(log_sums + split), tl.load(parts + split[:, None] * D + column[None, :])

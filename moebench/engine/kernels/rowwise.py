@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from moebench.engine.kernels.overlap import take_turn
 from moebench.engine.ops import MIXERS
 
 _FIRST_MIXER, _SECOND_MIXER = (tl.constexpr(mixer) for mixer in MIXERS)
@@ -26,7 +27,9 @@ def add_norm(
     scale: float,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < SIZE
     x = tl.load(update + row * update_stride + column, inside, 0).to(tl.float32)
@@ -56,8 +59,10 @@ def rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     D: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A program has a query head, or a key head and the value head that goes with it."""
+    take_turn(OVERLAP)
     row, head, half = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, D // 2)
     position = tl.load(positions + row)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * D
@@ -99,7 +104,9 @@ def route(
     RENORMALIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     PLACES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP, ADMIT_NEXT=False)  # the kernel under test may take its inputs to be ready
     row, expert, place = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, PLACES)
     x = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, 0).to(tl.float32)
     x = tl.where(expert < EXPERTS, tl.where(tl.abs(x) < float("inf"), x, 0.0), float("-inf"))

@@ -63,8 +63,8 @@ def _call_of(side: Measured) -> Settings:
     call = moe.model_dump(exclude={"count"}) | {"tp": 1, "ep": 1, "padding": 0, "variant": "swiglu"}
     call["tokens"] = batch * (1 + (side.key("speculative") or {}).get("tokens", 0))
     if side.key("server") != "builtin":
-        return call | {"backend": side.key("server")}
-    return call | {key: side.key(key) for key in ("backend", "timing", "routing") if side.key(key)}
+        return call | {"backend": side.key("server"), "timing": "graph"}
+    return call | {key: side.key(key) for key in ("backend", "timing", "routing", "trace") if side.key(key)}
 
 
 def _step_ms(side: Measured) -> float | None:
