@@ -147,7 +147,7 @@ class Worker:
         failure = self._facts() | {"phase": self._phase}
         if isinstance(error, WrongResult):
             return failure | {"status": "wrong", "reason": str(error), "error": error.error}
-        if _is_refusal(error) and not (self._trial and self._trial.has_run):
+        if is_refusal(error) and not (self._trial and self._trial.has_run):
             return failure | {"status": "skipped", "reason": str(error) or "not supported", "error": None}
         traceback.print_exception(error)
         reason = " ".join(f"{type(error).__name__}: {error}".split())
@@ -166,7 +166,7 @@ class Worker:
         self._replies.flush()
 
 
-def _is_refusal(error: BaseException) -> bool:
+def is_refusal(error: BaseException) -> bool:
     """A NotImplementedError that someone raised on purpose. torch's operators raise it too, for a wrong dtype."""
     last = error.__traceback__
     while last and last.tb_next:
