@@ -61,7 +61,9 @@ def attend(
 
 
 @triton.jit
-def join_splits(parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+def join_splits(
+    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
     take_turn(OVERLAP)
     head, column = tl.program_id(0), tl.arange(0, D)
     split = head * SPLITS + tl.arange(0, SPLITS)
