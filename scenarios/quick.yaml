@@ -1,9 +1,11 @@
 # A first look: one real shape in three formats, then served, plain and speculative. Without a GPU, a tiny model.
+# `--set kind=kernel` leaves the servers out.
 model: qwen3-30b-a3b
 without_gpu:
   model: tiny
 cases:
-  - format: [bf16, fp8-block, int4-g128]
+  - kind: kernel
+    format: [bf16, fp8-block, int4-g128]
     tokens: [1, 32, 512, 2048]
     without_gpu:
       tokens: [1, 8, 64]

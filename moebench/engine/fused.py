@@ -14,6 +14,7 @@ from moebench.formats.weights import Matrix
 SPLITS = 16  # of the keys, when the queries alone would give fewer programs than FEW_PROGRAMS
 FEW_PROGRAMS = 64
 SAMPLED_BLOCK = 2048
+HEAD_ROWS = 32  # fewer than Hopper's asynchronous product needs, which has raced when fed from registers
 
 
 class FusedOps(Ops):
@@ -95,9 +96,10 @@ class FusedOps(Ops):
 
         def project(x: Tensor) -> Tensor:
             out = x.new_empty(len(x), rows)
-            head.int8_projection[(cdiv(len(x), 16), cdiv(rows, 64))](
-                x.contiguous(), matrix.data, matrix.scales, out, len(x), rows, columns, 16, 64, gcd(columns, 128)
-            )
+            head.int8_projection[(cdiv(len(x), 16), cdiv(rows, HEAD_ROWS))](
+                x.contiguous(), matrix.data, matrix.scales, out, len(x), rows, columns, 16, HEAD_ROWS,
+                gcd(columns, 128), num_warps=2,
+            )  # fmt: skip
             return out
 
         return project

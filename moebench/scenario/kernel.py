@@ -11,6 +11,7 @@ from moebench.errors import InputError, suggest
 from moebench.formats.checkpoints.producers import PRODUCERS, producer_misfit
 from moebench.formats.detect import SIZE_FIELDS
 from moebench.formats.facts import format_named
+from moebench.layer.traces import SUFFIX
 from moebench.scenario.case import Case, Kind, Size, validate
 from moebench.scenario.models import Model, find_model
 from moebench.scenario.reader import Given
@@ -89,6 +90,7 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
     shard = whole | {"intermediate": whole["intermediate"] // keys.tp, "experts": whole["experts"] // keys.ep}
     folders = {"backend": values["backend"].folder} if "backend" in values else {}
     routing = find_routing(keys.routing, values.get("routing"))
+    folders |= {"routing": values["routing"].folder} if keys.routing.endswith(SUFFIX) else {}  # a cluster needs the file
     labels |= {"routing": routing.label} if "routing" in labels else {}
     skip = _misfit(whole, shard) or routing.misfit(whole["experts"], whole["top_k"])
     return Case("kernel", shard | routing.settings, labels, folders, skip, model.checkpoint if real else None)

@@ -19,5 +19,6 @@ def test_a_step_compiles_for_hopper_and_never_waits_for_the_host(compiling):
     assert [name for name, _, _ in launches] == [*prefill, *ENDING, *LAYER, *ENDING]
     for name, shared, text in launches:
         assert shared <= 99 * 1024  # so it fits consumer cards too
+        assert name == "attend" or "wgmma" not in text
         first = re.search(r"griddepcontrol\.wait|(ld|st)\.global|cp\.async", text)[0]
         assert (first == "griddepcontrol.wait") == (name in LAYER), name

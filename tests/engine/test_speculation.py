@@ -1,8 +1,9 @@
 import pytest
 import torch
-from engine.models import PROMPTS, VOCABULARY, answered, exact_decoder
+from engine.models import PROMPTS, VOCABULARY, answered, exact_decoder, parts_of
 from scipy.stats import chisquare
 
+from moebench.engine import load
 from moebench.engine.drafters import Ngram, Verified
 from moebench.engine.ops import Ops
 from moebench.engine.scheduler import Request, Scheduler
@@ -26,8 +27,9 @@ def test_speculation_changes_no_token(zoo, plain, method):
     assert 0 < accepted < 30  # of 54 tokens, so drafts were both kept and rejected
 
 
-def test_a_model_accepts_all_of_its_own_drafts(zoo):
+def test_a_model_accepts_all_of_its_own_drafts(zoo, monkeypatch):
     folder = zoo["qwen3_moe"][0]
+    monkeypatch.setattr(load, "_weights", lambda *_, **__: parts_of(folder).weights)  # in float32, as the target's are
     decoder = exact_decoder(folder, speculate="draft", draft_model=folder)
     assert answered(decoder, prompts=PROMPTS[:1], tokens=21)[0].accepted == 15
 

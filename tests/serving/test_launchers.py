@@ -115,7 +115,7 @@ def test_shipped_scenarios_plan_four_cases_without_a_download(desk, name):
 @pytest.mark.parametrize(
     ("server", "text", "cause"),
     [
-        ("builtin", "", "s.yaml:2: there is no built-in server yet"),
+        ("builtin", "", "s.yaml:2: 'model' is missing"),
         ("vlm", "", "Did you mean 'vllm'"),
         ("python serve.py", "", "{port}"),
         ("vllm", "", "'model' is missing"),
