@@ -26,7 +26,7 @@ def test_the_wheel_runs_a_shipped_scenario_from_any_folder(tmp_path):
     variables = {"PYTHONPATH": str(site)}
     where = [sys.executable, "-c", "from moebench.scenario.source import SHIPPED; print(SHIPPED)"]
     assert subprocess.check_output(where, cwd=empty, env=os.environ | variables, text=True).startswith(str(site))
-    assert moebench(empty, "run", "--set", "tokens=1", "--set", "format=bf16", env=variables).status == 0
+    assert moebench(empty, "run", "--set=kind=kernel", "--set=tokens=1", "--set=format=bf16", env=variables).status == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -51,6 +51,6 @@ def test_the_documented_kernels_are_right(tmp_path):
     )
     backends = "backend=[my_kernel.py:fused_moe, my_kernel.py:Kernel]"
     rows = moebench(
-        tmp_path, "run", "--set", backends, "--set", "tokens=8", "--set", "padding=0.3", "--to", "json"
+        tmp_path, "run", "--set=kind=kernel", "--set", backends, "--set=tokens=8", "--set=padding=0.3", "--to", "json"
     ).rows
     assert [row["status"] for row in rows] == ["ok", "ok", "skipped", "ok", "skipped", "ok"]

@@ -37,7 +37,7 @@ def expand(
     if entries is not None and not (isinstance(entries.content, list) and entries.content):
         raise entries.error("'cases' should be a list of entries, each starting with '- '.")
     written = entries.content if entries and isinstance(entries.content, list) else [replace(root, content={})]
-    for entry in written:
+    for entry in _of_chosen_kind(written, overrides):
         layers = [dict(top), _mapping(entry, "an entry of 'cases'")]
         fallbacks = [_mapping(layer.pop("without_gpu"), "'without_gpu'") for layer in layers if "without_gpu" in layer]
         kind = _kind([*layers, *overrides])
@@ -68,6 +68,13 @@ def keys_in_use(root: Given, overrides: list[Values]) -> set[str]:
 
 def canonical_key(key: str) -> str:
     return KERNEL.aliases.get(key, key)
+
+
+def _of_chosen_kind(entries: list[Given], overrides: list[Values]) -> list[Given]:
+    """Where entries state different kinds, an override of `kind` chooses among them."""
+    chosen = [_kind([_mapping(entry, "an entry of 'cases'"), *overrides]) for entry in entries]
+    stated = [_kind([*overrides, _mapping(entry, "an entry of 'cases'")]) for entry in entries]
+    return [entry for entry, one, other in zip(entries, chosen, stated, strict=True) if one is other] or entries
 
 
 def _points(kind: Kind, values: Values, entry: Given, gpu: bool) -> Iterator[Point]:

@@ -19,7 +19,7 @@ CONTRACT_KEYS = {
 @pytest.fixture(scope="module")
 def quick(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quick")
-    return folder, moebench(folder, "run", "--to", "json")
+    return folder, moebench(folder, "run", "--set", "kind=kernel", "--to", "json")
 
 
 def test_quick_is_checked_timed_stored_and_shown_again(quick):
@@ -166,7 +166,7 @@ def test_checkpoints_run_in_their_own_format(tmp_path, shared_data):
 
 
 def test_when_no_case_runs_the_status_is_1(tmp_path):
-    done = moebench(tmp_path, "run", "--set", "backend=triton", "--set", "format=bf16", "--to", "json")
+    done = moebench(tmp_path, "run", "--set", "backend=triton", "--set", "kind=kernel", "--to", "json")
     assert (done.status, {row["status"] for row in done.rows}) == (1, {"skipped"})
     assert "doctor" in done.stderr
 
