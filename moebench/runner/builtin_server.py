@@ -1,7 +1,6 @@
 """What the runner does for the built-in server: its model's folder, its size, and which kernel it loaded."""
 
 import json
-import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from moebench.formats.checkpoints.locate import fetch_model
 from moebench.formats.detect import Config, read_object
 from moebench.runner.cache import cached, digest
 from moebench.runner.origins import name_loaded, scrub_log
+from moebench.runner.process import boot_arguments
 from moebench.runner.side import Side
 from moebench.scenario.case import Case, local_path
 from moebench.serving import weightless
@@ -38,7 +38,7 @@ def builtin_spec(case: Case, workload: Workload, side: Side, held: ExitStack) ->
     longest = max((len(str(prompt.turns).encode()) for prompt in prompts), default=workload.input_tokens or 0)
     tokens = workload.system_tokens + longest + TEMPLATE_TOKENS + workload.output_tokens
     engine = EngineSpec(
-        boot=(str(side.harness / "layer" / "boot.py"), json.dumps(_setup(side))),
+        boot=boot_arguments(side),
         name=Path(settings["model"]).name,
         backend=side.backend(settings["backend"], case.folders.get("backend")),
         **{key: settings[key] for key in ("format", "routing", "lm_head", "timing")},
@@ -101,11 +101,3 @@ def _config(name: str, start: Path) -> Config:
         return weightless.SHAPES[name.lower()](None)
     path = local_path(name, start) or fetch_model(name, weights=False)
     return read_object(path / "config.json" if path.is_dir() else path)
-
-
-def _setup(side: Side) -> dict[str, object]:
-    return {
-        "repository": side.repository and str(side.repository),
-        "first_on_path": [entry for entry in side.variables.get("PYTHONPATH", "").split(os.pathsep) if entry],
-        "start": str(side.own(Path.cwd().resolve()) or side.root),
-    }

@@ -34,6 +34,16 @@ class Failed(Exception):
         self.facts = facts
 
 
+def boot_arguments(side: Side, **pipes: int) -> tuple[str, str]:
+    """For the side's interpreter. Without pipes, they start the built-in server."""
+    setup = {
+        "repository": side.repository and str(side.repository),
+        "first_on_path": [entry for entry in side.variables.get("PYTHONPATH", "").split(os.pathsep) if entry],
+        "start": str(side.own(Path.cwd().resolve()) or side.root),
+    }
+    return str(side.harness / "layer" / "boot.py"), json.dumps(setup | pipes)
+
+
 class WorkerProcess:
     def __init__(self, side: Side) -> None:
         self.python = side.python
@@ -46,17 +56,9 @@ class WorkerProcess:
         (requests, to_worker), (from_worker, replies), (lifeline, held_end) = os.pipe(), os.pipe(), os.pipe()
         self._requests, self._replies = os.fdopen(to_worker, "wb", 0), os.fdopen(from_worker, "rb", 0)
         self._lifeline = os.fdopen(held_end, "wb", 0)
-        setup = {
-            "requests": requests,
-            "replies": replies,
-            "lifeline": lifeline,
-            "repository": side.repository and str(side.repository),
-            "first_on_path": [entry for entry in side.variables.get("PYTHONPATH", "").split(os.pathsep) if entry],
-            "start": str(side.own(Path.cwd().resolve()) or side.root),
-        }
         try:
             self._process = subprocess.Popen(
-                [side.python, str(side.harness / "layer" / "boot.py"), json.dumps(setup)],
+                [side.python, *boot_arguments(side, requests=requests, replies=replies, lifeline=lifeline)],
                 cwd=side.root,
                 env=_DEFAULTS | process_environment(side.python, side.variables) | {strays.VARIABLE: self._mark},
                 stdin=subprocess.DEVNULL,
