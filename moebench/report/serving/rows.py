@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from moebench.compare.interval import Change, unpaired
 from moebench.compare.replicates import log_ratios
-from moebench.compare.serving import Agreement, agreement
+from moebench.compare.serving import Agreement, agreement, mean_of
 from moebench.compare.verdict import classify, judge, pairs_needed, row_alpha, status_verdict
 from moebench.report.comparison_rows import change_keys, failure_text
 from moebench.report.document import Row
@@ -83,6 +83,7 @@ def _numbers(side: Measured) -> Row:
     return row | {
         "acceptance_range": [min(side.acceptances), max(side.acceptances)] if side.acceptances else None,
         "step_ms": side.step_ms,
+        "ready_seconds": mean_of(served.ready_seconds for served in side.served),
         "moe_share": None,  # link.py fills it in
         "accuracy": side.sound[0].accuracy if side.sound else None,
         "requests": side.launches[0].requests if side.launches else None,
