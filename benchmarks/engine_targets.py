@@ -6,7 +6,7 @@ Usage: engine_targets.py OUT STEP...
   peers    vLLM with int4-g128 and EAGLE3; it has no MTP for this model. It quantizes attention too, and we do not
   planted  a kernel that does its work twice: the predicted change of TPOT is within a fifth of the measured one
 
-`planted` also runs without a GPU, on the tiny model. The others need one with 80 GB, and `versus` and `peers` need vLLM.
+`planted` also runs without a GPU, on the tiny model. The others need one of 80 GB; `versus` and `peers` need vLLM.
 Calling a step again continues it. The status is 1 if a target is missed or a case fails.
 """
 
@@ -86,7 +86,9 @@ def peers(out):
 
 def planted(out):
     backend = {"backend": f"{Path(__file__).absolute()}:Repeated"}
-    served = SERVED | backend | {"name": "served", "without_gpu": {"input_tokens": 16, "output_tokens": 32, "requests": 5}}
+    served = (
+        SERVED | backend | {"name": "served", "without_gpu": {"input_tokens": 16, "output_tokens": 32, "requests": 5}}
+    )
     options = ("--pr-env", "PLANTED_CALLS=2", "--looks", "4", "--launches", "3" if torch.cuda.is_available() else "5")
     tpot = measured(out / "planted", [backend | {"name": "kernel"}, served], "ab", *options)[-1]
     if tpot["predicted_delta"] is None:

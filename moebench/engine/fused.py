@@ -45,7 +45,8 @@ class FusedOps(Ops):
         queries = qkv.new_empty(len(qkv), heads, size)
         rowwise.rotate_and_store[(len(qkv), heads + kv_heads)](
             qkv, *(norms or (None, None)), cache.turns, rows.slots, rows.positions.contiguous(), queries, cache.keys,
-            cache.values, rows.positions.shape[1], capacity, epsilon, heads, kv_heads, size, num_warps=1, **self._overlap,
+            cache.values, rows.positions.shape[1], capacity, epsilon, heads, kv_heads, size, num_warps=1,
+            **self._overlap,
         )  # fmt: skip
         return queries
 

@@ -9,9 +9,12 @@ import urllib.request
 
 import pytest
 import torch
+from click.testing import CliRunner
 from commands import commit, kernel, start, write
 from engine.models import PROMPTS, exact_decoder
 
+from moebench.cli import cli
+from moebench.engine.main import _bound
 from moebench.engine.scheduler import Request, Scheduler
 
 CHAT = {"messages": [{"role": "user", "content": "t7 t9 t8"}], "max_tokens": 6, "temperature": 0}
@@ -23,7 +26,8 @@ def ask(zoo):
     server = start(folder, "serve", ".", "--port", 0, "--set", "speculative=ngram", "--set", "concurrency=2")
     try:
         line = server.stderr.readline()
-        assert (address := re.search(r"http://127\.0\.0\.1:\d+", line)), line + server.stderr.read()
+        address = re.search(r"http://127\.0\.0\.1:\d+", line)
+        assert address, line + server.stderr.read()
 
         def post(body, path="/v1/completions"):
             data = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -84,8 +88,6 @@ def test_logits_that_are_not_finite_fail_the_request(zoo):
 
 
 def test_a_taken_port_is_named():
-    from moebench.engine.main import _bound
-
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ValueError, match="another with --port"):
         _bound(taken.getsockname()[1])
 
@@ -150,10 +152,6 @@ def test_another_server_pairs_with_it_and_says_what_it_ignores(desk):
     ],
 )
 def test_mistakes_on_the_command_line_are_named(zoo, settings, cause):
-    from click.testing import CliRunner
-
-    from moebench.cli import cli
-
     result = CliRunner().invoke(cli, ["serve", str(zoo["mixtral"][0]), *(f"--set={each}" for each in settings)])
     assert result.exit_code == 2
     assert cause in result.stderr
