@@ -9,8 +9,7 @@ from pathlib import Path
 from moebench.errors import InputError
 from moebench.runner.cache import cache_folder
 from moebench.runner.side import Side
-from moebench.scenario.case import Case
-from moebench.scenario.serving import local_path
+from moebench.scenario.case import Case, local_path
 
 LARGEST_SENT_BYTES = 2**33
 SMALL_FILES, SMALL_BYTES = 1000, 2**24  # what a variable names is sent if it is this small, as tuned configs are
