@@ -2,7 +2,7 @@
 
 Usage: engine_text.py [MODEL] [--tokens N]
 
-In float32, with the reference as the experts' kernel, any other token is a fault. In bfloat16, as it is served, a near
+In float32, with a plain loop as the experts' kernel, any other token is a fault. In bfloat16, as it is served, a near
 tie may fall either way, for transformers too. So there its logits over the same text are held to transformers' float32
 ones, and may be at most half again as far from them as transformers' own in bfloat16.
 """
@@ -28,18 +28,24 @@ from moebench.engine.weights import Stored
 from moebench.formats.checkpoints.locate import fetch_model
 from moebench.formats.detect import read_object
 from moebench.formats.facts import format_named
-from moebench.layer.reference import reference
 
 CONTEXT, MOST_ERROR_RATIO = 256, 1.5
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class Reference(Layer):
+class Loop(Layer):
+    """moebench's reference would decode the weights anew for every token, which takes a CPU seconds."""
+
     def __init__(self, experts, architecture):
-        self.experts = experts
+        self.w1, self.w2, self.activate = experts.w1.dequantize(), experts.w2.dequantize(), experts.activate
 
     def __call__(self, x, weights, ids):
-        return reference(self.experts, x, weights, ids, None)
+        out = torch.zeros_like(x)
+        for expert in ids.unique().tolist():
+            tokens, places = (ids == expert).nonzero(as_tuple=True)
+            inner = self.activate(x[tokens] @ self.w1[expert].T)
+            out[tokens] += inner @ self.w2[expert].T * weights[tokens, places, None]
+        return out
 
 
 def on_device(values):
@@ -76,7 +82,7 @@ def exact_decoder(folder, method):
     """The draft model is the model itself in bfloat16, so most of its drafts should be accepted."""
     architecture = architecture_of(read_object(folder / "config.json"))
     weights = Stored(folder, format_named("bf16"), torch.float32, DEVICE)
-    parts = Parts(architecture, weights, Ops(), Reference, None, 1, capacity_for(CONTEXT, 3))
+    parts = Parts(architecture, weights, Ops(), Loop, None, 1, capacity_for(CONTEXT, 3))
     return assemble(Options(folder, speculate=method, draft_model=folder), parts, CONTEXT)
 
 
