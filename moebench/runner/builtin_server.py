@@ -14,6 +14,7 @@ from moebench.runner.origins import name_loaded, scrub_log
 from moebench.runner.process import boot_arguments
 from moebench.runner.side import Side
 from moebench.scenario.case import Case, local_path
+from moebench.scenario.routing import located_routing
 from moebench.serving import weightless
 from moebench.serving.client import Client
 from moebench.serving.launchers.base import EngineSpec, ServerSpec, Speculation
@@ -41,7 +42,7 @@ def builtin_spec(case: Case, workload: Workload, side: Side, held: ExitStack) ->
         boot=boot_arguments(side),
         name=Path(settings["model"]).name,
         backend=side.backend(settings["backend"], case.folders.get("backend")),
-        **{key: settings[key] for key in ("format", "routing", "lm_head", "timing")},
+        **{key: settings[key] for key in ("format", "lm_head", "timing")} | located_routing(case),
         batch=workload.concurrency or OPEN_SLOTS,
         context=-(-tokens // LEAST_CONTEXT) * LEAST_CONTEXT,
     )

@@ -92,7 +92,7 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
     routing = find_routing(keys.routing, values.get("routing"))
     folders |= (
         {"routing": values["routing"].folder} if keys.routing.endswith(SUFFIX) else {}
-    )  # a cluster needs the file
+    )
     labels |= {"routing": routing.label} if "routing" in labels else {}
     skip = _misfit(whole, shard) or routing.misfit(whole["experts"], whole["top_k"])
     return Case("kernel", shard | routing.settings, labels, folders, skip, model.checkpoint if real else None)

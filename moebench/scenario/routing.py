@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from moebench.errors import InputError, suggest
 from moebench.layer.traces import IDS, SHIPPED, SUFFIX
-from moebench.scenario.case import local_path
+from moebench.scenario.case import Case, local_path
 from moebench.scenario.reader import Given
 
 ROUTINGS = ("uniform", "balanced", "zipf-1.2", "last", *SHIPPED)
@@ -55,8 +55,14 @@ def find_routing(name: str, given: Given | None) -> Found:
         digest, shape = _read(file, file.stat().st_mtime_ns)
     except (SafetensorError, OSError, ValueError, TypeError) as error:
         raise given.error(f"{file} is no routing trace ({error}). Write one with `moebench trace`.") from None
-    settings = {"routing": name if name in SHIPPED else str(file), "trace": digest}
-    return Found(file.name.removesuffix(SUFFIX), settings, shape)
+    return Found(file.name.removesuffix(SUFFIX), {"routing": name, "trace": digest}, shape)
+
+
+def located_routing(case: Case) -> dict[str, str | None]:
+    """The key as another process needs it. A case keeps a path as written, so that runs from two checkouts compare."""
+    name = case.settings["routing"]
+    file = name and name.endswith(SUFFIX) and local_path(name, case.folders["routing"])
+    return {"routing": str(file) if file else name}
 
 
 @cache

@@ -7,6 +7,7 @@ import socket
 import urllib.error
 import urllib.request
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -16,6 +17,7 @@ from engine.models import PROMPTS, exact_decoder
 from moebench.cli import cli
 from moebench.engine.main import _bound
 from moebench.engine.scheduler import Request, Scheduler
+from moebench.layer.traces import write_trace
 
 CHAT = {"messages": [{"role": "user", "content": "t7 t9 t8"}], "max_tokens": 6, "temperature": 0}
 
@@ -93,15 +95,21 @@ def test_a_taken_port_is_named():
 
 
 def test_quick_serves_plain_and_speculative(desk):
-    small = ("tokens=1", "format=int4-g128", "backend=torch", "requests=1", "warmup=1", "output_tokens=6")
-    done = desk.moebench("run", *(word for setting in small for word in ("--set", setting)))
+    write_trace(desk.folder / "mine.safetensors", np.array([[[0, 5]], [[7, 2]]]), 8, "test")
+    settings = "tokens=1 format=int4-g128 backend=torch routing=mine.safetensors requests=1 warmup=1 output_tokens=6"
+    done = desk.moebench("run", *(f"--set={setting}" for setting in settings.split()))
     layer, plain, speculative = done.rows
     assert [row["status"] for row in done.rows] == ["ok"] * 3
-    assert plain["labels"] == ["dummy weights", "uniform routing", "8 layers"]
+    assert plain["labels"] == ["dummy weights", "mine routing", "8 layers"]
     assert (plain["notes"], plain["output_tokens"], plain["acceptance_length"]) == (["the kernel is emulated"], 6, None)
     assert (speculative["labels"][-1], speculative["acceptance_length"]) == ("synthetic acceptance", 2.5)
     assert plain["kernel_case"] == layer["case"]
     assert plain["moe_share"] == pytest.approx(8 * layer["time_us"] / 1000 / plain["tpot_ms"])
+
+
+def test_set_kind_chooses_among_the_entries_of_quick(desk):
+    for kind, count in (("kernel", 9), ("serving", 2)):
+        assert [row["kind"] for row in desk.moebench("run", f"--set=kind={kind}", "--dry-run").rows] == [kind] * count
 
 
 def test_each_side_serves_its_own_kernel_and_a_wrong_one_is_never_timed(desk, zoo):

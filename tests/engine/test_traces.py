@@ -21,6 +21,7 @@ from moebench.layer.job import Job
 from moebench.layer.traces import SHIPPED, write_trace
 from moebench.runner.cards.needs import named_files
 from moebench.scenario.plan import plan_cases
+from moebench.scenario.routing import located_routing
 from moebench.scenario.source import open_scenario
 
 IDS = np.array([[[token, 7 - layer] for layer in range(3)] for token in range(5)])  # tells both apart
@@ -58,7 +59,9 @@ def test_a_model_answers_prompts_into_a_trace(zoo, desk):
 def test_a_kernel_case_replays_runs_of_tokens_in_one_layer(tmp_path):
     write_trace(tmp_path / "t.safetensors", IDS, 8, "test")
     ((name, case),) = planned(tmp_path, "model: tiny\nrouting: t.safetensors\ntokens: 7").items()
-    ids = seeded_draws(Job.from_settings(case.settings | {"checkpoint": None, "draws": 3}), "cpu").topk_ids
+    job = Job.from_settings(case.settings | located_routing(case) | {"checkpoint": None, "draws": 3})
+    ids = seeded_draws(job, "cpu").topk_ids
+    assert case.settings["routing"] == "t.safetensors"
     assert (name, named_files(case)) == ("tiny bf16 torch t tokens=7", {"routing": tmp_path / "t.safetensors"})
     assert ids[..., 1].tolist() == [[7] * 7, [6] * 7, [5] * 7]
     assert (ids[..., 0].diff() % 5 == 1).all()
