@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from moebench.runner.side import Side
 from moebench.scenario.plan import Planned
 
-_NOT_OF_THE_WEIGHTS = ("backend", "tokens", "routing", "padding", "timing", "timeout")
+_NOT_OF_THE_WEIGHTS = ("backend", "tokens", "routing", "trace", "padding", "timing", "timeout")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from moebench.runner.origins import name_loaded, origin, scrub_log
 from moebench.runner.process import Failed, Message, WorkerProcess
 from moebench.runner.side import Side
 from moebench.scenario.plan import Planned
+from moebench.scenario.routing import located_routing
 
 SLOW_STEP_FACTOR = 5  # importing, loading and compiling get this many case timeouts, and do not use up the case's
 LEAST_START_SECONDS = 60.0
@@ -52,7 +53,7 @@ class Seat:
     def open(self, case: Planned) -> None:
         """Begins a case: makes sure that a worker is running and has imported the backend."""
         own = case.sides[self.side.name]
-        self._settings: Message = own.settings | {"checkpoint": own.checkpoint}
+        self._settings: Message = own.settings | located_routing(own) | {"checkpoint": own.checkpoint}
         self._settings["draws"] = sizing.draws(own.settings, self._machine.first.gpu)
         self._seconds_left = self._timeout = own.settings["timeout"]
         self.facts = {"status": "ok", "samples_us": []}
