@@ -40,7 +40,7 @@ class Loop(Layer):
         self.w1, self.w2, self.activate = experts.w1.dequantize(), experts.w2.dequantize(), experts.activate
 
     def __call__(self, x, weights, ids):
-        out = torch.zeros_like(x)
+        out = torch.zeros_like(x := x.float())
         for expert in ids.unique().tolist():
             tokens, places = (ids == expert).nonzero(as_tuple=True)
             inner = self.activate(x[tokens] @ self.w1[expert].T)
