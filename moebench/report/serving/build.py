@@ -116,10 +116,11 @@ def _code_warnings(base: SideRecord, pr: SideRecord, pairs: Sequence[Pair]) -> I
 
 
 def _origins(pairs: Sequence[Pair]) -> Iterator[str]:
-    old, new = (
-        ", ".join(sorted({served.program for pair in pairs for served in pair[index].served if served.program}))
-        for index in (0, 1)
-    )
+    def programs(side: Measured) -> Iterator[str]:
+        for program in filter(None, (served.program for served in side.served)):
+            yield "moebench itself" if side.key("server") == "builtin" else program
+
+    old, new = (", ".join(sorted({name for pair in pairs for name in programs(pair[index])})) for index in (0, 1))
     if old and old == new:
         yield f"Each side's server was started from {old}."
     elif old and new:
