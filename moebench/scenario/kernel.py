@@ -90,9 +90,7 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
     shard = whole | {"intermediate": whole["intermediate"] // keys.tp, "experts": whole["experts"] // keys.ep}
     folders = {"backend": values["backend"].folder} if "backend" in values else {}
     routing = find_routing(keys.routing, values.get("routing"))
-    folders |= (
-        {"routing": values["routing"].folder} if keys.routing.endswith(SUFFIX) else {}
-    )
+    folders |= {"routing": values["routing"].folder} if keys.routing.endswith(SUFFIX) else {}
     labels |= {"routing": routing.label} if "routing" in labels else {}
     skip = _misfit(whole, shard) or routing.misfit(whole["experts"], whole["top_k"])
     return Case("kernel", shard | routing.settings, labels, folders, skip, model.checkpoint if real else None)

@@ -97,6 +97,7 @@ def test_a_taken_port_is_named():
 def test_quick_serves_plain_and_speculative(desk):
     write_trace(desk.folder / "mine.safetensors", np.array([[[0, 5]], [[7, 2]]]), 8, "test")
     settings = "tokens=1 format=int4-g128 backend=torch routing=mine.safetensors requests=1 warmup=1 output_tokens=6"
+    settings += " input_tokens=2 server_args=--context=8"  # which spares it the check of a long prompt
     done = desk.moebench("run", *(f"--set={setting}" for setting in settings.split()))
     layer, plain, speculative = done.rows
     assert [row["status"] for row in done.rows] == ["ok"] * 3
