@@ -39,7 +39,7 @@ def expand(
         raise entries.error("'cases' should be a list of entries, each starting with '- '.")
     written = entries.content if entries and isinstance(entries.content, list) else [replace(root, content={})]
     sweeps, total = [], 0
-    for entry in written:
+    for entry in _of_chosen_kind(written, overrides):
         layers = [dict(top), _mapping(entry, "an entry of 'cases'")]
         fallbacks = [_mapping(layer.pop("without_gpu"), "'without_gpu'") for layer in layers if "without_gpu" in layer]
         kind = _kind([*layers, *overrides])
@@ -75,6 +75,13 @@ def keys_in_use(root: Given, overrides: list[Values]) -> set[str]:
 
 def canonical_key(key: str) -> str:
     return KERNEL.aliases.get(key, key)
+
+
+def _of_chosen_kind(entries: list[Given], overrides: list[Values]) -> list[Given]:
+    """Where entries state different kinds, an override of `kind` chooses among them."""
+    chosen = [_kind([_mapping(entry, "an entry of 'cases'"), *overrides]) for entry in entries]
+    stated = [_kind([*overrides, _mapping(entry, "an entry of 'cases'")]) for entry in entries]
+    return [entry for entry, one, other in zip(entries, chosen, stated, strict=True) if one is other] or entries
 
 
 def kind_named(name: str) -> Kind:
