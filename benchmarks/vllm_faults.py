@@ -28,7 +28,7 @@ PLANTED = """\
 EDITS = [  # file, old, new
     ("experts/nvfp4_emulation_moe.py", BEFORE_THE_KERNEL, PLANTED + BEFORE_THE_KERNEL),
     ("experts/nvfp4_emulation_moe.py", "a2_scale=self.quant_config.a2_gscale,", "a2_scale=a2_scale,"),
-    ("experts/ocp_mx_emulation_moe.py", "\nimport torch\n", "\nimport torch\n\ntorch.ops.aiter.no_such_operator\n"),
+    ("experts/triton_cutlass_moe.py", "\nimport torch\n", "\nimport torch\n\ntorch.ops.aiter.no_such_operator\n"),
     (
         "routed_experts.py",
         "        return loaded_weight.reshape(())\n",
@@ -56,7 +56,7 @@ FAULTS = {
     "quantized twice with scale 1": Fault(f"{NVFP4}, experts: 6", "wrong", "exceeds 0.06"),
     "wrong activation scale": Fault(f"{NVFP4}, experts: 7", "wrong", "exceeds 0.06"),
     "or on a tensor": Fault(f"{NVFP4}, experts: 8", "crashed", "(capture)", without_gpu="ok"),
-    "optional import": Fault("backend: vllm-emulation, format: mxfp4-a16, experts: 4", "crashed", "AttributeError"),
+    "optional import": Fault("backend: vllm, format: fp8-channel, experts: 4", "crashed", "AttributeError"),
     "scales of shape 1": Fault(f"{NVFP4}, experts: 4, scale_shape: vector", "crashed", "(load): AssertionError: a per"),
     "k-first": Fault("backend: vllm, format: int4-g32, experts: 4", "wrong", "relative error"),
 }
@@ -94,5 +94,7 @@ if __name__ == "__main__":
     plant(site, out / "vllm", list(FAULTS))
     command = [sys.executable, "-P", "-m", "moebench", "ab", "faults.yaml", "--budget", "0.001", "--to", "json"]
     done = subprocess.run([*command, "--out", out / "run", *sys.argv[3:]], cwd=out / "vllm", stdout=subprocess.PIPE)
+    if not done.stdout:
+        sys.exit(done.returncode)
     print((out / "run/report.md").read_text())
     sys.exit("\n".join(misses(json.loads(done.stdout))) or None)

@@ -37,10 +37,13 @@ def calibrated(experts: Experts) -> Experts:
         largest_inner[chunk] = experts.activate(gate_up).abs().amax((1, 2))
     # Steps of the golden ratio keep neighbouring experts' headrooms far apart.
     headroom = torch.exp2(torch.arange(count, device=device, dtype=torch.float32) * 0.618034 % 1)
+    first, second = LARGEST_INPUT * headroom, largest_inner * headroom
+    # Engines keep only the largest of each. Were those a power of two apart, taking one for the other would not show.
+    second *= torch.exp2((0.5 - torch.log2(second.max() / first.max())) % 1).nan_to_num(1.0)
     return replace(
         experts,
-        a1_scales=codecs.global_scale_for(experts.format, LARGEST_INPUT * headroom),
-        a2_scales=codecs.global_scale_for(experts.format, largest_inner * headroom),
+        a1_scales=codecs.global_scale_for(experts.format, first),
+        a2_scales=codecs.global_scale_for(experts.format, second),
     )
 
 

@@ -11,8 +11,9 @@ from pydantic import BeforeValidator
 from moebench.backends import MODULES
 from moebench.formats.facts import NAMES
 from moebench.scenario.case import Kind
-from moebench.scenario.kernel import ROUTINGS, Lower
+from moebench.scenario.kernel import Lower
 from moebench.scenario.models import PRESETS
+from moebench.scenario.routing import ROUTINGS
 from moebench.scenario.sweep import KINDS, kind_named
 
 Schema = dict[str, Any]
