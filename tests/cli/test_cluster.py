@@ -41,7 +41,8 @@ def test_a_lost_nodes_cases_run_again_elsewhere_once(cluster, tmp_path):
     hang = f"""{NOTE.format(str(journal), "os.environ['NODE']")}
     SEEN.add(w1.shape[0])
     if os.environ["NODE"] == "two" and len(SEEN) == 2: open({str(hung)!r}, "w"); time.sleep(600)"""
-    scenario = "hidden: 64\nintermediate: 32\nexperts: [4, 5, 6, 7]\ntop_k: 2\ntokens: 2\nbackend: k.py:fused_moe"
+    # With six, either node's first share has two cases or more.
+    scenario = SMALL.replace("experts: 4", "experts: [2, 3, 4, 5, 6, 7]") + "tokens: 2\nbackend: k.py:fused_moe"
     source = kernel("import json, scale\nSEEN = set()", hang, "out *= scale.BY if w1.shape[0] == 7 else 1")
     commit(repo, {"k.py": source, "scale.py": "BY = 1", "s.yaml": scenario})
     write(repo, {"scale.py": "BY = 2"})
@@ -54,11 +55,11 @@ def test_a_lost_nodes_cases_run_again_elsewhere_once(cluster, tmp_path):
 
     assert (command.returncode, stderr.count("Lost cpu-"), "Traceback" in stderr) == (3, 1, False), stderr
     verdicts = {row["experts"]: row["verdict"] for row in json.loads(stdout)["rows"]}
-    assert verdicts == {4: "unresolved", 5: "unresolved", 6: "unresolved", 7: "broke"}
+    assert verdicts == dict.fromkeys(range(2, 7), "unresolved") | {7: "broke"}
     records = store.read_run(tmp_path / "run").records.values()
-    assert [[record.replicate for record in own] for own in records] == [[0]] * 4
+    assert [[record.replicate for record in own] for own in records] == [[0]] * 6
     cards = [own[0].card for own in records]
-    assert sorted(map(cards.count, set(cards))) == [1, 3]
+    assert sorted(map(cards.count, set(cards))) == [1, 5]
     calls = notes(journal)
     assert {experts for node, experts, *_ in calls if node == "one"} & {e for node, e, *_ in calls if node == "two"}
     assert all(Path(file).is_relative_to(cluster.folder / node / "cache") for node, _, file, _ in calls)

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -101,4 +102,5 @@ def test_an_expert_costs_two_matmuls_and_nothing_else():
 @pytest.mark.parametrize("count", [4, 7, 9])
 def test_the_largest_activation_scales_are_half_an_octave_out_of_step(count):
     experts = seeded_experts(format_named("nvfp4"), count, 128, 128, 0, "cpu")
-    assert torch.log2(experts.a2_scales.max() / experts.a1_scales.max()).item() % 1 == pytest.approx(0.5, abs=1e-4)
+    rounding = 2 * math.log2(1 + 2**-8)  # both are stored in bf16
+    assert math.log2(experts.a2_scales.max() / experts.a1_scales.max()) % 1 == pytest.approx(0.5, abs=rounding)

@@ -25,7 +25,7 @@ FILES = {
         ("report " + "x" * 300, "does not exist"),
         ("report lost", "it has no run.json"),
         ("report empty.json", "empty.json is empty"),
-        ("run --dry-run --set requests=8", "belongs to 'kind: serving'"),
+        ("run batch-size --dry-run --set requests=8", "belongs to 'kind: serving'"),
         ("report comma.json", "comma.json:2: not valid JSON: a comma follows the last item"),
         ("report comment.json", "allows no comment"),
         ("report deep.json", "nested too deeply"),

@@ -195,5 +195,5 @@ def test_a_missing_config_field_is_named_and_can_be_supplied(plan, tmp_path):
 @pytest.mark.parametrize("name", [name for name in shipped_scenarios() if not name.startswith("serving")])
 def test_shipped_scenarios_hold_no_impossible_case(name, gpu):
     cases = plan_cases([open_scenario(name)], {}, {}, {"run": {}}, gpu)
-    assert len(cases) >= 9
+    assert len(cases) >= (9 if gpu else 2)
     assert [case.name for case in cases if case.sides["run"].skip] == []

@@ -4,7 +4,7 @@ import json
 
 import psutil
 import pytest
-from commands import SMALL, moebench, write
+from commands import SMALL, as_process, write
 
 from moebench.runner import serving
 
@@ -149,6 +149,6 @@ def test_kernel_and_serving_cases_give_one_report(desk, monkeypatch):
 def test_only_serving_loads_the_http_client_and_nothing_loads_torch(desk):
     write(desk.folder, {"k.yaml": SMALL})
     for arguments, absent in ((["k.yaml", "--dry-run"], "aiohttp"), ([desk.scenario()], "torch")):
-        done = moebench(desk.folder, "run", *arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+        done = as_process(desk.folder, "run", *arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert (done.status, "click" in imported, absent in imported) == (0, True, False)
