@@ -22,7 +22,7 @@ def origin(side: Side, path: str) -> str:
     if file.is_relative_to(side.root):
         return scrub(f"checkout:{file.relative_to(side.root)}")
     if inner := _in_repository(side, file):
-        return scrub(f"working-tree:{inner}")
+        return scrub(f"{'given' if _is_given(side, file) else 'working-tree'}:{inner}")
     return f"outside:{scrub(str(side.at_home(file)))}"
 
 
@@ -55,6 +55,13 @@ def scrub_log(side: Side, text: str) -> str:
         if folder and folder != folder.parent:
             text = text.replace(f"{folder}/", stand_in)
     return scrub(text).encode(errors="backslashreplace").decode()  # a path that is not UTF-8 leaves surrogates
+
+
+def _is_given(side: Side, file: Path) -> bool:
+    """Data that one of the side's variables points to, such as a tuned config, is not borrowed for want of its own."""
+    is_code = file.suffix == ".py" or ".so" in file.suffixes
+    named = (Path(value) for value in side.variables.values() if value.startswith("/"))
+    return not is_code and any(file.is_relative_to(folder) for folder in named)
 
 
 def _is_foreign(side: Side, file: Path) -> bool:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from commands import commit, git, write
 
 from moebench.errors import InputError, JobError
 from moebench.runner import cache
-from moebench.runner.origins import name_loaded
+from moebench.runner.origins import name_loaded, origin
 from moebench.runner.sides import Request, check_out, resolve_versions
 
 ENGINE = {
@@ -211,3 +212,10 @@ print(*first["code"], *first["data"], *second["code"], *first["packages"].keys()
     variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "triton-cache")}
     done = subprocess.run([sys.executable, "-c", code], cwd=side, env=variables, capture_output=True, text=True)
     assert [Path(word).name for word in done.stdout.split()] == ["k.py", "tiles.json", "ops.so", "yaml"], done.stderr
+
+
+def test_a_table_that_a_variable_names_is_not_called_borrowed(repo):
+    _, pr = sides(repo)
+    pr = replace(pr, variables={"TUNED": str(repo / "results/configs")})
+    names = [origin(pr, str(repo / name)) for name in ("results/configs/a.json", "results/configs/a.py", "b.json")]
+    assert [name.partition(":")[0] for name in names] == ["given", "working-tree", "working-tree"]

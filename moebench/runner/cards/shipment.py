@@ -63,7 +63,7 @@ class Shipment(SharedDisk):
         if self._needs.left_out:
             folders = ", ".join(sorted(map(str, self._needs.left_out)))
             say(f"Too large to send: {folders}. If the code reads there, make it a package or use `ab` in a repository")
-        say(f"Sending the code to {len({card.host for card in pool.cards})} nodes")
+        say("Sending the code to the cluster")
         self._mirror = mirror_of(self._needs.sent)
         for parcel in (self._mirror, *(Parcel("checkouts", side.root.name) for side in sides if side.repository)):
             deliver(parcel, pool)
