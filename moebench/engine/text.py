@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,11 +19,16 @@ class Text:
         self._folder = folder
         source = read_text(folder / "tokenizer.json", limit_mib=256)
         try:
-            self._tokenizer = Tokenizer.from_str(source)
+            tokenizer: Any = Tokenizer.from_str(source)
         except Exception as error:  # tokenizers has no class of its own
             raise InputError(f"{folder / 'tokenizer.json'} is no tokenizer ({error}). Download it again.") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._is_compiled = hasattr(tokenizer, "compile")  # from tokenizers 1.0 on; the side's interpreter decides
+        if self._is_compiled:
+            tokenizer.truncation = tokenizer.padding = None
+        else:
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+        self._tokenizer = tokenizer.compile() if self._is_compiled else tokenizer
         ends = self._optional("generation_config.json").get("eos_token_id")
         ends = self._optional("config.json").get("eos_token_id") if ends is None else ends
         self.stop_tokens = frozenset(end for end in (ends if isinstance(ends, list) else [ends]) if type(end) is int)
@@ -41,8 +46,11 @@ class Text:
 
     def decoder(self) -> Callable[[list[int]], str]:
         """Gives the text of each run of tokens in turn, and holds back half a character."""
-        stream = DecodeStream(skip_special_tokens=True)
-        return lambda tokens: "".join(stream.step(self._tokenizer, token) or "" for token in tokens)
+        if self._is_compiled:
+            step = self._tokenizer.decode_stream(skip_special_tokens=True).step
+        else:
+            step = partial(DecodeStream(skip_special_tokens=True).step, self._tokenizer)
+        return lambda tokens: "".join(step(token) or "" for token in tokens)
 
     @cached_property
     def _template(self) -> Any:
