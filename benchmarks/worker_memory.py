@@ -27,9 +27,9 @@ def follow(command: psutil.Popen, records: Path) -> tuple[dict[int, int], set[in
     workers = set()
     while command.poll() is None:
         time.sleep(0.5)
-        with suppress(psutil.Error, FileNotFoundError):
-            stretch = records.read_bytes().count(b"\n") // STRETCH
-            for child in command.children():
+        stretch = records.read_bytes().count(b"\n") // STRETCH if records.exists() else 0
+        for child in command.children() if command.poll() is None else ():
+            with suppress(psutil.Error):
                 if any(word.endswith("boot.py") for word in child.cmdline()):
                     workers.add(child.pid)
                     most[stretch] = max(most.get(stretch, 0), child.memory_info().rss)
@@ -45,4 +45,4 @@ if __name__ == "__main__":
     for stretch, size in sorted(most.items()):
         print(f"from case {stretch * STRETCH:>5,}: {size / 1e6:.0f} MB")
     print(f"worker processes: {len(workers)}")
-    sys.exit(command.returncode)
+    sys.exit(command.returncode or (None if workers else "no worker was seen"))

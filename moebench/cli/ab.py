@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from moebench.cli.options import Command, finite, margin_option, measuring_options, placement_options, strict_option
+from moebench.cli.options import (
+    Command,
+    finite,
+    margin_option,
+    measuring_options,
+    placement_options,
+    read_looks,
+    strict_option,
+)
 from moebench.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,16 +34,6 @@ def _per_side_options(command: Command) -> Command:
         ):
             command = option(command)
     return command
-
-
-def _read_looks(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
-    if text is None:
-        return None
-    parts = [part.strip() for part in text.split(",")]
-    looks = tuple(int(part) for part in parts if part.isdecimal())
-    if len(looks) < len(parts) or looks[0] < 2 or list(looks) != sorted(set(looks)):
-        raise click.BadParameter("give rising numbers of pairs from 2 up, such as 8,16,24.")
-    return looks
 
 
 @click.command()
@@ -59,7 +57,7 @@ def _read_looks(context: click.Context, parameter: click.Parameter, text: str | 
     help="Stop adding pairs after this long. Every case is still checked once.",
 )
 @margin_option
-@click.option("--looks", metavar="N,...", callback=_read_looks, help="Pairs at which to judge.  [default: 8,16,24]")
+@click.option("--looks", metavar="N,...", callback=read_looks, help="Pairs at which to judge.  [default: 8,16,24]")
 @click.option(
     "--launches",
     metavar="N",

@@ -39,6 +39,16 @@ python_option = click.option(
 )
 
 
+def read_looks(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    parts = [part.strip() for part in text.split(",")]
+    looks = tuple(int(part) for part in parts if part.isdecimal())
+    if len(looks) < len(parts) or looks[0] < 2 or list(looks) != sorted(set(looks)):
+        raise click.BadParameter("give rising numbers of pairs from 2 up, such as 8,16,24.")
+    return looks
+
+
 def _read_gpus(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...]:
     parts = [] if text is None else [part.strip() for part in text.split(",")]
     gpus = tuple(int(part) for part in parts if part.isdecimal() and len(part) < 5)

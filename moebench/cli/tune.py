@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from moebench.backends.tuned import FOLDER_VARIABLES
-from moebench.cli.ab import _read_looks
-from moebench.cli.options import finite, margin_option, measuring_options, placement_options
+from moebench.cli.options import finite, margin_option, measuring_options, placement_options, read_looks
 from moebench.errors import JobError
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ SEARCH_SHARE = 0.7  # of a budget; the comparison has the rest
 )
 @click.option("--from-scratch", is_flag=True, help="Search without the tuned file in force, then compare with it.")
 @margin_option
-@click.option("--looks", metavar="N,...", callback=_read_looks, help="Pairs at which to judge.  [default: 8,16,24]")
+@click.option("--looks", metavar="N,...", callback=read_looks, help="Pairs at which to judge.  [default: 8,16,24]")
 @placement_options
 def tune(**options: Any) -> None:
     """Search tile sizes, write the tuned file, and compare old against new.

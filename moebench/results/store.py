@@ -101,11 +101,10 @@ def read_run(folder: Path) -> Run:
 
 
 @contextmanager
-def recording(folder: Path, header: Header) -> Iterator[Recorder]:
-    """Starts a run in the folder, or continues the one that is there."""
+def appending_alone(folder: Path, name: str) -> Iterator[BinaryIO]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / RECORDS).open("a+b", buffering=0)
+        file = (folder / name).open("a+b", buffering=0)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}. Name another folder with --out.") from None
     with file:
@@ -113,6 +112,13 @@ def recording(folder: Path, header: Header) -> Iterator[Recorder]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another moebench is writing to {folder}. Wait for it, or use another --out.") from None
+        yield file
+
+
+@contextmanager
+def recording(folder: Path, header: Header) -> Iterator[Recorder]:
+    """Starts a run in the folder, or continues the one that is there."""
+    with appending_alone(folder, RECORDS) as file:
         if not is_run(folder):
             if file.seek(0, os.SEEK_END):
                 raise InputError(f"{folder} holds {RECORDS} but no {HEADER}. Restore it, or use another --out.")

@@ -69,6 +69,7 @@ def _watched_folder() -> Path:
         cwd="/",
         start_new_session=True,
     )
+    janitor.wait()  # for its first process, which would stay a zombie
     atexit.register(janitor.communicate)
     return Path(folder)
 

@@ -3,7 +3,6 @@
 The comparison that follows is an ordinary run in the same folder.
 """
 
-import fcntl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
@@ -83,16 +82,7 @@ class Journal:
 @contextmanager
 def open_journal(folder: Path, header: Header) -> Iterator[Journal]:
     """Starts a tuning in the folder, or continues the one that is there."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / JOURNAL).open("a+b", buffering=0)
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}. Name another folder with --out.") from None
-    with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another moebench is writing to {folder}. Wait for it, or use another --out.") from None
+    with store.appending_alone(folder, JOURNAL) as file:
         if (folder / HEADER).exists():
             _check_resumable(folder, read_header(folder), header)
         else:
