@@ -8,11 +8,11 @@ import click
 
 from moebench.cli.options import (
     Command,
-    finite,
+    budget_option,
+    looks_option,
     margin_option,
     measuring_options,
     placement_options,
-    read_looks,
     strict_option,
 )
 from moebench.errors import InputError
@@ -49,15 +49,9 @@ def _per_side_options(command: Command) -> Command:
 @click.option("--also", metavar="REF", multiple=True, help="Add a column with this ref's status only.")
 @click.option("--build", metavar="CMD", help="Shell command that builds a side in place. Cached.")
 @_per_side_options
-@click.option(
-    "--budget",
-    metavar="SECONDS",
-    type=click.FloatRange(0, min_open=True),
-    callback=finite,
-    help="Stop adding pairs after this long. Every case is still checked once.",
-)
+@budget_option("Stop adding pairs after this long. Every case is still checked once.")
 @margin_option
-@click.option("--looks", metavar="N,...", callback=read_looks, help="Pairs at which to judge.  [default: 8,16,24]")
+@looks_option
 @click.option(
     "--launches",
     metavar="N",

@@ -39,7 +39,7 @@ python_option = click.option(
 )
 
 
-def read_looks(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+def _read_looks(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
     if text is None:
         return None
     parts = [part.strip() for part in text.split(",")]
@@ -47,6 +47,17 @@ def read_looks(context: click.Context, parameter: click.Parameter, text: str | N
     if len(looks) < len(parts) or looks[0] < 2 or list(looks) != sorted(set(looks)):
         raise click.BadParameter("give rising numbers of pairs from 2 up, such as 8,16,24.")
     return looks
+
+
+looks_option = click.option(
+    "--looks", metavar="N,...", callback=_read_looks, help="Pairs at which to judge.  [default: 8,16,24]"
+)
+
+
+def budget_option(help: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--budget", metavar="SECONDS", type=click.FloatRange(0, min_open=True), callback=finite, help=help
+    )
 
 
 def _read_gpus(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from moebench.backends.tuned import FOLDER_VARIABLES
-from moebench.cli.options import finite, margin_option, measuring_options, placement_options, read_looks
+from moebench.cli.options import budget_option, looks_option, margin_option, measuring_options, placement_options
 from moebench.errors import JobError
 
 if TYPE_CHECKING:
@@ -22,16 +22,10 @@ SEARCH_SHARE = 0.7  # of a budget; the comparison has the rest
 @click.command()
 @measuring_options
 @click.option("--backend", type=click.Choice(list(FOLDER_VARIABLES)), help="Short for --set backend=NAME.")
-@click.option(
-    "--budget",
-    metavar="SECONDS",
-    type=click.FloatRange(0, min_open=True),
-    callback=finite,
-    help="For the search and the comparison together. Winners are still confirmed, and every case checked.",
-)
+@budget_option("For the search and the comparison together. Winners are still confirmed, and every case checked.")
 @click.option("--from-scratch", is_flag=True, help="Search without the tuned file in force, then compare with it.")
 @margin_option
-@click.option("--looks", metavar="N,...", callback=read_looks, help="Pairs at which to judge.  [default: 8,16,24]")
+@looks_option
 @placement_options
 def tune(**options: Any) -> None:
     """Search tile sizes, write the tuned file, and compare old against new.

@@ -40,16 +40,21 @@ class Recorder:
         self.run, self._file, self._folder = run, file, folder
 
     def append(self, record: Record) -> None:
-        line = memoryview(record.model_dump_json(exclude_defaults=True).encode() + b"\n")
         try:
-            while line:
-                line = line[self._file.write(line) :]
+            append_line(self._file, record.model_dump_json(exclude_defaults=True))
             os.fsync(self._file.fileno())
         except OSError as error:
             raise JobError(
                 f"cannot write to {self._folder}: {error.strerror}. Earlier records are safe: make room, then --resume."
             ) from None
         self.run.add(record)
+
+
+def append_line(file: BinaryIO, text: str) -> None:
+    """An unbuffered write may take only a part."""
+    rest = memoryview(text.encode() + b"\n")
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 def is_run(folder: Path) -> bool:

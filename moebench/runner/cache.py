@@ -29,13 +29,9 @@ def digest(*parts: object) -> str:
 
 
 @contextmanager
-def locked(file: Path, mode: int = fcntl.LOCK_EX, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+def locked(file: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
     with file.open("a") as stream:
-        try:
-            fcntl.flock(stream, mode | fcntl.LOCK_NB)
-        except BlockingIOError:
-            on_wait()
-            fcntl.flock(stream, mode)
+        fcntl.flock(stream, mode)
         yield
 
 

@@ -65,10 +65,8 @@ class Journal:
 
     def add(self, entry: Entry) -> None:
         """The entry outlives this process once this returns."""
-        line = memoryview(entry.model_dump_json().encode() + b"\n")
         try:
-            while line:
-                line = line[self._file.write(line) :]
+            store.append_line(self._file, entry.model_dump_json())
         except OSError as error:
             raise JobError(
                 f"cannot write to {self._path}: {error.strerror}. Earlier trials are safe: make room, then --resume."
