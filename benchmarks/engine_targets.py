@@ -22,7 +22,9 @@ from moebench.backends import builtin, torch_grouped
 from moebench.backends.base import Setting
 
 SERVED = {"kind": "serving", "weights": "dummy", "server": "builtin"}
-VLLM = {"kind": "serving", "weights": "dummy", "server": "vllm", "server_args": "--max-model-len 2048 --max-num-seqs 2"}
+# With so few sequences vLLM would capture no graph as long as the prompt, and its TTFT would be the host's.
+VLLM_FLAGS = "--max-model-len 2048 --max-num-seqs 2 --cudagraph-capture-sizes 1 2 4 8 128 --kv-cache-memory-bytes 1G"
+VLLM = {"kind": "serving", "weights": "dummy", "server": "vllm", "server_args": VLLM_FLAGS}
 EAGLE3 = {"speculative": {"method": "eagle3", "tokens": 3, "acceptance": 1.87}}
 MTP = {"speculative": {"method": "mtp", "tokens": 3, "acceptance": 2.5}}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}

@@ -5,6 +5,7 @@
 #   table   4 launches a pair: base against a branch with other H200 tiles, plain and EAGLE3   (LAUNCHES 3, BUDGET 480)
 #   vision  2 launches: the image and MTP cases                                       (FORMAT int4-g32, LM_HEAD int8)
 # LAYERS (default 8) shortens the models of `table` and `vision`. Calling `table` again continues it.
+# MORE_ARGS are added to the server's flags.
 set -euo pipefail
 
 here=$(realpath "$(dirname "$0")")
@@ -19,20 +20,22 @@ export VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0 # neither need be inst
 unset PYTHONDONTWRITEBYTECODE                             # each launch would compile vLLM's source again
 
 agree() {
-  python - "$out" "${AGREE_LAYERS:-48}" <<'PYTHON'
-import json, os, statistics, subprocess, sys, tempfile, time, urllib.request
+  python - "$out" "${AGREE_LAYERS:-48}" --max-model-len 2048 --max-num-seqs 2 ${MORE_ARGS:-} <<'PYTHON'
+import json, os, statistics, subprocess, sys, time, urllib.request
+from contextlib import ExitStack
 from pathlib import Path
 
 import moebench
+from moebench.runner.builtin_server import written
 from moebench.serving import weightless
 from moebench.serving.launchers import plan_launch
 from moebench.serving.launchers.base import Place, ServerSpec
 from moebench.serving.process import ServerProcess, free_port
 
 out, layers, port = Path(sys.argv[1]), int(sys.argv[2]), free_port()
-url, model = f"http://127.0.0.1:{port}", tempfile.mkdtemp()
-weightless.write_files(weightless.model_files("qwen3-30b-a3b", layers, None, None), Path(model))
-arguments = ("--max-model-len", "1024", "--max-num-seqs", "2", "--served-model-name", "qwen3-30b-a3b")
+url, held = f"http://127.0.0.1:{port}", ExitStack()
+model = written(weightless.model_files("qwen3-30b-a3b", layers, None, None), held)
+arguments = (*sys.argv[3:], "--served-model-name", "qwen3-30b-a3b")
 launch = plan_launch(ServerSpec("vllm", model, True, arguments=arguments), Place(sys.executable, out, dict(os.environ), port))
 (out / "agree.yaml").write_text(f"kind: serving\nname: Qwen3-30B-A3B, {layers} layers\nserver: {url}\nweights: dummy\n")
 
@@ -83,7 +86,7 @@ model: qwen3-30b-a3b
 weights: dummy
 layers: ${LAYERS:-8}
 requests: 16
-server_args: [--max-model-len, 1024, --max-num-seqs, 2]
+server_args: --max-model-len 1024 --max-num-seqs 2 ${MORE_ARGS:-}
 cases:
   - name: Qwen3-30B-A3B_128
   - name: Qwen3-30B-A3B_EAGLE3
