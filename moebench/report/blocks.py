@@ -27,6 +27,7 @@ class Column:
     numeric: bool = True  # aligned right, and never wrapped
     status: bool = False  # its cells may be verdicts or statuses, to be coloured
     prose: bool = False  # a last column of sentences, which a terminal puts on lines of their own
+    code: bool = False  # its cells are identifiers
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ _ROOM_FOR_NOTICE = 1_500
 _FIRST_HELPING = 8  # pieces that each important part gets before any part gets more
 _LONGEST_CELL, _LONGEST_SENTENCE = 400, 1_000
 
-_HARMLESS = re.compile(r"(?:[^\W_]|[-+.,;:()%/='\"?!×±–…\ufffd]|(?<=[^\W_])_(?=[^\W_]))+")
+_HARMLESS = re.compile(r"(?:[^\W_]|[-+.,;:()%/='\"?!×±–→…\ufffd]|(?<=[^\W_])_(?=[^\W_]))+")
 _LINKED = re.compile(r"://|www\.|gh-\d|:[\w+-]+:", re.IGNORECASE)
 _BLOCK_MARK = re.compile(r"^(\d*)((?<=\d)[.)](?= |$)|(?<!\d)[-+=](?=[-= ]|$))")
 
@@ -58,7 +58,8 @@ def _heading(column: Column) -> str:
 def _cell(text: str, column: Column) -> str:
     if column.status and TONES.get(text) in ("good", "bad"):
         return f"**{text}**"
-    escaped = escape(text, _LONGEST_CELL).replace("|", "\\|")
+    as_code = column.code and clip(line(text), _LONGEST_CELL).strip()
+    escaped = (_span(as_code) if as_code else escape(text, _LONGEST_CELL)).replace("|", "\\|")
     return escaped.replace(" to ", "\u00a0to\u00a0") if column.numeric else escaped
 
 

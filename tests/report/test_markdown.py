@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from report.awkward import TEXT, full_of
 from report.documents import broken, compared, comparison_of, measured, run_of, typical_comparison, typical_run
 
+from moebench.report.kernel.launches import short_names
 from moebench.report.render import render
 from moebench.report.text import line
 
@@ -90,6 +91,17 @@ def test_huge_text_fits(unit, is_comparison):
     markdown = render(full_of(unit * 70_000, is_comparison), "markdown")
     assert len(markdown.encode("utf-16-le")) // 2 <= 65_536
     assert "**crashed**" in markdown
+
+
+def test_signatures_are_shortened_only_while_they_stay_distinct():
+    alike = [f"void vllm::sum<int>({kind}*)" for kind in ("int", "long")]
+    expected = {
+        "void vllm::moe::(anonymous namespace)::sort<c10::Half, 2>(int const*, int)": "sort<Half, 2>",
+        "void act<float, &(float silu(float))>(float*)": "act<float…",
+        "Memcpy DtoD (Device -> Device)": "Memcpy DtoD (Device -> Device)",
+        "aten::add": "aten::add",
+    }
+    assert short_names([*expected, *alike]) == expected | {name: name for name in alike}
 
 
 def test_a_huge_run_sheds_launches_before_times():

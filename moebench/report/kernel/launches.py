@@ -1,5 +1,8 @@
 """Tables of what a call launches."""
 
+import re
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from moebench.report.blocks import Column, Table
@@ -7,7 +10,10 @@ from moebench.report.document import Row
 from moebench.report.text import MISSING, duration, known
 
 Launches = list[dict[str, Any]] | None
-_COLUMNS = [Column("Launch", numeric=False), Column("Count"), Column("µs")]
+_NAME = Column("Launch", numeric=False, code=True)
+_COLUMNS = [_NAME, Column("Count"), Column("µs")]
+_NAMESPACE = re.compile(r"(?:\w+|\(anonymous namespace\))::")
+_LONGEST_NAME = 72
 
 
 def launch_count(launches: Launches) -> str:
@@ -15,7 +21,9 @@ def launch_count(launches: Launches) -> str:
 
 
 def launch_table(row: Row) -> Table:
-    cells = [[name, _count(count), duration(time)] for name, (count, time) in _by_name(row["launches"]).items()]
+    totals = _by_name(row["launches"])
+    short = short_names(totals)
+    cells = [[short[name], _count(count), duration(time)] for name, (count, time) in totals.items()]
     return Table(_COLUMNS, cells, row.get("case") or MISSING)
 
 
@@ -26,9 +34,10 @@ def launch_changes(row: Row) -> Table | None:
         return None
     absent = (0.0, 0.0)
     gaps = {name: pr.get(name, absent)[1] - base.get(name, absent)[1] for name in base | pr}
+    short = short_names(gaps)
     cells = [
         [
-            name,
+            short[name],
             *(_count(side.get(name, absent)[0]) for side in (base, pr)),
             *(duration(side[name][1]) if name in side else MISSING for side in (base, pr)),
             f"{round(gap, 2) or 0:+,.2f}" if known(gap) else MISSING,
@@ -36,7 +45,22 @@ def launch_changes(row: Row) -> Table | None:
         for name, gap in sorted(gaps.items(), key=lambda item: -abs(item[1]))
     ]
     columns = [Column(title, side) for title in ("Count", "µs") for side in ("base", "PR")]
-    return Table([Column("Launch", numeric=False), *columns, Column("µs", "change")], cells)
+    return Table([_NAME, *columns, Column("µs", "change")], cells)
+
+
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """C++ signatures without their namespaces and parameters, unless that would make two of them alike."""
+
+    def shortened(name: str) -> str:
+        if not name.startswith("void "):
+            return name
+        function = _NAMESPACE.sub("", name.removeprefix("void ")).partition("(")[0].strip()
+        is_whole = len(function) <= _LONGEST_NAME and function.count("<") == function.count(">")
+        return function if is_whole else f"{function[:_LONGEST_NAME].rstrip(', &')}…"
+
+    short = {name: shortened(name) for name in names}
+    uses = Counter(short.values())
+    return {name: own if uses[own] == 1 else name for name, own in short.items()}
 
 
 def _by_name(launches: Launches) -> dict[str, tuple[float, float]]:
