@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import json
 import os
+import re
 import sys
 import traceback
 from contextlib import suppress
@@ -30,6 +31,8 @@ from moebench.layer.timing import Clock, GpuClock
 from moebench.layer.trial import Trial
 
 Message = dict[str, Any]
+# torch adds the same paragraph of advice to every device error. The log keeps it.
+_DEVICE_ADVICE = re.compile(r"\n(?:Search for `(?:cuda|hip)Error|(?:CUDA|HIP) kernel errors might be).*", re.DOTALL)
 
 
 def serve(requests: int, replies: int) -> None:
@@ -180,7 +183,7 @@ class Worker:
         if is_refusal(error) and not (self._trial and self._trial.has_run):
             return failure | {"status": "skipped", "reason": str(error) or "not supported", "error": None}
         traceback.print_exception(error)
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        reason = " ".join(_DEVICE_ADVICE.sub("", f"{type(error).__name__}: {error}").split())
         # A failed capture leaves the allocator half-way through it, and a device fault lasts as long as the process.
         spoiled = self._phase == "capture" or not _device_answers()
         return failure | {"status": "crashed", "reason": reason.removesuffix(":"), "error": None, "spoiled": spoiled}

@@ -52,6 +52,8 @@ class Kernel:
             x.to(torch.float8_e4m3fn) + 1
         if self.fault == "late refusal" and self.calls > 9:
             raise NotImplementedError("caf\\udce9")
+        if self.fault == "device error":
+            raise RuntimeError("CUDA error: invalid argument\\nSearch for `cudaErrorInvalidValue' in the manual.")
         if self.fault == "cached" and self.answer is not None:
             return self.answer.clone()
         ids, experts = topk_ids.long(), self.experts
@@ -92,6 +94,7 @@ GALLERY = {  # fault: scenario keys, status of the PR, words of the reason
     "renormalized": ("", "wrong", "relative error"),
     "missing operator": ("", "crashed", "not implemented for"),
     "late refusal": ("", "crashed", "NotImplementedError: caf"),
+    "device error": ("", "crashed", "CUDA error: invalid argument"),
     "own buffer": ("", "ok", ""),
     "scalar scales only": ("format: nvfp4", "crashed", "_global_scale has shape (1,)"),
     "optional import": ("backend: optional.py:Kernel", "crashed", "(import): AttributeError: '_OpNamespace' 'aiter'"),
@@ -118,6 +121,10 @@ def test_fault(rows, fault):
     assert (row["base_status"], row["pr_status"]) == ("ok", status), row["reason"]
     assert row["verdict"] == ("unresolved" if status == "ok" else "broke")
     assert words in row["reason"]
+
+
+def test_a_reason_leaves_out_the_advice_that_every_device_error_has(rows):
+    assert rows["device error"]["reason"].endswith("invalid argument")
 
 
 def test_quantizing_twice_changes_no_output_but_shows_in_the_launches(rows):
