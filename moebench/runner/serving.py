@@ -75,7 +75,7 @@ class ServingSchedule:
                 salt = secrets.token_hex(8)
             urls.add(spec.server)
             jobs = {name: by_side[side.name] for name, by_side in cases.items()}
-            outcomes[side.name] = take_turn(side, jobs, salt, self.progress.working_on)
+            outcomes[side.name] = take_turn(side, jobs, salt, self.progress)
             for name, outcome in outcomes[side.name].items():
                 self._check_program(name, side, outcome)
         for name in cases:

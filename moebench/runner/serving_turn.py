@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from moebench.runner import strays
 from moebench.runner.builtin_server import engine_facts
 from moebench.runner.cache import digest
 from moebench.runner.disk import require_disk_space
+from moebench.runner.ledger import Progress
 from moebench.runner.origins import origin, scrub_log
 from moebench.runner.serving_plan import Job, server_variables
 from moebench.runner.side import Side
@@ -26,6 +27,7 @@ from moebench.serving.process import ServerProcess, free_port
 T = TypeVar("T")
 START_UP = "start-up"
 _READY_POLL_SECONDS, _WATCH_SECONDS = 0.05, 0.25
+_NEWS_SECONDS = 60.0  # an engine may compile for minutes, and its user should see at what
 _LAST_WORDS_SECONDS = 1.0  # a server's connections break a little before it exits
 _URL_KEYS = ("MOEBENCH_API_KEY", "OPENAI_API_KEY")
 _LAUNCH_KEYS = ("MOEBENCH_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY")
@@ -37,25 +39,25 @@ class _Ended(Exception):
         self.status = status
 
 
-def take_turn(side: Side, jobs: dict[str, Job], salt: str, working_on: Callable[[str], None]) -> dict[str, Outcome]:
+def take_turn(side: Side, jobs: dict[str, Job], salt: str, progress: Progress) -> dict[str, Outcome]:
     """The jobs have one spec. After a failure the rest get a fresh server, so that each has a status of its own."""
     outcomes: dict[str, Outcome] = {}
     while waiting := {name: job for name, job in jobs.items() if name not in outcomes}:
-        working_on(f"starting the server of {next(iter(waiting))} ({side.name})")
+        progress.working_on(f"starting the server of {next(iter(waiting))} ({side.name})")
         try:
-            server = _Server(side, next(iter(waiting.values())).spec)
+            server = _Server(side, next(iter(waiting.values())).spec, progress)
         except Unavailable as error:
             return outcomes | dict.fromkeys(waiting, Outcome(status="skipped", reason=scrub_log(side, str(error))))
         try:
-            outcomes |= asyncio.run(server.serve(waiting, salt, working_on))
+            outcomes |= asyncio.run(server.serve(waiting, salt))
         finally:
             server.stop()
     return outcomes
 
 
 class _Server:
-    def __init__(self, side: Side, spec: ServerSpec) -> None:
-        self._side, self._spec = side, spec
+    def __init__(self, side: Side, spec: ServerSpec, progress: Progress) -> None:
+        self._side, self._spec, self._progress = side, spec, progress
         self._process: ServerProcess | None = None
         self._facts: dict[str, Any] = {}  # fields of Served
         self._notes: list[str] = []
@@ -76,7 +78,7 @@ class _Server:
         if self._process:
             self._process.stop()
 
-    async def serve(self, jobs: dict[str, Job], salt: str, working_on: Callable[[str], None]) -> dict[str, Outcome]:
+    async def serve(self, jobs: dict[str, Job], salt: str) -> dict[str, Outcome]:
         """Measures jobs for as long as the server is sound."""
         outcomes, began = {}, time.monotonic()
         async with Client(self._endpoint) as client:
@@ -91,7 +93,7 @@ class _Server:
             named = self._spec.model if self._spec.server not in MODULES else None
             model = named or await client.first_model()
             for name, job in jobs.items():
-                working_on(f"{name} ({self._side.name})")
+                self._progress.working_on(f"{name} ({self._side.name})")
                 exchange = Exchange(model, self._fields, digest(salt, name) if self._salted else None)
                 exchange.shares_cache = self._spec.prefix_cache
                 outcomes[name], sound = await self._measure(client, job, exchange)
@@ -100,12 +102,16 @@ class _Server:
         return outcomes
 
     async def _ready(self, client: Client) -> None:
+        began = told = time.monotonic()
         while True:
             status, text = await client.get("/health")
             if status is not None and (status < 500 or status == 501):  # not every server has this path
                 return
             if self._process is None and status != 503:
                 raise _Ended("crashed", f"the server is not up: {f'HTTP {status}' if status else text}")
+            if self._process and time.monotonic() - told > _NEWS_SECONDS:
+                told, line = time.monotonic(), scrub_log(self._side, self._process.last_line())
+                self._progress.say(f"The server is not ready after {told - began:.0f} s. Its last line: {line}")
             await asyncio.sleep(_READY_POLL_SECONDS)
 
     async def _measure(self, client: Client, job: Job, exchange: Exchange) -> tuple[Outcome, bool]:

@@ -60,9 +60,10 @@ class ServerProcess:
 
     def last_words(self) -> tuple[str | None, str]:
         """The line that names the cause of a failure, if there is one, and the output that leads up to it."""
-        size = os.fstat(self._log.fileno()).st_size
-        text = os.pread(self._log.fileno(), _READ_BYTES, max(0, size - _READ_BYTES)).decode(errors="replace")
-        return find_cause(text.partition("\n")[2] if size > _READ_BYTES else text)
+        return find_cause(self._output())
+
+    def last_line(self) -> str:
+        return next(reversed(_lines(self._output())), "none yet")
 
     def stop(self) -> None:
         """Returns when the whole tree is gone."""
@@ -75,14 +76,23 @@ class ServerProcess:
         self._statuses.close()
         self._log.close()
 
+    def _output(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        text = os.pread(self._log.fileno(), _READ_BYTES, max(0, size - _READ_BYTES)).decode(errors="replace")
+        return text.partition("\n")[2] if size > _READ_BYTES else text
+
 
 def find_cause(output: str) -> tuple[str | None, str]:
-    lines = [_shortened(line.rstrip()) for line in _COLOURS.sub("", output).splitlines() if line.strip()]
+    lines = _lines(output)
     telling = [(index, line) for index, line in enumerate(lines) if not _ECHO.search(line)]
     raised = [(index, match[0]) for index, line in telling if (match := _EXCEPTION.search(line))]
     complaints = [(index, line.strip()) for index, line in telling[-_LOG_LINES:] if _COMPLAINT.search(line)]
     end, cause = raised[-1] if raised else complaints[0] if complaints else (None, None)
     return cause, "\n".join(lines[: end + 1 if raised and end is not None else None][-_LOG_LINES:])
+
+
+def _lines(output: str) -> list[str]:
+    return [_shortened(line.rstrip()) for line in _COLOURS.sub("", output).splitlines() if line.strip()]
 
 
 def _shortened(line: str) -> str:

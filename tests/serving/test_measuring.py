@@ -6,7 +6,7 @@ import psutil
 import pytest
 from commands import SMALL, as_process, write
 
-from moebench.runner import serving
+from moebench.runner import serving, serving_turn
 
 QUESTIONS = "".join(json.dumps({"question": f"Q{n}?", "answer": n}) + "\n" for n in (7, 7, 8))
 
@@ -50,6 +50,14 @@ def test_a_server_that_dies_on_the_pr_alone_broke(desk, fault, phase, cause):
     assert cause in done.rows[0]["reason"]
     assert len(desk.journal("helper")) == 2
     assert "Broke: 1 case" in (desk.folder / "out/report.md").read_text()
+
+
+def test_a_slow_start_says_what_the_server_is_doing(desk, monkeypatch):
+    monkeypatch.setattr(serving_turn, "_NEWS_SECONDS", 0.1)
+    write(desk.folder, {"slow.py": "import time\nprint('loaded\\n\\x1b[1mcompiling 3 of 9')\ntime.sleep(60)"})
+    done = desk.moebench("run", desk.scenario("timeout: 1\n", server="{python} -S slow.py {port}"))
+    assert done.rows[0]["status"] == "timeout"
+    assert "s. Its last line: compiling 3 of 9\n" in done.stderr
 
 
 def test_each_case_has_a_status_of_its_own(desk):
