@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Serving on one GPU with vLLM and dummy weights. Nothing is downloaded. `python` must import vllm.
 # Usage: serving_on_gpu.sh OUT STEP...
-#   agree   1 launch: our TPOT against `vllm bench serve` on it; fails beyond 1%      (AGREE_LAYERS, default 48)
+#   agree   1 launch: our TPOT against `vllm bench serve` on it; fails beyond 1%
 #   table   4 launches a pair: base against a branch with other H200 tiles, plain and EAGLE3   (LAUNCHES 3, BUDGET 480)
 #   vision  2 launches: the image and MTP cases                                       (FORMAT int4-g32, LM_HEAD int8)
 # LAYERS (default 8) shortens the models of `table` and `vision`. Calling `table` again continues it.
@@ -20,58 +20,7 @@ export VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0 # neither need be inst
 unset PYTHONDONTWRITEBYTECODE                             # each launch would compile vLLM's source again
 
 agree() {
-  python - "$out" "${AGREE_LAYERS:-48}" --max-model-len 2048 --max-num-seqs 2 ${MORE_ARGS:-} <<'PYTHON'
-import json, os, statistics, subprocess, sys, time, urllib.request
-from contextlib import ExitStack
-from pathlib import Path
-
-import moebench
-from moebench.runner.builtin_server import written
-from moebench.serving import weightless
-from moebench.serving.launchers import plan_launch
-from moebench.serving.launchers.base import Place, ServerSpec
-from moebench.serving.process import ServerProcess, free_port
-
-out, layers, port = Path(sys.argv[1]), int(sys.argv[2]), free_port()
-url, held = f"http://127.0.0.1:{port}", ExitStack()
-model = written(weightless.model_files("qwen3-30b-a3b", layers, None, None), held)
-arguments = (*sys.argv[3:], "--served-model-name", "qwen3-30b-a3b")
-launch = plan_launch(ServerSpec("vllm", model, True, arguments=arguments), Place(sys.executable, out, dict(os.environ), port))
-(out / "agree.yaml").write_text(f"kind: serving\nname: Qwen3-30B-A3B, {layers} layers\nserver: {url}\nweights: dummy\n")
-
-
-def ours(name):
-    subprocess.run([sys.executable, "-m", "moebench", "run", "agree.yaml", "--out", name], cwd=out, check=True)
-    return moebench.load(out / name).tpot_ms[0]
-
-
-server, began = ServerProcess(launch.command, out, dict(os.environ)), time.monotonic()
-try:
-    while True:
-        if server.ending(0.5) or time.monotonic() - began > 400:
-            sys.exit(f"The server did not start:\n{server.last_words()[1]}")
-        try:
-            urllib.request.urlopen(f"{url}/health", timeout=5)
-            break
-        except OSError:
-            pass
-    print(f"Ready after {time.monotonic() - began:.0f} s", flush=True)
-    before = ours("agree-before")
-    subprocess.run(
-        f"{sys.executable} -m vllm.entrypoints.cli.main bench serve --base-url {url} --model qwen3-30b-a3b "
-        f"--tokenizer {model} --dataset-name random --random-input-len 128 --random-output-len 128 --num-prompts 8 "
-        "--max-concurrency 1 --num-warmups 2 --temperature 0 --ignore-eos --disable-tqdm --save-result "
-        "--result-filename agree-vllm.json".split(),
-        cwd=out, check=True, stdout=subprocess.DEVNULL,
-    )
-    after = ours("agree-after")
-finally:
-    server.stop()
-theirs = json.loads((out / "agree-vllm.json").read_text())["median_tpot_ms"]
-gap = statistics.mean([before, after]) / theirs - 1
-print(f"TPOT: moebench {before:.4f} and {after:.4f} ms, vllm bench serve {theirs:.4f} ms between them: {gap:+.2%}")
-sys.exit(int(abs(gap) > 0.01))
-PYTHON
+  python "$here/agreement.py" "$out/agree" ${MORE_ARGS:-}
 }
 
 table() {
