@@ -41,6 +41,13 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}, anchor
 
 
+def test_the_readme_shows_the_committed_run():
+    report = moebench(ROOT, "report", "results/h200-vllm-branch", "--to", "markdown").stdout
+    headline, table = report.splitlines()[0].removeprefix("### "), re.search(r"\| Case .*?\n\n", report, re.DOTALL)[0]
+    assert f"**{headline}**\n\n{table}" in PAGES[0].read_text()
+    assert table.count("**slower**") == 3
+
+
 def documented_commands():
     blocks = (block for page in PAGES for block in re.findall(r"```\w+\n(.*?)```", page.read_text(), re.DOTALL))
     lines = (line for block in blocks for line in re.findall(r"^\s*moebench (.*)", block.replace("\\\n", " "), re.M))
