@@ -38,11 +38,11 @@ def compare(base: str, pr: str, margin: float, strict: bool, to: str) -> None:
 
 def _sources(pattern: str) -> list["Run | Path"]:
     from moebench.report.build import is_peer_file, run_folder
-    from moebench.results.store import read_run
+    from moebench.results.store import view_run
 
     pattern = os.path.expanduser(pattern)  # noqa: PTH111 - a pattern is no path
     paths = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern)) or [pattern]  # noqa: PTH110, PTH207
-    runs = {path: read_run(run_folder(path)) for path in paths if not is_peer_file(path)}
+    runs = {path: view_run(run_folder(path)) for path in paths if not is_peer_file(path)}
     for path, run in runs.items():
         if run.header.rule:
             raise InputError(f"{path} already compares two sides. Show it with `moebench report {path}`.")

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     log_ratio: float
     half_width: float | None = None  # None when the data cannot show its own noise
 
@@ -63,7 +62,7 @@ def mean(values: Sequence[float]) -> float:
 
 
 def geometric_mean(values: Sequence[float]) -> float:
-    return math.exp(mean([math.log(value) for value in values]))
+    return math.exp(mean(list(map(math.log, values))))
 
 
 def deviation(values: Sequence[float]) -> float:

@@ -2,17 +2,16 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from moebench.compare.interval import Change, deviation, half_width, paired
+from moebench.compare.interval import Change, deviation, half_width, mean, paired
 from moebench.results.records import Rule
 
 DEFAULT_LOOKS = (8, 16, 24)
 _PAIR_COUNTS = (*range(2, 32), *range(32, 100, 4), *range(100, 1001, 50))
 
 
-@dataclass(frozen=True)
-class Judgement:
+class Judgement(NamedTuple):
     verdict: str
     change: Change
     pairs: int  # behind the change; pairs past the last look that was reached do not count
@@ -49,8 +48,7 @@ def pairs_needed(log_ratios: Sequence[float], rule: Rule) -> int | None:
     """How many would resolve the row if its estimate and noise held. None if no practical number would."""
     if len(log_ratios) < 2:
         return rule.looks[0]
-    centre, spread = paired(log_ratios, row_alpha(rule)).log_ratio, deviation(log_ratios)
-    alpha = row_alpha(rule)
+    centre, spread, alpha = mean(log_ratios), deviation(log_ratios), row_alpha(rule)
 
     def resolves(pairs: int) -> bool:
         return classify(Change(centre, half_width(spread, pairs, alpha)), rule.margin) != "unresolved"

@@ -45,7 +45,7 @@ def read_document(path: str | os.PathLike[str]) -> Document:
         from moebench.report.serving.build import peer_document
 
         return with_cards(peer_document(user_path(path)), [])
-    return document_of(store.read_run(run_folder(path)))
+    return document_of(store.view_run(run_folder(path)))
 
 
 def compare_sources(base: Sequence[Run | Path], pr: Sequence[Run | Path], margin: float, command: str) -> Document:

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 
 from moebench.compare.interval import Change, geometric_mean, mean, unpaired
@@ -11,7 +10,7 @@ from moebench.compare.replicates import outcomes
 from moebench.report import findings
 from moebench.report.comparison_rows import Measured, separate_row
 from moebench.report.document import Document, Row
-from moebench.results.records import BASE, ONLY, PR, CaseRecord, Outcome, Record, Rule, SideRecord
+from moebench.results.records import BASE, ONLY, PR, Rule, SideRecord
 from moebench.results.store import Run
 
 NOT_INTERLEAVED = (
@@ -22,39 +21,37 @@ _COMPARED_KEYS = ("backend", "format", "model")  # a case that keeps its name ma
 _FREE_KEYS = (*_COMPARED_KEYS, "timeout")
 
 
-@dataclass
 class _Pool:
-    """One side's runs."""
+    """One side's runs. A case's records are read when its row is made, and not kept: see `store.read_run`."""
 
-    runs: Sequence[Run]
-    cases: dict[str, Measured] = field(default_factory=dict)
-    conflicts: set[str] = field(default_factory=set)  # names that mean different cases in different runs
-
-    @property
-    def backends(self) -> set[str]:
-        return {case.sides[ONLY].get("backend", "") for run in self.runs for case in run.header.cases}
-
-    @property
-    def all_outcomes(self) -> list[Outcome]:
-        return [outcome for measured in self.cases.values() for outcome in measured.outcomes]
-
-    def gather(self, without_backend: bool) -> None:
-        found: dict[str, tuple[dict[str, Any], list[Outcome], list[Record]]] = {}
-        for run in self.runs:
+    def __init__(self, runs: Sequence[Run], without_backend: bool) -> None:
+        self.runs = runs
+        self.settings: dict[str, dict[str, Any]] = {}
+        self.conflicts: set[str] = set()  # names that mean different cases in different runs
+        self.times: dict[str, list[float]] = {}  # of the cases measured so far, as is `code`
+        self.code = findings.CodeSeen()
+        self._places: dict[str, list[tuple[Run, str]]] = {}  # the runs that have a case, and its name in each
+        for run in runs:
             for case in run.header.cases:
-                settings, records, name = case.sides[ONLY], run.records.get(case.name, []), case.name
+                settings, name = case.sides[ONLY], case.name
                 if without_backend:
                     name = f" {name} ".replace(f" {settings.get('backend')} ", " ").strip()
-                first, every_outcome, every_record = found.setdefault(name, (settings, [], []))
+                first = self.settings.setdefault(name, settings)
                 if first is not settings and first | {"timeout": 0} != settings | {"timeout": 0}:
                     self.conflicts.add(name)
-                every_outcome.extend(outcomes(records, ONLY)[:1])
-                every_record.extend(records)
-        self.cases = {name: Measured(*parts) for name, parts in found.items()}
+                self._places.setdefault(name, []).append((run, case.name))
+
+    def measured(self, name: str) -> Measured:
+        by_run = [run.records.get(own_name, []) for run, own_name in self._places.get(name, [])]
+        firsts = [outcome for records in by_run for outcome in outcomes(records, ONLY)[:1]]
+        measured = Measured(self.settings.get(name), firsts, list(chain.from_iterable(by_run)))
+        self.times[name] = measured.times
+        self.code.add(firsts)
+        return measured
 
     def record(self, name: str, changed: list[str]) -> SideRecord:
         """With the values of the keys that differ between the sides."""
-        cases = [measured.settings or {} for measured in self.cases.values()]
+        cases = self.settings.values()
         settings = {key: ", ".join(dict.fromkeys(str(case.get(key)) for case in cases)) for key in changed}
         return self.runs[0].header.sides[0].model_copy(update={"name": name, "settings": settings})
 
@@ -63,21 +60,17 @@ def separate_document(
     base_runs: Sequence[Run], pr_runs: Sequence[Run], margin: float, command: str, other_rows: int = 0
 ) -> Document:
     """`other_rows` will stand in the same table, and take their share of its error rate."""
-    base, pr = _Pool(base_runs), _Pool(pr_runs)
     # One backend against another: the backend is then the thing compared, and no part of a case's name.
-    by_backend = len(base.backends) == len(pr.backends) == 1 and base.backends != pr.backends
-    for pool in (base, pr):
-        pool.gather(by_backend)
-    names = list(base.cases | pr.cases)
-    rule = Rule(margin=margin, looks=(1,), rows=max(1, len(base.cases.keys() & pr.cases.keys()) + other_rows))
+    backends = _backends(base_runs), _backends(pr_runs)
+    by_backend = len(backends[0]) == len(backends[1]) == 1 and backends[0] != backends[1]
+    base, pr = _Pool(base_runs, by_backend), _Pool(pr_runs, by_backend)
+    shared = [(settings, pr.settings[name]) for name, settings in base.settings.items() if name in pr.settings]
+    rule = Rule(margin=margin, looks=(1,), rows=max(1, len(shared) + other_rows))
     obstacle = next(obstacles(base_runs, pr_runs), None)
-    rows = [_row(name, base, pr, rule, obstacle) for name in names]
-    shared = [
-        (base.cases[name].settings or {}, pr.cases[name].settings or {}) for name in base.cases if name in pr.cases
-    ]
+    rows = [_row(name, base, pr, rule, obstacle) for name in base.settings | pr.settings]
     changed = [key for key in _COMPARED_KEYS if any(old.get(key) != new.get(key) for old, new in shared)]
     sides = [base.record(BASE, changed), pr.record(PR, changed)]
-    code_warnings, code_notes = findings.code_findings(sides[0], sides[1], base.all_outcomes, pr.all_outcomes)
+    code_warnings, code_notes = findings.code_findings(sides[0], sides[1], base.code.outcomes, pr.code.outcomes)
     return Document(
         is_comparison=True,
         headline=findings.comparison_headline(rows, margin),
@@ -103,10 +96,15 @@ def separate_document(
     )
 
 
+def _backends(runs: Sequence[Run]) -> set[str]:
+    return {case.sides[ONLY].get("backend", "") for run in runs for case in run.header.cases}
+
+
 def _row(name: str, base: _Pool, pr: _Pool, rule: Rule, obstacle: str | None) -> Row:
-    old, new = (pool.cases.get(name) or Measured(None, [], []) for pool in (base, pr))
-    row = separate_row(CaseRecord(name=name, kind="kernel", sides={}), old, new, rule, obstacle)
-    before, after = (old.settings, new.settings) if old.settings and new.settings else ({}, {})
+    old, new = base.measured(name), pr.measured(name)
+    row = separate_row(name, old, new, rule, obstacle)
+    differ = old.settings != new.settings
+    before, after = (old.settings, new.settings) if old.settings and new.settings and differ else ({}, {})
     unlike = sorted(key for key in before.keys() & after.keys() if key not in _FREE_KEYS and before[key] != after[key])
     row["differences"][:0] = [
         f"{key}: {before.get(key)} → {after.get(key)}" for key in _COMPARED_KEYS if before.get(key) != after.get(key)
@@ -139,10 +137,8 @@ def _geomean(rows: list[Row], base: _Pool, pr: _Pool, alpha: float | None) -> di
     if not names:
         return None
     change = Change(mean([math.log1p(row["delta"]) for row in rows if row["delta"] is not None]))
-    if alpha and all(len(pool.cases[name].times) == len(pool.runs) for pool in (base, pr) for name in names):
-        by_run = (
-            [geometric_mean(run) for run in zip(*(p.cases[n].times for n in names), strict=True)] for p in (base, pr)
-        )
+    if alpha and all(len(pool.times[name]) == len(pool.runs) for pool in (base, pr) for name in names):
+        by_run = ([geometric_mean(run) for run in zip(*(p.times[n] for n in names), strict=True)] for p in (base, pr))
         change = unpaired(next(by_run), next(by_run), alpha)
     low, high = change.bounds or (None, None)
     return {"delta": change.delta, "low": low, "high": high, "rows": len(names)}

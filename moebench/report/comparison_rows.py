@@ -28,7 +28,7 @@ class Measured:
 def interleaved_row(case: CaseRecord, records: list[Record], header: Header, rule: Rule) -> tuple[Row, list[float]]:
     """The row, and the log ratios behind its estimate."""
     base, pr = (Measured(case.sides.get(side), outcomes(records, side), records) for side in (BASE, PR))
-    row = _statuses(case, base, pr, header.roofline)
+    row = _statuses(case.name, case.kind, base, pr, header.roofline)
     for side in (side for side in header.sides if side.name not in (BASE, PR)):
         outcome = deciding(outcomes(records, side.name))
         row["also"][side.ref] = {"status": outcome and outcome.status, "reason": outcome and outcome.reason}
@@ -48,9 +48,9 @@ def interleaved_row(case: CaseRecord, records: list[Record], header: Header, rul
     return row, ratios[: judgement.pairs]
 
 
-def separate_row(case: CaseRecord, base: Measured, pr: Measured, rule: Rule, obstacle: str | None) -> Row:
+def separate_row(name: str, base: Measured, pr: Measured, rule: Rule, obstacle: str | None) -> Row:
     """Each stored run is one replicate. `obstacle` says why no interval could be trusted, if so."""
-    row = _statuses(case, base, pr, None)
+    row = _statuses(name, "kernel", base, pr, None)
     if row["verdict"] is None:
         change = unpaired(base.times, pr.times, rule.alpha / rule.rows)
         change = Change(change.log_ratio) if obstacle else change
@@ -65,7 +65,7 @@ def separate_row(case: CaseRecord, base: Measured, pr: Measured, rule: Rule, obs
     return row
 
 
-def _statuses(case: CaseRecord, base: Measured, pr: Measured, roofline: Roofline | None) -> Row:
+def _statuses(case: str, kind: str, base: Measured, pr: Measured, roofline: Roofline | None) -> Row:
     """The row as far as statuses decide it. Its verdict is None if the times must."""
     verdict, reason = status_verdict(base.status, pr.status), None
     failed = [(name, side.outcome) for name, side in (("PR", pr), ("base", base)) if side.status not in ("ok", None)]
@@ -82,7 +82,7 @@ def _statuses(case: CaseRecord, base: Measured, pr: Measured, roofline: Roofline
     first = [side.outcomes[0] if side.outcomes else None for side in (base, pr)]
     floors = {floor_us(outcome, roofline) for outcome in first} - {None}
     records = base.records if base.records is pr.records else [*base.records, *pr.records]
-    return case_keys(case, [side.settings for side in (base, pr) if side.settings] or [{}]) | {
+    return case_keys(case, kind, [side.settings for side in (base, pr) if side.settings] or [{}]) | {
         "metric": "time_us",
         "base": geometric_mean(base.times) if base.times else None,
         "pr": geometric_mean(pr.times) if pr.times else None,

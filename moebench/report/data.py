@@ -58,7 +58,7 @@ def _cell(value: object) -> object:
         return _as_text(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return _json(value)
+    return str(value) if value in ([], {}) else _json(value)  # most are empty, and the encoder is slow to start
 
 
 @lru_cache(maxsize=256)  # most cells repeat those above them

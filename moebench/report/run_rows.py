@@ -19,9 +19,10 @@ _AS_STORED = (
 ABOVE_ROOFLINE = 1.1  # the roofline is itself a measurement, and a kernel may beat it a little
 
 
-def case_keys(case: CaseRecord, sides: Sequence[dict[str, Any]]) -> Row:
+def case_keys(name: str, kind: str, sides: Sequence[dict[str, Any]]) -> Row:
     """A key that differs between the sides is null."""
-    keys = {"case": case.name, "kind": case.kind} | {key: sides[0].get(key) for key in CASE_KEYS}
+    keys: Row = {"case": name, "kind": kind}
+    keys.update(zip(CASE_KEYS, map(sides[0].get, CASE_KEYS), strict=True))
     for side in sides[1:]:
         if side != sides[0]:
             keys |= {key: None for key in CASE_KEYS if side.get(key) != keys[key]}
@@ -41,7 +42,7 @@ def run_row(case: CaseRecord, side: str, records: Sequence[Record], roofline: Ro
         return amount / time_us / 1e6 if amount is not None and time_us else None
 
     return (
-        case_keys(case, [case.sides[side]])
+        case_keys(case.name, case.kind, [case.sides[side]])
         | {"time_us": time_us}
         | {key: getattr(outcome, key, None) for key in _AS_STORED}
         | {
@@ -59,7 +60,8 @@ def run_row(case: CaseRecord, side: str, records: Sequence[Record], roofline: Ro
 
 
 def launches_of(outcome: Outcome | None) -> list[dict[str, Any]]:
-    return [vars(launch) for launch in outcome.launches] if outcome and outcome.status == "ok" else []
+    launches = outcome.launches if outcome and outcome.status == "ok" else []
+    return [{"name": launch.name, "count": launch.count, "time_us": launch.time_us} for launch in launches]
 
 
 def floor_us(outcome: Outcome | None, roofline: Roofline | None) -> float | None:

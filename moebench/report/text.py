@@ -68,7 +68,7 @@ def times(ratio: float | None) -> str:
 
 
 def change(fraction: float | None, decimals: int = 2) -> str:
-    return _signed(Decimal(f"{fraction * 100:.{decimals}f}")) if known(fraction) else MISSING
+    return _signed(f"{fraction * 100:+,.{decimals}f}") if known(fraction) else MISSING
 
 
 def interval(low: float | None, high: float | None) -> str:
@@ -80,8 +80,9 @@ def interval(low: float | None, high: float | None) -> str:
 
 def _bound(fraction: float, rounding: str) -> str:
     hundredths = Decimal(str(fraction)).scaleb(4).to_integral_value(rounding)
-    return _signed(Decimal(f"{hundredths.scaleb(-2):.2f}"))
+    return _signed(f"{hundredths.scaleb(-2):+,.2f}")
 
 
-def _signed(percent: Decimal) -> str:
-    return f"{'+' if percent > 0 else '-' if percent < 0 else ''}{percent.copy_abs():,f}%"
+def _signed(percent: str) -> str:
+    """Zero has no sign."""
+    return f"{percent if percent.strip('+-0.') else percent[1:]}%"

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from moebench.errors import InputError
 from moebench.files import is_wide, json_values, read_bytes, read_text
+from moebench.results.quick import view_of
 from moebench.results.records import Record
 
 LIMIT_MIB = 4096
@@ -20,8 +21,8 @@ _DIGITS = string.hexdigits.encode()
 class RecordLines(Mapping[str, list[Record]]):
     """Records by case, in the order written. A last line that was cut short is left out."""
 
-    def __init__(self, path: Path, cases: Collection[str]) -> None:
-        self._path = path
+    def __init__(self, path: Path, cases: Collection[str], views: bool) -> None:
+        self._path, self._views = path, views
         self._numbers: dict[str, list[int]] = {}  # case to its lines
         self._shapes: set[bytes] = set()
         data = read_bytes(path, LIMIT_MIB) if path.exists() else b""
@@ -42,7 +43,7 @@ class RecordLines(Mapping[str, list[Record]]):
             self._numbers.setdefault(name, []).append(number)
 
     def __getitem__(self, case: str) -> list[Record]:
-        return [self._parse(number) for number in self._numbers[case]]
+        return [(self._views and view_of(self._lines[n])) or self._parse(n) for n in self._numbers[case]]
 
     def __contains__(self, case: object) -> bool:
         return case in self._numbers

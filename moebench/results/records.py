@@ -138,7 +138,10 @@ class Outcome(Stored):
 
 
 class Record(Stored):
-    """One replicate of one case, on all sides: a line of `records.jsonl`."""
+    """One replicate of one case, on all sides: a line of `records.jsonl`.
+
+    A new kind of check, here or in its parts, must be taught to `quick.py` too.
+    """
 
     case: str
     replicate: int

@@ -13,12 +13,14 @@ from typing import BinaryIO
 from pydantic import ValidationError
 
 from moebench.errors import InputError, JobError
-from moebench.files import read_json, write_whole
+from moebench.files import read_bytes, read_json, write_whole
 from moebench.results.lines import RecordLines, first_problem
+from moebench.results.quick import plain_json
 from moebench.results.records import BASE, FORMAT_VERSION, ONLY, PR, Header, Record
 
 HEADER, RECORDS = "run.json", "records.jsonl"
 DEFAULT_PARENT = Path("results")
+_HEADER_MIB = 1024
 _KERNEL_KEYS = {"tokens": int, "experts": int, "backend": str, "format": str}  # reports sort and group by these
 
 
@@ -83,7 +85,7 @@ def new_folder(label: str) -> Path:
 def read_header(folder: Path) -> Header:
     if not is_run(folder):
         raise InputError(f"{folder} is not a stored run: it has no {HEADER}. `moebench list` shows the stored runs.")
-    content = read_json(folder / HEADER, limit_mib=1024)
+    content = plain_json(read_bytes(folder / HEADER, _HEADER_MIB)) or read_json(folder / HEADER, _HEADER_MIB)
     version = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
@@ -103,6 +105,11 @@ def read_header(folder: Path) -> Header:
 def read_run(folder: Path) -> Run:
     """Each look-up in its records parses them anew, and is where a damaged one may be refused."""
     return Run(*_read(folder))
+
+
+def view_run(folder: Path) -> Run:
+    """As `read_run`, but quicker, for those who only read the records' attributes: see `quick.py`."""
+    return Run(*_read(folder, views=True))
 
 
 @contextmanager
@@ -138,9 +145,9 @@ def recording(folder: Path, header: Header) -> Iterator[Recorder]:
         yield Recorder(run, file, folder)
 
 
-def _read(folder: Path) -> tuple[Header, RecordLines]:
+def _read(folder: Path, views: bool = False) -> tuple[Header, RecordLines]:
     header = read_header(folder)
-    return header, RecordLines(folder / RECORDS, [case.name for case in header.cases])
+    return header, RecordLines(folder / RECORDS, [case.name for case in header.cases], views)
 
 
 def _contradictions(header: Header) -> Iterator[str]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+import msgspec
 import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from moebench.errors import InputError
 from moebench.report.build import compare_sources, document_of, read_document
 from moebench.report.render import render
 from moebench.results import store
+from moebench.results.quick import plain_json, view_of
 from moebench.results.records import CaseRecord, Header, Outcome, Record, SideRecord
 
 RESULTS = Path(__file__).parents[2] / "results"
@@ -62,6 +64,11 @@ def test_nothing_is_added_to_or_cut_from_records_that_are_not_utf8(tmp_path):
         ('"replicate":5', '"replicate":5,"replicate":6', r"records\.jsonl:6: 'replicate' is given twice"),
         ('"tokens": 1', '"tokens": "1"', "has the tokens '1'"),
         ('"name": "pr"', '"name": "new"', r"its sides \(base, new\) do not suit its rule"),
+        (
+            '"samples_us":[',
+            '"samples_us":[0,',
+            r"jsonl:1: damaged record: sides\.base\.samples_us\.0: .* greater than 0",
+        ),
         ('"replicate":7', '"replicate":"last"', r"records\.jsonl:8: damaged record: replicate"),
     ],
 )
@@ -81,24 +88,49 @@ EDITS = [(number, path) for number, run in enumerate(RUNS) for path in places(ru
 VALUES = ["removed", None, 0, -1, 1e300, "", "text", [], {}, [1], True]
 
 
+def edited(original, path, value):
+    parent = whole = copy.deepcopy(original)
+    for key in path[:-1]:
+        parent = parent[key]
+    if value == "removed":
+        del parent[path[-1]]
+    else:
+        parent[path[-1]] = value
+    return whole
+
+
 @settings(max_examples=80)
 @given(st.sampled_from(EDITS), st.sampled_from(VALUES))
 def test_any_edit_gives_a_report_or_a_message(tmp_path_factory, edit, value):
-    number, (*path, last) = edit
-    parent = run = copy.deepcopy(RUNS[number])
-    for key in path:
-        parent = parent[key]
-    if value == "removed":
-        del parent[last]
-    else:
-        parent[last] = value
-    folder = save(tmp_path_factory.getbasetemp() / "edited", run)
+    number, path = edit
+    folder = save(tmp_path_factory.getbasetemp() / "edited", edited(RUNS[number], path, value))
     with suppress(InputError):
         documents = [read_document(folder)]
         if number == 0:
             documents.append(compare_sources([store.read_run(folder)], [store.read_run(folder)], 0.01, ""))
         for document in documents:
             assert all(document.headline in render(document, to) for to in ("table", "markdown", "json"))
+
+
+def test_a_view_is_given_only_of_a_line_that_pydantic_reads_alike():
+    record = RUNS[1]["records"][0]
+    assert view_of(json.dumps(record).encode())
+    for path in filter(None, places(record)):
+        for value in (*VALUES, 1, 1.0, "1", 2**70, float("nan"), float("inf")):
+            line = json.dumps(edited(record, path, value)).encode()
+            if view := view_of(line):  # as text, which tells 1 from 1.0
+                assert repr(msgspec.to_builtins(view)) == repr(Record.model_validate_json(line).model_dump()), line
+
+
+def test_a_line_that_is_not_plain_is_still_read(tmp_path):
+    quoted = save(tmp_path / "quoted", RUNS[1], lambda text: text.replace('"replicate":5', '"replicate":"5"'))
+    assert read_document(quoted).rows == read_document(save(tmp_path / "clean", RUNS[1])).rows
+
+
+def test_plain_json_has_no_key_twice():
+    assert plain_json(rb'{"a": "\"", "b": [{"a": 1}]}') == {"a": '"', "b": [{"a": 1}]}
+    for text in (b'[{"a": 1, "a": 1}]', rb'{"a": 1, "a": "\u0022\u0022"}', b'"\xff"', b"[" * 10**5):
+        assert plain_json(text) is None
 
 
 OUTCOMES = st.builds(
