@@ -99,8 +99,8 @@ def ab(**options: Any) -> None:
             return
         progress = held.enter_context(ProgressDisplay())
         checked_out = sides.check_out(versions, working, folder, options["build"], held, progress.say)
-        document = measure(target, order, checked_out, progress)
-    conclude(document, options["to"], options["strict"])
+        report = measure(target, order, checked_out, progress)
+    conclude(report, options["to"], options["strict"])
 
 
 def _requests(options: dict[str, Any]) -> dict[str, "Request"]:

@@ -31,9 +31,11 @@ def compare(base: str, pr: str, margin: float, strict: bool, to: str) -> None:
     from moebench.cli.outcome import conclude
     from moebench.privacy import scrub
     from moebench.report.build import compare_sources
+    from moebench.report.render import Report
 
     words = ["moebench", "compare", scrub(base), scrub(pr), *(["--margin", f"{margin:g}"] if margin != 1 else [])]
-    conclude(compare_sources(_sources(base), _sources(pr), margin / 100, shlex.join(words)), to, strict)
+    document = compare_sources(_sources(base), _sources(pr), margin / 100, shlex.join(words))
+    conclude(Report(document), to, strict)
 
 
 def _sources(pattern: str) -> list["Run | Path"]:

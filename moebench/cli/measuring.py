@@ -6,8 +6,7 @@ from pathlib import Path
 from moebench.cli.progress import ProgressDisplay
 from moebench.compare.stopping import stopping_rule
 from moebench.report.build import document_of
-from moebench.report.document import Document
-from moebench.report.render import write_reports
+from moebench.report.render import Report
 from moebench.results import store
 from moebench.results.records import Header
 from moebench.runner.execute import Order, execute, existing_run
@@ -43,12 +42,12 @@ def find_target(
     return Target(label, [open_scenario(name) for name in names or (DEFAULT,)], overrides, continued or out, header)
 
 
-def measure(target: Target, order: Order, sides: list[Side], progress: ProgressDisplay) -> Document:
+def measure(target: Target, order: Order, sides: list[Side], progress: ProgressDisplay) -> Report:
     folder, run = execute(
         order, sides, lambda: target.folder or store.new_folder(target.label), stopping_rule, progress, target.continued
     )
     progress.working_on("drawing the report")
-    document = document_of(run)
-    write_reports(document, folder)
+    report = Report(document_of(run))
+    report.write(folder)
     progress.say(f"Report and plots: {folder / 'report.md'}")
-    return document
+    return report

@@ -5,7 +5,7 @@ from typing import NoReturn
 import click
 
 from moebench.report.document import Document
-from moebench.report.render import render
+from moebench.report.render import Report, render
 
 
 def exit_status(document: Document, strict: bool) -> int:
@@ -19,12 +19,12 @@ def exit_status(document: Document, strict: bool) -> int:
 
 
 def show(document: Document, to: str) -> None:
-    click.echo(render(document, to).rstrip("\n"))
+    click.echo(render(document, to), nl=False)
 
 
-def conclude(document: Document, to: str, strict: bool = False) -> NoReturn:
-    show(document, to)
-    if (status := exit_status(document, strict)) == 1:
-        what = "could be compared" if document.is_comparison else "ran"
+def conclude(report: Report, to: str, strict: bool = False) -> NoReturn:
+    click.echo(report.text(to), nl=False)
+    if (status := exit_status(report.document, strict)) == 1:
+        what = "could be compared" if report.document.is_comparison else "ran"
         click.echo(f"Error: no case {what}. Each row says why, and `moebench doctor` shows what works here.", err=True)
     raise click.exceptions.Exit(status)

@@ -44,5 +44,5 @@ def run(
         show(document_of(execute.dry_run(order, sides)), to)
         return
     with ProgressDisplay() as progress:
-        document = measure(target, order, sides, progress)
-    conclude(document, to)
+        report = measure(target, order, sides, progress)
+    conclude(report, to)

@@ -80,10 +80,10 @@ def tune(**options: Any) -> None:
             placement=replace(order.placement, ray_gpu=tuning.device if order.placement.ray else None),
         )
         continued = store.read_header(folder) if store.is_run(folder) else None
-        document = measure(replace(asked, folder=folder, continued=continued), order, [old, new], progress)
+        report = measure(replace(asked, folder=folder, continued=continued), order, [old, new], progress)
         if missed := session.unloaded(folder, order, tuning.results):
             raise JobError(f"{missed[0]} ran without reading its table in {folder / TABLES}, so the report is void.")
-    conclude(document, options["to"])
+    conclude(report, options["to"])
 
 
 def _asked(options: dict[str, Any]) -> tuple["Target", bool]:

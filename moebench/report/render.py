@@ -68,7 +68,3 @@ class Report:
 
 def render(document: Document, to: str) -> str:
     return Report(document).text(to)
-
-
-def write_reports(document: Document, folder: Path) -> list[Path]:
-    return Report(document).write(folder)

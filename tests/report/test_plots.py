@@ -18,7 +18,7 @@ from report.documents import (
     unmeasured,
 )
 
-from moebench.report.render import render, write_reports
+from moebench.report.render import Report, render
 from moebench.report.sections import section_plots
 
 
@@ -37,9 +37,9 @@ def curves(axes):
 
 
 def test_the_files_are_whole_and_the_same_every_time(tmp_path):
-    first = write_reports(typical_comparison(), tmp_path / "first")
+    first = Report(typical_comparison()).write(tmp_path / "first")
     with matplotlib.rc_context({"font.size": 30, "savefig.bbox": "tight", "text.usetex": True}):
-        second = write_reports(typical_comparison(), tmp_path / "second")
+        second = Report(typical_comparison()).write(tmp_path / "second")
     plots = [f"{name}.{ending}" for name in ("change", "latency", "heatmap") for ending in ("png", "svg")]
     assert [path.name for path in first] == ["report.md", "report.html", *plots]
     assert sorted(first) == sorted((tmp_path / "first").iterdir())
@@ -52,7 +52,7 @@ def test_the_files_are_whole_and_the_same_every_time(tmp_path):
 
 
 def test_a_dry_run_has_no_plots(tmp_path):
-    assert [path.name for path in write_reports(run_of([unmeasured(None)]), tmp_path)] == ["report.md", "report.html"]
+    assert [path.name for path in Report(run_of([unmeasured(None)])).write(tmp_path)] == ["report.md", "report.html"]
 
 
 def test_the_change_plot_draws_each_interval_and_leaves_a_gap_for_a_broken_case():
