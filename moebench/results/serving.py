@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+BUILTIN_KEYS = ("backend", "routing", "timing")  # of a serving case, that no other server reads
 Milliseconds = Annotated[float, Field(ge=0)]
 _STORED = ConfigDict(extra="ignore", allow_inf_nan=False, defer_build=True)
 

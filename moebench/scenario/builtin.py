@@ -12,7 +12,6 @@ from moebench.scenario.reader import Given
 from moebench.scenario.routing import find_routing
 from moebench.serving.weightless import SHAPES
 
-KEYS = ("backend", "routing", "timing")  # that no other server reads
 MOST_SLOTS = 32
 
 

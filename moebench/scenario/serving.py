@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from moebench.errors import InputError, suggest
 from moebench.privacy import hide_host, is_secret
+from moebench.results.serving import BUILTIN_KEYS
 from moebench.scenario import builtin
 from moebench.scenario.case import Case, Kind, Size, local_path, validate
 from moebench.scenario.kernel import Backend, FormatName, Lower
@@ -145,7 +146,7 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
     keys = validate(ServingKeys, values)
     concurrency = keys.concurrency or (None if keys.request_rate else 1)
     requests = keys.requests or max(8, 4 * (concurrency or 1))
-    settings = keys.model_dump(exclude=set(builtin.KEYS)) | {
+    settings = keys.model_dump(exclude=set(BUILTIN_KEYS)) | {
         "input_tokens": None if keys.prompts else keys.input_tokens,
         "concurrency": concurrency,
         "requests": requests,
@@ -160,7 +161,7 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
             raise values[problem[0]].error(problem[1])
     settings["data"] = _data_digest(keys, requests, values)
     folders = {key: given.folder for key, given in values.items()}
-    chosen = {key: value for key in builtin.KEYS if (value := getattr(keys, key))}
+    chosen = {key: value for key in BUILTIN_KEYS if (value := getattr(keys, key))}
     if keys.backend == "vllm" and keys.server not in MODULES.keys() - {"vllm"}:
         del chosen["backend"]  # the default in a vLLM checkout, and what that checkout's server runs
     # Other servers keep these keys too, so that the row can say that they had no effect.
@@ -237,7 +238,7 @@ def _data_digest(keys: ServingKeys, requests: int, values: Mapping[str, Given]) 
 
 def _labels(keys: ServingKeys, settings: dict[str, Any]) -> dict[str, str]:
     """A URL or a command is left out, so that runs against two of them have the same cases."""
-    usual = {key: field.default for key, field in ServingKeys.model_fields.items() if key not in builtin.KEYS}
+    usual = {key: field.default for key, field in ServingKeys.model_fields.items() if key not in BUILTIN_KEYS}
     usual |= {key: settings[key] for key in ("server_args", "warmup", "timeout", "weights")}
     usual |= {"input_tokens": None, "output_tokens": None, "concurrency": None if keys.request_rate else 1}
     usual |= {"requests": max(8, 4 * (settings["concurrency"] or 1))}

@@ -12,7 +12,7 @@ from moebench.privacy import scrub, scrub_paths
 from moebench.report.text import counted
 from moebench.results.importers.base import Imported
 from moebench.results.records import Outcome, Record
-from moebench.results.serving import Served, Spread, Summary
+from moebench.results.serving import BUILTIN_KEYS, Served, Spread, Summary
 
 METRICS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
 RUNNING_SERVERS = (
@@ -20,7 +20,6 @@ RUNNING_SERVERS = (
     "two launches of one build can differ by more than they say. Let moebench start the servers to cover that."
 )
 _OWN_FLAGS = ("builtin", "vllm", "sglang", "llama.cpp")
-_BUILTIN_KEYS = ("backend", "routing", "timing")
 
 
 @dataclass
@@ -121,7 +120,7 @@ class Measured:
         if self.sound and self.key("speculative") and not self.acceptances:
             own_flags = self.key("server") in _OWN_FLAGS
             yield "the server reported no drafts" + ("" if own_flags else ", and moebench cannot turn them on in it")
-        if self.key("server") != "builtin" and (unread := [key for key in _BUILTIN_KEYS if self.key(key)]):
+        if self.key("server") != "builtin" and (unread := [key for key in BUILTIN_KEYS if self.key(key)]):
             yield f"{' and '.join(unread)} had no effect: only the built-in server reads that"
         if self.key("prefix_cache") and (cached := self.mean("cached_tokens")) is not None:
             yield f"prefix cache on: {cached:,.0f} prompt tokens a launch came from it"
