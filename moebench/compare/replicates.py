@@ -34,9 +34,7 @@ def log_ratios(pairs: Sequence[tuple[float, float]]) -> list[float]:
     return [math.log(pr / base) for base, pr in pairs]
 
 
-def in_order(records: Sequence[Record]) -> Sequence[Record]:
+def in_order(records: Sequence[Record]) -> list[Record]:
     """A replicate that was stored twice counts once."""
-    if [record.replicate for record in records] == list(range(len(records))):
-        return records
     first = {record.replicate: record for record in reversed(records)}
     return [first[replicate] for replicate in sorted(first)]
