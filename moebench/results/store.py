@@ -21,7 +21,10 @@ from moebench.results.records import BASE, FORMAT_VERSION, ONLY, PR, Header, Rec
 HEADER, RECORDS = "run.json", "records.jsonl"
 DEFAULT_PARENT = Path("results")
 _HEADER_MIB = 1024
-_KERNEL_KEYS = {"tokens": int, "experts": int, "backend": str, "format": str}  # reports sort and group by these
+_TYPED_KEYS: dict[str, dict[str, type]] = {  # of each kind of case; reports sort, group or reckon with these
+    "kernel": {"tokens": int, "experts": int, "backend": str, "format": str},
+    "serving": {"server": str, "routing": str, "concurrency": int, "requests": int, "speculative": dict},
+}
 
 
 @dataclass
@@ -165,7 +168,7 @@ def _contradictions(header: Header) -> Iterator[str]:
     for case in header.cases:
         if not case.sides.keys() & ({BASE, PR} if header.rule else {ONLY}):
             yield f"'{case.name}' is on no side"
-        for settings in case.sides.values() if case.kind == "kernel" else ():
-            for key, kind in _KERNEL_KEYS.items():
+        for settings in case.sides.values():
+            for key, kind in _TYPED_KEYS.get(case.kind, {}).items():
                 if (value := settings.get(key)) is not None and type(value) is not kind:
                     yield f"'{case.name}' has the {key} {value!r}"

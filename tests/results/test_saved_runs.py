@@ -112,6 +112,19 @@ def test_any_edit_gives_a_report_or_a_message(tmp_path_factory, edit, value):
             assert all(document.headline in render(document, to) for to in ("table", "markdown", "json"))
 
 
+@pytest.mark.parametrize("key", ["server", "routing", "concurrency", "requests", "speculative"])
+def test_a_serving_case_may_lack_a_key_but_not_have_it_of_another_type(tmp_path, key):
+    folder = Path(__file__).parent / "frozen" / "1-serving-ab"
+    records = [json.loads(line) for line in (folder / "records.jsonl").read_text().splitlines()]
+    run = {"header": json.loads((folder / "run.json").read_text()), "records": records}
+    place = [case["kind"] for case in run["header"]["cases"]].index("serving")
+    path = ("header", "cases", place, "sides", "base", key)
+    document = read_document(save(tmp_path, edited(run, path, "removed")))
+    assert document.headline == read_document(folder).headline
+    with pytest.raises(InputError, match=rf"has the {key} \[1\]"):
+        read_document(save(tmp_path, edited(run, path, [1])))
+
+
 def test_a_view_is_given_only_of_a_line_that_pydantic_reads_alike():
     record = RUNS[1]["records"][0]
     assert view_of(json.dumps(record).encode())

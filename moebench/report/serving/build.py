@@ -104,7 +104,7 @@ def _code_warnings(base: SideRecord, pr: SideRecord, pairs: Sequence[Pair]) -> I
         return
     if any(old.served[0].program_id != new.served[0].program_id for old, new in started):
         return
-    servers = {str(old.served[0].program): old.key("server") for old, _ in started}
+    servers = {str(old.served[0].program): str(old.key("server")) for old, _ in started}
     programs = {program for program, server in servers.items() if "{port}" not in server and server != "builtin"}
     if set(servers.values()) == {"builtin"}:
         if base.native == pr.native:  # headers of code that is compiled on the fly are not hashed

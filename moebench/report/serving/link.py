@@ -57,9 +57,9 @@ class Kernels:
 def _call_of(side: Measured) -> Settings:
     """The keys of a kernel case that makes the call of this side's decoding step. Empty if its calls vary."""
     moe = side.served[0].moe if side.served else None
-    if not (moe and moe.count and _step_ms(side)) or side.key("request_rate"):
+    batch = min(side.key("concurrency") or 0, side.key("requests") or 0)
+    if not (moe and moe.count and batch and _step_ms(side)) or side.key("request_rate"):
         return {}
-    batch = min(side.key("concurrency"), side.key("requests"))
     call = moe.model_dump(exclude={"count"}) | {"tp": 1, "ep": 1, "padding": 0, "variant": "swiglu"}
     call["tokens"] = batch * (1 + (side.key("speculative") or {}).get("tokens", 0))
     if side.key("server") != "builtin":

@@ -108,7 +108,7 @@ class Measured:
         """What makes the numbers other than a real model's."""
         if self.key("weights") == "dummy":
             yield "dummy weights"
-            if self.key("server") == "builtin":
+            if self.key("server") == "builtin" and self.key("routing"):
                 yield f"{PurePath(self.key('routing')).name.removesuffix('.safetensors')} routing"
         if self.key("layers"):
             yield f"{self.key('layers')} layers"
