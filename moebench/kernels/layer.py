@@ -25,9 +25,9 @@ class FusedMoE:
     def __init__(self, up: Weights, down: Weights, top_k: int, target: Target) -> None:
         forced = os.environ.get("MOEBENCH_PORTABLE", "0") not in ("", "0")
         accepted = "other" not in (up.kind, down.kind) and hopper_plans.accepts(down)
-        self.path = "hopper" if target.hopper and accepted and not forced else "portable"
-        if self.path == "hopper":
-            up, down = layout.repack(up, gated=True), layout.repack(down, gated=False)
+        self.path = "portable"
+        if target.hopper and accepted and not forced and layout.holds(up, 2) and layout.holds(down, 1):
+            self.path, (up, down) = "hopper", layout.repack(up, down)
         self.up, self.down, self.top_k, self.target = up, down, top_k, target
         self.use_table({})
 

@@ -1,4 +1,4 @@
-"""The Hopper path's activations: e4m3, with one scale per token and 128 columns."""
+"""The Hopper path's activations: e4m3, with one scale per token, or per token and 128 columns."""
 
 import torch
 import triton
@@ -6,25 +6,34 @@ import triton.language as tl
 from torch import Tensor
 
 from .overlap import launch_options, start_next, wait_for_previous
+from .routing import Tiles
 
-GROUPS = 32  # per program
+ELEMENTS = 4096  # per program, unless a group is longer
+LONGEST_GROUP = 2**15  # that a program holds in its registers
 
 
-def empty_quantized(like: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+def empty_quantized(like: Tensor, rows: int, columns: int, group: int = 128) -> tuple[Tensor, Tensor]:
     """Room for codes and scales."""
     codes = like.new_empty(rows, columns, dtype=torch.float8_e4m3fn)
-    return codes, like.new_empty(rows, columns // 128, dtype=torch.float32)
+    return codes, like.new_empty(rows, columns // group, dtype=torch.float32)
 
 
-def quantize(values: Tensor, overlap: str | None = None) -> tuple[Tensor, Tensor]:
-    """Codes [rows, K] and fp32 scales [rows, K/128].
+def quantize(
+    values: Tensor, group: int = 128, overlap: str | None = None, tiles: Tiles | None = None
+) -> tuple[Tensor, Tensor]:
+    """Codes [rows, K] and fp32 scales [rows, K/group].
 
     `overlap` is this launch's place among overlapped ones: "first", "beside" a previous launch whose result it does
-    not need, or "after" the one that writes `values`.
+    not need, or "after" the one that writes `values`. If the groups are the slots of `tiles`, padding is skipped.
     """
-    codes, scales = empty_quantized(values, len(values), values.shape[1])
-    options = launch_options(overlap in ("beside", "after"))
-    _quantize[(triton.cdiv(scales.numel(), GROUPS),)](values, codes, scales, scales.numel(), GROUPS, overlap, **options)
+    codes, scales = empty_quantized(values, len(values), values.shape[1], group)
+    width = triton.next_power_of_2(group)
+    block = max(1, ELEMENTS // width)
+    slots = (tiles.experts, tiles.pairs, tiles.pairs.shape[1]) if tiles else (None, None, None)
+    _quantize[(triton.cdiv(scales.numel(), block),)](
+        values, codes, scales, scales.numel(), *slots, group, block, width, overlap,
+        num_warps=4 if group == 128 else min(16, block * width // 512), **launch_options(overlap in ("beside", "after")),
+    )  # fmt: skip
     return codes, scales
 
 
@@ -41,16 +50,21 @@ def fit_e4m3(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["groups"])
 def _quantize(
-    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, groups: tl.tensor, BLOCK: tl.constexpr, PLACE: tl.constexpr
-) -> None:
+    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, groups: tl.tensor, tile_experts: tl.tensor,
+    tile_pairs: tl.tensor, TILE: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+    PLACE: tl.constexpr,
+) -> None:  # fmt: skip
     if PLACE is not None:
         start_next()
+    group, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :]
+    used = group < groups
+    if TILE is not None:
+        used = (tl.load(tile_experts + group // TILE, used, -1) >= 0) & (tl.load(tile_pairs + group, used, -1) >= 0)
     if PLACE == "after":
         wait_for_previous()
-    group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    place = group * 128 + tl.arange(0, 128)[None, :]
-    scaled, scale = fit_e4m3(tl.load(values + place, group < groups, 0.0).to(tl.float32), 1)
-    tl.store(codes + place, scaled.to(codes.dtype.element_ty), group < groups)
-    tl.store(scales + group, scale, group < groups)
+    place, inside = group * GROUP + column, used if GROUP == WIDTH else used & (column < GROUP)
+    scaled, scale = fit_e4m3(tl.load(values + place, inside, 0.0).to(tl.float32), 1)
+    tl.store(codes + place, scaled.to(codes.dtype.element_ty), inside)
+    tl.store(scales + group, scale, used)
     if PLACE == "beside" and tl.program_id(0) == 0:
         wait_for_previous()

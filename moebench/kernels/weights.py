@@ -6,6 +6,14 @@ from typing import Protocol
 
 from torch import Tensor
 
+_UNQUANTIZED_INPUT = {  # kinds by element and group
+    ("bf16", 128): "dense",
+    ("fp16", 128): "dense",
+    ("int4", 128): "int4",
+    ("e2m1", 32): "mxfp4",
+    ("e2m1", 16): "nvfp4",
+}
+
 
 @dataclass(frozen=True)
 class Quantizer:
@@ -52,12 +60,22 @@ class Weights:
 
     @cached_property
     def kind(self) -> str:
-        """dense, fp8-block or int4 for those formats without extras, which the Hopper path has kernels for."""
+        """Which of the Hopper path's formats this is, or "other". None of them has extras."""
         if self.bias is not None or self.groups is not None or self.clamped_swiglu or self.weight_on_input:
             return "other"
         if self.quantizer == Quantizer("e4m3", "group", 128):
             return "fp8-block"
-        return {"bf16": "dense", "fp16": "dense", "int4": "int4"}.get(self.element, "other")
+        if self.quantizer == Quantizer("e4m3", "token") and self.element == "e4m3" and self.scales is None:
+            by_row = self.row_scales is not None and self.row_scales.shape[1] == self.shape[1]
+            return "fp8-channel" if by_row else "other"
+        if self.quantizer or self.zeros is not None:
+            return "other"
+        return _UNQUANTIZED_INPUT.get((self.element, self.group), "other")
+
+    @property
+    def input_group(self) -> int:
+        """Columns of the quantized input that share a scale."""
+        return (self.quantizer and self.quantizer.group) or self.shape[2]
 
     @property
     def input_scaling(self) -> str | None:

@@ -13,7 +13,7 @@ HALVED = Grouped(64, Tile(256), Tile(), halvings=2)
 PREFILL = Prefill(64, Block(band=2), Block(repeats=2, band=2))
 HOPPER = [
     case
-    for format in ("bf16", "fp8-block", "int4-g128")
+    for format in ("bf16", "fp8-block", "fp8-channel", "int4-g128", "mxfp4-a16", "nvfp4-a16")
     for case in (
         Case(format, 256, 256, 4, 3, 1, "hopper-single", plan=SINGLE),
         Case(format, 256, 256, 3, 3, 3, "hopper-grouped", plan=SPLIT),

@@ -5,8 +5,10 @@ from math import gcd
 
 import torch
 
+from ..quantize import LONGEST_GROUP
 from ..weights import Weights
 from .grouped import Grouped, Tile
+from .layout import is_packed
 from .prefill import Block, Prefill
 from .single import Single, Slice
 
@@ -17,12 +19,14 @@ SHORT, LONG = 256, 4096  # K of the down projection
 
 def accepts(down: Weights) -> bool:
     experts, hidden, inner = down.shape
-    if hidden % 128 or inner % 128 or down.group != 128 or down.zeros is not None:
+    if hidden % 128 or inner % 128:
         return False
     if down.kind == "int4" and down.scales is not None and down.scales.dtype != torch.bfloat16:
         return False
-    # These use 32-bit offsets: one expert's weights, all packed int4 words, and the padding of every expert's tiles.
-    words = experts * 2 * inner * hidden // 8 if down.kind == "int4" else 0
+    if down.kind == "fp8-channel" and max(hidden, inner) > LONGEST_GROUP:
+        return False
+    # These use 32-bit offsets: one expert's weights, all packed 4-bit words, and the padding of every expert's tiles.
+    words = experts * 2 * inner * hidden // 8 if is_packed(down.kind) else 0
     return max(2 * inner * hidden, words, 512 * experts * max(hidden, inner)) < 2**31
 
 
@@ -31,8 +35,8 @@ def choose(down: Weights, top_k: int, tokens: int) -> Design:
     single, batched = {
         "dense": (_dense_single, _dense),
         "fp8-block": (_fp8_single, _fp8),
-        "int4": (_int4_single, _int4),
-    }[down.kind]
+        "fp8-channel": (_fp8_single, _fp8_channel),
+    }.get(down.kind, (_packed_single, _packed))
     # Below four groups a step, most of a GEMV's threads would idle.
     if tokens == 1 and hidden % 512 == 0 and inner * top_k % 512 == 0 and (plan := single(hidden, inner)):
         return fit(plan, hidden, inner, top_k)
@@ -83,6 +87,11 @@ def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
     if load <= 128 and long:
         wide = Tile(warps=8, stages=4, depth=64)
         return Grouped(256, wide, wide, halvings=4)
+    return _dense_prefill(load, inner)
+
+
+def _dense_prefill(load: float, inner: int) -> Prefill:
+    short, long = inner <= SHORT, inner >= LONG
     block = Block(128, 4, 3, repeats=4) if short else Block(repeats=2 if load > 128 and not long else 1)
     return Prefill(128, Block(band=8 if long else 1 if short else 2), block)
 
@@ -106,14 +115,19 @@ def _fp8(tokens: int, load: float, hidden: int, inner: int) -> Design:
     return Prefill(128, up, Block(stages=4 if long else 3, repeats=repeats))
 
 
-def _int4_single(hidden: int, inner: int) -> Single | None:
+def _fp8_channel(tokens: int, load: float, hidden: int, inner: int) -> Design:
+    """Its grouped loop is fp8-block's, and its prefill loop that of 16 bits with twice the columns a step."""
+    return _fp8(tokens, load, hidden, inner) if load <= 32 else _dense_prefill(load, inner)
+
+
+def _packed_single(hidden: int, inner: int) -> Single | None:
     if inner >= LONG:
         return None
     up = Slice(8, 8, 2, 7) if hidden % 2048 else Slice(8, 16, 2)
     return Single(up, Slice(8, 16, 4, 3))
 
 
-def _int4(tokens: int, load: float, hidden: int, inner: int) -> Design:
+def _packed(tokens: int, load: float, hidden: int, inner: int) -> Design:
     short, long = inner <= SHORT, inner >= LONG
     if load <= 8:
         narrow = Tile(stages=4, registers=128)  # four programs per multiprocessor
@@ -130,6 +144,6 @@ def _int4(tokens: int, load: float, hidden: int, inner: int) -> Design:
     splits = 4 if long and load <= 128 else 1
     if load <= 64:
         medium = Tile(registers=168)  # three programs per multiprocessor
-        down = Tile(repeats=4, scale_after=0, registers=168 if load <= 32 else None) if short else medium
+        down = Tile(repeats=4, registers=168 if load <= 32 else None) if short else medium
         return Grouped(64, medium, replace(down, splits=splits), halvings=2)
     return Grouped(128, Tile(), Tile(256, 8, repeats=4) if short else Tile(splits=splits), halvings=3)

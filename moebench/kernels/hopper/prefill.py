@@ -1,9 +1,10 @@
 """Large batches: tokens as the left operand, weights fed by TMA, and SwiGLU in the epilogue.
 
-FP8 results are quantized there too. int4 weights are first expanded to a bf16 scratch copy, inside the call.
+fp8-block's results are quantized there too. 4-bit weights are first expanded to a bf16 scratch copy, inside the call.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -15,8 +16,9 @@ from ..overlap import start_next, wait_for_previous
 from ..quantize import empty_quantized, fit_e4m3, quantize
 from ..routing import sort_pairs, sum_pairs
 from ..weights import Weights
-from .layout import scale_offsets
-from .registers import pin, swiglu, unpack_int4
+from .decode import load_tile
+from .layout import is_packed, scale_offsets, stored_row
+from .registers import pin, swiglu
 
 
 @dataclass(frozen=True)
@@ -44,56 +46,76 @@ class Prefill:
         parts = x.new_empty(ids.numel(), hidden)
         describe, depth = TensorDescriptor.from_tensor, 128 // w_up.element_size()
         if down.kind == "fp8-block":
-            (x, x_scales), (h, h_scales) = quantize(x, overlap="beside"), empty_quantized(x, slots, inner)
             up_tiles, down_tiles = (describe(w.flatten(0, 1), [128, depth]) for w in (w_up, w_down))
         else:
-            h, x_scales, h_scales = x.new_empty(slots, inner), None, None
             up_tiles = describe(w_up.view(-1, inner, hidden), [2, self.up.rows // 2, depth])
             down_tiles = describe(w_down.view(-1, inner), [self.down.rows, depth])
-        h_full, h_half = (describe(h, [height, depth]) for height in (self.tokens, self.tokens // 2))
-        for source, source_tiles, target, weights, block, gated in (
-            ((x, x, x_scales), up_tiles, (h, h_scales), up, self.up, True),
-            ((h_full, h_half, h_scales), down_tiles, (parts, None), down, self.down, False),
-        ):
+
+        def project(source: tuple[Any, ...], target: tuple[Tensor, Tensor | None], gated: bool) -> None:
+            weights, weight_tiles, block = (up, up_tiles, self.up) if gated else (down, down_tiles, self.down)
             _, rows, columns = weights.shape
             if rows % (block.rows * block.repeats):
                 raise ValueError(f"{block} does not fit {rows} rows")
+            scales = weights.scales if weights.kind == "fp8-block" else weights.row_scales
             _gemm[(block.band, rows // (block.rows * block.repeats), triton.cdiv(count, block.band))](
-                *source, source_tiles, None if x_scales is None else weights.scales, *target, gates,
-                tiles.experts, tiles.pairs, count, rows, columns, ids.shape[1], gated, self.narrow, self.tokens,
-                block.rows, block.repeats, block.stages,
+                *source, weight_tiles, scales, *target, gates, tiles.experts, tiles.pairs, count, rows, columns,
+                ids.shape[1], "expanded" if is_packed(weights.kind) else weights.kind, gated, self.narrow,
+                self.tokens, block.rows, block.repeats, block.stages,
                 num_warps=block.warps, num_stages=block.stages, maxnreg=block.registers, launch_pdl=True,
             )  # fmt: skip
+
+        codes, x_scales = quantize(x, up.input_group, "beside") if up.quantizer else (x, None)
+        h, h_scales = empty_quantized(x, slots, inner) if up.kind == "fp8-block" else (x.new_empty(slots, inner), None)
+        project((codes, codes, x_scales), (h, h_scales), gated=True)
+        if down.kind == "fp8-channel":
+            h, h_scales = quantize(h, inner, "after", tiles)
+        h_full, h_half = (describe(h, [height, depth]) for height in (self.tokens, self.tokens // 2))
+        project((h_full, h_half, h_scales), (parts, None), gated=False)
         sum_pairs(parts, ids, out, overlap=True)
 
 
 @triton.jit
 def _multiply_dense(
-    source: tl.tensor, weights: tl.tensor, out: tl.tensor, gates: tl.tensor, expert: tl.tensor, first_slot: tl.tensor,
-    pair: tl.tensor, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr,
-    REPEATS: tl.constexpr,
+    source: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, row_scales: tl.tensor, out: tl.tensor,
+    gates: tl.tensor, expert: tl.tensor, first_slot: tl.tensor, pair: tl.tensor, N: tl.constexpr, K: tl.constexpr,
+    TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One dot over all of K. No scale here varies along K, so each waits for the epilogue."""
     TOKENS: tl.constexpr = pair.shape[0]
+    CHANNEL: tl.constexpr = KIND == "fp8-channel"
+    DEPTH: tl.constexpr = 128 if CHANNEL else 64
     slot, column = first_slot + tl.arange(0, TOKENS)[:, None], tl.arange(0, ROWS // 2)[None, :]
+    gate, gate_scale = tl.load(gates + pair, pair >= 0, 0.0), 1.0
     if UP:  # Hopper's TMA cannot gather rows, so tokens come through pointers.
-        x_tile = source + pair // TOP_K * K + tl.arange(0, 64)[None, :]
-        gate = tl.load(gates + pair, pair >= 0, 0.0)
+        x_tile = source + pair // TOP_K * K + tl.arange(0, DEPTH)[None, :]
+        if KIND == "expanded":
+            gate_scale = tl.load(row_scales + 2 * expert)
+            gate *= tl.load(row_scales + 2 * expert + 1)
     else:
         wait_for_previous()
+    if CHANNEL:  # The routing weight comes after the second quantizer, as in the reference.
+        x_scale = tl.load(source_scales + (pair // TOP_K if UP else slot), pair >= 0, 0.0)
+        x_scale, gate = (x_scale, 1.0) if UP else (x_scale * gate, gate)
     for repeat in tl.range(REPEATS, flatten=REPEATS > 1):
         across = tl.program_id(1) * REPEATS + repeat
+        if CHANNEL:
+            row = tl.arange(0, ROWS)
+            row = across * (ROWS // 2) + row % (ROWS // 2) + row // (ROWS // 2) * (N // 2) if UP else across * ROWS + row
+            w_scale = tl.load(row_scales + expert * N + row)
         total = tl.zeros([TOKENS, ROWS], tl.float32)
-        for start in range(0, K, 64):
+        for start in range(0, K, DEPTH):
             if UP:
                 x = tl.load(x_tile + start, pair >= 0, 0.0)
-                w = weights.load([2 * expert, across * (ROWS // 2), start]).reshape(ROWS, 64)
+                w = weights.load([2 * expert, across * (ROWS // 2), start]).reshape(ROWS, DEPTH)
             else:
                 x = source.load([first_slot, start])
                 w = weights.load([expert * N + across * ROWS, start])
             total = tl.dot(x, w.T, total)
+        if CHANNEL:
+            total = total * x_scale * w_scale[None, :]
         left, right = total.reshape(TOKENS, 2, ROWS // 2).permute(0, 2, 1).split()
         if UP:
-            tl.store(out + slot * (N // 2) + across * (ROWS // 2) + column, swiglu(left, right) * gate)
+            tl.store(out + slot * (N // 2) + across * (ROWS // 2) + column, swiglu(left * gate_scale, right) * gate)
         else:  # in halves, to leave shared memory to the pipeline
             tl.store(out + pair * N + across * ROWS + column, left, pair >= 0)
             tl.store(out + pair * N + across * ROWS + ROWS // 2 + column, right, pair >= 0)
@@ -157,7 +179,7 @@ def _finish_fp8(
 def _gemm(
     full: tl.tensor, half: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, out: tl.tensor,
     out_scales: tl.tensor, gates: tl.tensor, tile_experts: tl.tensor, tile_pairs: tl.tensor, tiles: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, UP: tl.constexpr, NARROW: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, NARROW: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     # The down kernel starts only after this point, so it may read the routing before its own wait.
@@ -171,12 +193,12 @@ def _gemm(
         if NARROW and middle < 0:
             _multiply(
                 half, source_scales, weights, scales, out, out_scales, gates, tile_pairs, expert, tile * TOKENS,
-                N, K, TOP_K, UP, TOKENS // 2, ROWS, REPEATS, STAGES,
+                N, K, TOP_K, KIND, UP, TOKENS // 2, ROWS, REPEATS, STAGES,
             )  # fmt: skip
         else:
             _multiply(
                 full, source_scales, weights, scales, out, out_scales, gates, tile_pairs, expert, tile * TOKENS,
-                N, K, TOP_K, UP, TOKENS, ROWS, REPEATS, STAGES,
+                N, K, TOP_K, KIND, UP, TOKENS, ROWS, REPEATS, STAGES,
             )  # fmt: skip
     elif not UP and tile == 0:  # even if no tile has work
         wait_for_previous()
@@ -186,12 +208,15 @@ def _gemm(
 def _multiply(
     source: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, out: tl.tensor,
     out_scales: tl.tensor, gates: tl.tensor, tile_pairs: tl.tensor, expert: tl.tensor, first_slot: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
-    REPEATS: tl.constexpr, STAGES: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr,
+    ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     pair = tl.load(tile_pairs + first_slot + tl.arange(0, TOKENS)[:, None])
-    if scales is None:
-        _multiply_dense(source, weights, out, gates, expert, first_slot, pair, N, K, TOP_K, UP, ROWS, REPEATS)
+    if KIND != "fp8-block":
+        _multiply_dense(
+            source, source_scales, weights, scales, out, gates, expert, first_slot, pair,
+            N, K, TOP_K, KIND, UP, ROWS, REPEATS,
+        )  # fmt: skip
     else:
         _multiply_fp8(
             source, source_scales, weights, scales, out, out_scales, gates, expert, first_slot, pair,
@@ -200,21 +225,22 @@ def _multiply(
 
 
 def _expanded(weights: Weights, gated: bool) -> Tensor:
-    if weights.kind != "int4":
+    if not is_packed(weights.kind):
         return weights.data
     out = weights.data.new_empty(weights.shape, dtype=torch.bfloat16)
-    _expand[(out.numel() // (64 * 128),)](weights.data, weights.scales, out, *weights.shape[1:], gated)
+    _expand[(out.numel() // (64 * 128),)](weights.data, weights.scales, out, *weights.shape[1:], weights.kind, gated)
     return out
 
 
 @triton.jit
 def _expand(
-    weights: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr
-) -> None:
+    weights: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:  # fmt: skip
     block, row = tl.program_id(0), tl.arange(0, 64)
-    words = tl.load(weights + block * 1024 + row[:, None] * 16 + tl.arange(0, 16)[None, :])
-    w = unpack_int4(words, tl.load(scales + scale_offsets(block, row)), row, True)
+    words = weights + block * 1024 + row[:, None] * 16 + tl.arange(0, 16)[None, :]
+    w = load_tile(words, scales + scale_offsets(block, row, KIND), row, KIND, True)
     row += block // (K // 128) * 64
     if GATED:
-        row = row // N * N + row // 8 % 2 * (N // 2) + row % N // 16 * 8 + row % 8
+        row = row // N * N + stored_row(row % N, N)
     tl.store(out + row[:, None].to(tl.int64) * K + block % (K // 128) * 128 + tl.arange(0, 128)[None, :], w)

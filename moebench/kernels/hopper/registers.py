@@ -1,4 +1,4 @@
-"""Work done in registers with inline PTX: unpacking int4 and FP8, and SwiGLU."""
+"""The inline PTX of the Hopper path. interpreter.py has a twin of each instruction."""
 
 import triton
 import triton.language as tl
@@ -13,34 +13,34 @@ def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def int4_scales(scale_words: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return tl.where(row & 8 == 0, scale_words << 16, scale_words & -0x10000).to(tl.float32, bitcast=True)
+def multiply_pairs(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Each int32 is two bf16 numbers, as in the next two."""
+    return tl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [left, right], tl.int32, True, 1)
 
 
 @triton.jit
-def unpack_int4(words: tl.tensor, scale_words: tl.tensor, row: tl.tensor, SCALED: tl.constexpr) -> tl.tensor:
-    """int32 [R, 16] to bf16 [R, 128]. With SCALED off, the scale is left to the caller."""
-    R: tl.constexpr = words.shape[0]
-    scales = (((scale_words >> (row & 8) * 2) & 0xFFFF) * 0x10001)[:, None]
-    p0 = _int4_pair(words, scales, 0, SCALED)
-    p1 = _int4_pair(words, scales, 1, SCALED)
-    p2 = _int4_pair(words, scales, 2, SCALED)
-    p3 = _int4_pair(words, scales, 3, SCALED)
-    pairs = tl.join(tl.join(p0, p2), tl.join(p1, p3))
-    values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
-    return values.reshape(R, 4, 4, 4, 2).permute(0, 2, 3, 1, 4).reshape(R, 128)
+def fma_pairs(left: tl.tensor, right: tl.tensor, added: tl.tensor) -> tl.tensor:
+    operands = left, right, added
+    return tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.int32, True, 1)
 
 
 @triton.jit
-def _int4_pair(words: tl.tensor, scales: tl.tensor, P: tl.constexpr, SCALED: tl.constexpr) -> tl.tensor:
-    """A nibble under the exponent of 128 reads as 128 + code; adding -136 (0xC308) leaves code - 8 exactly."""
-    pair = tl.inline_asm_elementwise(
-        "lop3.b32 $0, $1, $2, $3, 0xea;", "=r,r,r,r", [words >> 4 * P, 0x000F000F, 0x43004300], tl.int32, True, 1
-    )
-    pair = tl.inline_asm_elementwise("add.rn.bf16x2 $0, $1, $2;", "=r,r,r", [pair, -0x3CF73CF8], tl.int32, True, 1)
-    if SCALED:
-        pair = tl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [pair, scales], tl.int32, True, 1)
-    return pair
+def both_halves(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """One half in both. The assembler folds this into the multiplication that uses it."""
+    half = (pairs >> 16 * HALF).to(tl.int16)
+    return tl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [half], tl.int32, True, 1)
+
+
+@triton.jit
+def and_or(words: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """One instruction, where the compiler makes two."""
+    operands = words, mask, bits
+    return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xea;", "=r,r,r,r", operands, tl.int32, True, 1)
+
+
+@triton.jit
+def rotate_right(words: tl.tensor, bits: tl.constexpr) -> tl.tensor:
+    return tl.inline_asm_elementwise("shf.r.wrap.b32 $0, $1, $1, $2;", "=r,r,r", [words, bits], tl.int32, True, 1)
 
 
 @triton.jit
@@ -70,3 +70,10 @@ def pin(values: tl.tensor) -> tl.tensor:
 def load_word(pointers: tl.tensor, CONSTANT: tl.constexpr) -> tl.tensor:
     """Unlike tl.load, this takes the layout of its user, which saves a trip through shared memory."""
     return tl.inline_asm_elementwise("ld.global.b32 $0, [$1];", "=r,l", [pointers], tl.int32, CONSTANT, 1)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Starts to bring that many bytes from each pointer into L2. Both must be multiples of 16."""
+    text: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; // $0"
+    tl.inline_asm_elementwise(text, "=r,l,r", [pointers, BYTES], tl.int32, False, 1)

@@ -1,4 +1,4 @@
-"""One token in two launches: no sort, no atomics, no tensor cores.
+"""One token in two GEMVs: no sort, no atomics, no tensor cores.
 
 A program owns a few rows and its threads split K. In the down projection K runs through all of a token's experts,
 so the weighted sum is part of the product. Weights are read once per pair.
@@ -12,10 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..overlap import start_next, wait_for_previous
-from ..quantize import fit_e4m3
+from ..quantize import fit_e4m3, quantize
 from ..weights import Weights
-from .layout import scale_offsets
-from .registers import int4_scales, load_word, swiglu, widen_e4m3
+from .decode import e2m1_pairs, int4_scales
+from .layout import is_packed, scale_offsets
+from .registers import load_word, swiglu, widen_e4m3
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,19 @@ class Single:
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
         top_k = ids.shape[1]
-        h = x.new_empty(ids.numel(), down.shape[2], dtype=torch.float32 if down.kind == "fp8-block" else x.dtype)
+        h = x.new_empty(ids.numel(), down.shape[2], dtype=torch.float32 if down.quantizer else x.dtype)
         for source, weights, target, part, gated in ((x, up, h, self.up, True), (h, down, out, self.down, False)):
             _, rows, columns = weights.shape
             steps, rest = divmod(columns // 128 * (1 if gated else top_k), part.groups)
             if rest or part.ahead > steps:
                 raise ValueError(f"{part} does not fit {columns} columns")
+            # A scale that spans a row takes a launch of its own.
+            whole = weights.kind == "fp8-channel"
+            operand = quantize(source, columns, "first" if gated else "after") if whole else (source, None)
             _gemv[(rows // part.rows, len(target))](
-                source, weights.data, weights.scales, target, ids, gates, rows, columns, top_k, weights.kind, gated,
-                part.rows, part.groups, steps, part.ahead, num_warps=part.warps, launch_pdl=not gated,
+                *operand, weights.data, weights.scales, weights.row_scales, target, ids, gates, rows, columns, top_k,
+                weights.kind, gated, part.rows, part.groups, steps, part.ahead,
+                num_warps=part.warps, launch_pdl=whole or not gated,
             )  # fmt: skip
 
 
@@ -57,8 +62,11 @@ def _fetch(
     KIND: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> tl.tensor:
-    """One step's weights, which are zero for an id of -1, and scales. Unsigned indices keep the divisions cheap."""
-    WORDS: tl.constexpr = 16 if KIND == "int4" else 32 if KIND == "fp8-block" else 128  # loads per 128 columns
+    """One step's weights, which are zero for an id of -1, and two words of scales, of which a format may use fewer.
+
+    Unsigned indices keep the divisions cheap.
+    """
+    WORDS: tl.constexpr = 16 if is_packed(KIND) else 128 if KIND == "dense" else 32  # loads per 128 columns
     VECTOR: tl.constexpr = 8 if KIND == "dense" else 4
     PER_EXPERT: tl.constexpr = K // 128
     lane = tl.arange(0, GROUPS * WORDS).to(tl.uint32)[None, :]
@@ -67,24 +75,30 @@ def _fetch(
     routed = expert >= 0
     if PER_EXPERT % GROUPS != 0:
         routed = tl.max_constancy(routed, [1, VECTOR])
-    if KIND == "int4":
+    if is_packed(KIND):
         across = tl.maximum(expert, 0) * (N // 64 * PER_EXPERT) + group % PER_EXPERT
-        down = row // 64 * PER_EXPERT
         column = tl.max_contiguous(tl.multiple_of(across * 1024 + lane % 16, [1, VECTOR]), [1, VECTOR])
-        w = tl.load(weights + column + (down * 1024 + row % 64 * 16), routed, 0)
-        scale_words = load_word(scales + scale_offsets(across + down, row), True)
+        w = tl.load(weights + column + (row // 64 * PER_EXPERT * 1024 + row % 64 * 16), routed, 0)
     else:
-        if KIND == "fp8-block":
+        if KIND != "dense":
             weights = weights.to(tl.pointer_type(tl.int32))
         column = expert.to(tl.int64) * (N * PER_EXPERT * WORDS) + (group % PER_EXPERT * WORDS + lane % WORDS)
         column = tl.max_contiguous(tl.multiple_of(column, [1, VECTOR]), [1, VECTOR])
         w = tl.load(weights + column + row * (PER_EXPERT * WORDS), routed, 0)
-        scale_words = w
-        if KIND == "fp8-block":  # one scale for each thread's 16 columns
-            group = step * GROUPS + tl.arange(0, GROUPS * 8).to(tl.uint32)[None, :] // 8
-            expert = tl.maximum(_expert_of(ids, step, group, PER_EXPERT, GROUPS), 0)
-            scale_words = load_word(scales + (expert * (N // 128) + row // 128) * PER_EXPERT + group % PER_EXPERT, True)
-    return w, scale_words
+    first = w
+    if KIND != "dense":
+        if KIND != "int4":  # one for each thread's four words
+            group = step * GROUPS + tl.arange(0, GROUPS * WORDS // 4).to(tl.uint32)[None, :] // (WORDS // 4)
+            expert = _expert_of(ids, step, group, PER_EXPERT, GROUPS)
+        expert = tl.maximum(expert, 0)
+        if is_packed(KIND):
+            scales += scale_offsets((expert * (N // 64) + row // 64) * PER_EXPERT + group % PER_EXPERT, row, KIND)
+        elif KIND == "fp8-block":
+            scales += (expert * (N // 128) + row // 128) * PER_EXPERT + group % PER_EXPERT
+        else:
+            scales += expert * N + row + group * 0
+        first = load_word(scales, True)
+    return w, first, load_word(scales + 64, True) if KIND == "nvfp4" else first
 
 
 @triton.jit
@@ -107,40 +121,70 @@ def _load_by_sixteens(source: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _products(w: tl.tensor, scale_words: tl.tensor, source: tl.tensor, row: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def _products(
+    fetched: tl.tuple,
+    source: tl.tensor,
+    source_scales: tl.tensor,
+    row: tl.tensor,
+    step: tl.tensor,
+    K: tl.constexpr,
+    KIND: tl.constexpr,
+) -> tl.tensor:
     """fp32 [rows, lanes], whose sum over the lanes is this step's share of the product."""
+    w, first, second = fetched
     ROWS: tl.constexpr = w.shape[0]
     LANES: tl.constexpr = w.shape[1]
+    COLUMNS: tl.constexpr = LANES * (8 if is_packed(KIND) else 1 if KIND == "dense" else 4)
     lane = tl.arange(0, LANES)[None, :]
+    source += step * COLUMNS
     if KIND == "dense":
         total = w.to(tl.float32) * tl.load(source + lane).to(tl.float32)
-    elif KIND == "fp8-block":  # Every program quantizes the input for itself, which saves two launches.
-        scaled, scale = fit_e4m3(_load_by_sixteens(source, 4 * LANES).reshape(LANES // 32, 128).to(tl.float32), 1)
-        even, odd = (scaled.to(tl.float8e4nv).to(tl.float32) * scale).reshape(1, LANES, 2, 2).split()
-        x0, x2 = even.split()
-        x1, x3 = odd.split()
-        w0, w1 = widen_e4m3(w)
-        w2, w3 = widen_e4m3(w >> 16)
-        total = tl.sum((w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3).reshape(ROWS, LANES // 4, 4), 2)
-        total *= scale_words.to(tl.float32, bitcast=True)
-    else:  # Masked codes are valid, tiny fp32 numbers, so an int4 weight costs one AND and one FMA.
+    elif is_packed(KIND):
         x_words = source.to(tl.pointer_type(tl.int32)) + (lane >> 4) * 64 + (lane & 3) * 16 + (lane >> 2 & 3)
         total, x_sum = tl.zeros(w.shape, tl.float32), tl.zeros(lane.shape, tl.float32)
+        pairs = w if KIND == "int4" else e2m1_pairs(w, first, second, KIND)
         for p in tl.static_range(4):
-            word = load_word(x_words + 4 * p, False)
-            even, odd = (word << 16).to(tl.float32, bitcast=True), (word & -0x10000).to(tl.float32, bitcast=True)
-            x_sum += even + odd
-            total += (w & (15 << 4 * p)).to(tl.float32, bitcast=True) * (even * 2.0 ** (100 - 4 * p))
-            total += (w >> 16 & (15 << 4 * p)).to(tl.float32, bitcast=True) * (odd * 2.0 ** (100 - 4 * p))
-        total = (total * 2.0**49 - 8 * x_sum) * int4_scales(scale_words, row)
+            even, odd = _widen_bf16(load_word(x_words + 4 * p, False))
+            if KIND == "int4":  # Masked codes are valid, tiny fp32 numbers, so a weight costs one AND and one FMA.
+                x_sum += even + odd
+                total += (w & (15 << 4 * p)).to(tl.float32, bitcast=True) * (even * 2.0 ** (100 - 4 * p))
+                total += (w >> 16 & (15 << 4 * p)).to(tl.float32, bitcast=True) * (odd * 2.0 ** (100 - 4 * p))
+            else:
+                low, high = _widen_bf16(pairs[p])
+                total = total + low * even + high * odd
+        if KIND == "int4":
+            total = (total * 2.0**43 - x_sum / 8) * int4_scales(first, row)
+    else:
+        scale = first.to(tl.float32, bitcast=True)
+        if KIND == "fp8-block":  # Every program quantizes the input for itself, which saves two launches.
+            x, x_scale = fit_e4m3(_load_by_sixteens(source, COLUMNS).reshape(LANES // 32, 128).to(tl.float32), 1)
+            even, odd = (x.to(tl.float8e4nv).to(tl.float32) * x_scale).reshape(1, LANES, 2, 2).split()
+            x0, x2 = even.split()
+            x1, x3 = odd.split()
+        else:
+            codes = tl.load(source.to(tl.pointer_type(tl.int32)) + lane)
+            x0, x1 = widen_e4m3(codes)
+            x2, x3 = widen_e4m3(codes >> 16)
+            column = tl.arange(0, LANES // 4).to(tl.uint32)[None, :] * 16 + step * COLUMNS
+            scale *= load_word(source_scales + column // K, False).to(tl.float32, bitcast=True)
+        w0, w1 = widen_e4m3(w)
+        w2, w3 = widen_e4m3(w >> 16)
+        total = tl.sum((w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3).reshape(ROWS, LANES // 4, 4), 2) * scale
     return total
+
+
+@triton.jit
+def _widen_bf16(pairs: tl.tensor) -> tl.tensor:
+    return (pairs << 16).to(tl.float32, bitcast=True), (pairs & -0x10000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _gemv(
     source: tl.tensor,
+    source_scales: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
+    row_scales: tl.tensor,
     out: tl.tensor,
     ids: tl.tensor,
     gates: tl.tensor,
@@ -159,27 +203,34 @@ def _gemv(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.uint32)[:, None]
     if UP:
         inner, is_up = row // 2, row % 2
-        row = inner // 8 * 16 + is_up * 8 + inner % 8 if KIND == "int4" else inner + is_up * (N // 2)
+        row = inner // 8 * 16 + is_up * 8 + inner % 8 if is_packed(KIND) else inner + is_up * (N // 2)
         ids += target
-        source += target // TOP_K * K
-        routed = tl.load(ids) >= 0
+        first_input, expert = target // TOP_K, tl.load(ids)
+        weight, gate_scale = tl.load(gates + target), 1.0
+        if is_packed(KIND):
+            gate_scale = tl.load(row_scales + 2 * expert, expert >= 0, 0.0)
+            weight *= tl.load(row_scales + 2 * expert + 1, expert >= 0, 0.0)
     else:
         ids += target * TOP_K
-        source += target * TOP_K * K
+        first_input = target * TOP_K
+    source += first_input * K
+    if KIND == "fp8-channel":
+        scales = row_scales
+        source_scales += first_input
     early = ()  # type: tl.tuple
     for step in tl.static_range(AHEAD):
         early += (_fetch(weights, scales, ids, row, step, N, K, KIND, GROUPS),)
-    if not UP:
+    if not UP or KIND == "fp8-channel":
         wait_for_previous()
-    total = _products(early[0][0], early[0][1], source, row, KIND)
+    total = _products(early[0], source, source_scales, row, 0, K, KIND)
     for step in tl.static_range(1, AHEAD):
-        total += _products(early[step][0], early[step][1], source + step * GROUPS * 128, row, KIND)
+        total += _products(early[step], source, source_scales, row, step, K, KIND)
     for later in range(AHEAD, STEPS):
-        w, scale_words = _fetch(weights, scales, ids, row, later, N, K, KIND, GROUPS)
-        total += _products(w, scale_words, source + later * GROUPS * 128, row, KIND)
+        fetched = _fetch(weights, scales, ids, row, later, N, K, KIND, GROUPS)
+        total += _products(fetched, source, source_scales, row, later, K, KIND)
     if UP:
         gate, up = tl.sum(total, 1).reshape(ROWS // 2, 2).split()
-        h = tl.where(routed, swiglu(gate, up) * tl.load(gates + target), 0.0)
+        h = tl.where(expert >= 0, swiglu(gate * gate_scale, up) * weight, 0.0)
         tl.store(out + target * (N // 2) + tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2), h)
     else:
         tl.store(out + target * N + tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.sum(total, 1))

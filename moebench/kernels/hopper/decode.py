@@ -1,0 +1,77 @@
+"""From the 4-bit words of layout.py to bf16, two weights an instruction."""
+
+import triton
+import triton.language as tl
+
+from .registers import and_or, both_halves, fma_pairs, multiply_pairs, rotate_right
+
+
+@triton.jit
+def load_tile(words: tl.tensor, scales: tl.tensor, row: tl.tensor, KIND: tl.constexpr, SCALED: tl.constexpr) -> tl.tensor:
+    """bf16 [R, 128] from pointers to words [R, 16] and to scale words [R].
+
+    With SCALED off, int4 gives (code - 8) / 64 and leaves the scale to the caller.
+    """
+    R: tl.constexpr = words.shape[0]
+    first = tl.load(scales)
+    if KIND == "int4":
+        scale = tl.where(row & 8 == 0, both_halves(first, 0), both_halves(first, 1))[:, None] if SCALED else 0x7F007F00
+        p0, p1, p2, p3 = _int4_pairs(tl.load(words), scale)
+    else:
+        second = tl.load(scales + 64) if KIND == "nvfp4" else first
+        p0, p1, p2, p3 = e2m1_pairs(
+            tl.load(words), first[:, None].broadcast_to(R, 4), second[:, None].broadcast_to(R, 4), KIND
+        )
+    pairs = tl.join(tl.join(p0, p2), tl.join(p1, p3))
+    values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+    return values.reshape(R, 4, 4, 4, 2).permute(0, 2, 3, 1, 4).reshape(R, 128)
+
+
+@triton.jit
+def int4_scales(scale_words: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """fp32, and 64 times the true ones."""
+    stored = tl.where(row & 8 == 0, scale_words << 16, scale_words & -0x10000).to(tl.float32, bitcast=True)
+    return stored * 2.0**-64 * 2.0**-63
+
+
+@triton.jit
+def _int4_pairs(words: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """bf16 reads its low 8 bits as a whole number times 2^-133, so one FMA gives (code - 8) * scale, rounded once."""
+    sixteenth = multiply_pairs(scale, 0x3D803D80)  # for the upper nibble
+    offset = multiply_pairs(scale, -0x7FF77FF8)  # by 0x8008, which is -8 * 2^-133
+    return (
+        fma_pairs(words & 0x000F000F, scale, offset),
+        fma_pairs(words & 0x00F000F0, sixteenth, offset),
+        fma_pairs(words >> 8 & 0x000F000F, scale, offset),
+        fma_pairs(words >> 8 & 0x00F000F0, sixteenth, offset),
+    )
+
+
+@triton.jit
+def e2m1_pairs(words: tl.tensor, first: tl.tensor, second: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The four scaled pairs of words [R, 4n], from each run of four words' two scale words [R, n].
+
+    With its exponent in bf16's lowest two bits of exponent, a code reads as 2^-126 of its value, 0.5 included.
+    """
+    CODE: tl.constexpr = -0x7E3F7E40  # 0x81C081C0
+    if KIND == "mxfp4":
+        a, b = first & 0x7F807F80, rotate_right(first, 8) & 0x7F807F80
+        early = _by_word(both_halves(a, 0), both_halves(a, 1), both_halves(b, 0), both_halves(b, 1))
+        late = early
+    else:
+        a, b = and_or(first, 0x0FF00FF0, 0x70007000), and_or(rotate_right(first, 8), 0x0FF00FF0, 0x70007000)
+        c, d = and_or(second, 0x0FF00FF0, 0x70007000), and_or(rotate_right(second, 8), 0x0FF00FF0, 0x70007000)
+        early = _by_word(both_halves(a, 0), both_halves(b, 0), both_halves(c, 0), both_halves(d, 0))
+        late = _by_word(both_halves(a, 1), both_halves(b, 1), both_halves(c, 1), both_halves(d, 1))
+    return (
+        multiply_pairs(words << 6 & CODE, early),
+        multiply_pairs(words << 2 & CODE, early),
+        multiply_pairs(rotate_right(words, 4) & CODE, late),
+        multiply_pairs(and_or(words >> 8, 0x00400040, words & (CODE ^ 0x00400040)), late),
+    )
+
+
+@triton.jit
+def _by_word(q0: tl.tensor, q1: tl.tensor, q2: tl.tensor, q3: tl.tensor) -> tl.tensor:
+    """Joins, since choosing by tl.arange here makes Triton send the weights through shared memory."""
+    return tl.join(tl.join(q0, q2), tl.join(q1, q3)).reshape(q0.shape[0], 4 * q0.shape[1])
