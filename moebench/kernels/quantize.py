@@ -29,10 +29,11 @@ def quantize(
     codes, scales = empty_quantized(values, len(values), values.shape[1], group)
     width = triton.next_power_of_2(group)
     block = max(1, ELEMENTS // width)
+    warps = 4 if group == 128 else min(16, block * width // 512)
     slots = (tiles.experts, tiles.pairs, tiles.pairs.shape[1]) if tiles else (None, None, None)
     _quantize[(triton.cdiv(scales.numel(), block),)](
         values, codes, scales, scales.numel(), *slots, group, block, width, overlap,
-        num_warps=4 if group == 128 else min(16, block * width // 512), **launch_options(overlap in ("beside", "after")),
+        num_warps=warps, **launch_options(overlap in ("beside", "after")),
     )  # fmt: skip
     return codes, scales
 

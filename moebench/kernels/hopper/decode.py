@@ -3,22 +3,27 @@
 import triton
 import triton.language as tl
 
-from .registers import and_or, both_halves, fma_pairs, multiply_pairs, rotate_right
+from .registers import and_or, both_halves, fma_pairs, load_word_after, multiply_pairs, rotate_right
 
 
 @triton.jit
-def load_tile(words: tl.tensor, scales: tl.tensor, row: tl.tensor, KIND: tl.constexpr, SCALED: tl.constexpr) -> tl.tensor:
+def load_tile(
+    words: tl.tensor, scales: tl.tensor, row: tl.tensor, KIND: tl.constexpr, SCALED: tl.constexpr, CRAMPED: tl.constexpr
+) -> tl.tensor:
     """bf16 [R, 128] from pointers to words [R, 16] and to scale words [R].
 
-    With SCALED off, int4 gives (code - 8) / 64 and leaves the scale to the caller.
+    With SCALED off, int4 gives (code - 8) / 128 and leaves the scale to the caller. CRAMPED keeps nvfp4's second scale
+    word out of shared memory; it is then read from the cache line that the first one brought in.
     """
     R: tl.constexpr = words.shape[0]
     first = tl.load(scales)
     if KIND == "int4":
-        scale = tl.where(row & 8 == 0, both_halves(first, 0), both_halves(first, 1))[:, None] if SCALED else 0x7F007F00
+        scale = tl.where(row & 8 == 0, both_halves(first, 0), both_halves(first, 1))[:, None] if SCALED else 0x7E807E80
         p0, p1, p2, p3 = _int4_pairs(tl.load(words), scale)
     else:
-        second = tl.load(scales + 64) if KIND == "nvfp4" else first
+        second = first
+        if KIND == "nvfp4":
+            second = load_word_after(scales + 1, first) if CRAMPED else tl.load(scales + 1)
         p0, p1, p2, p3 = e2m1_pairs(
             tl.load(words), first[:, None].broadcast_to(R, 4), second[:, None].broadcast_to(R, 4), KIND
         )
@@ -29,9 +34,9 @@ def load_tile(words: tl.tensor, scales: tl.tensor, row: tl.tensor, KIND: tl.cons
 
 @triton.jit
 def int4_scales(scale_words: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """fp32, and 64 times the true ones."""
+    """fp32, and 128 times the true ones."""
     stored = tl.where(row & 8 == 0, scale_words << 16, scale_words & -0x10000).to(tl.float32, bitcast=True)
-    return stored * 2.0**-64 * 2.0**-63
+    return stored * 2.0**-126
 
 
 @triton.jit

@@ -31,6 +31,7 @@ class Tile:
     registers: int | None = None  # cap per thread
     splits: int = 1  # down only: programs that share K; helps when tiles are few and K is long
     prefetch: int = 0  # down only: steps whose weights are drawn into L2 while the launch before still runs
+    masked: bool = True  # off: from 64 tokens on, padding reads a real token, which takes fewer instructions
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Grouped:
                 *source, weights.data, weights.scales, weights.row_scales, *target, gates, tiles.experts, tiles.pairs,
                 rows, columns, top_k, triton.next_power_of_2(top_k), weights.kind, gated, self.sort, self.halvings,
                 self.tokens, tile.rows, tile.depth, tile.repeats, tile.scale_after, tile.stages, tile.splits,
-                tile.prefetch, num_warps=tile.warps, maxnreg=tile.registers, launch_pdl=overlap,
+                tile.prefetch, tile.masked, num_warps=tile.warps, maxnreg=tile.registers, launch_pdl=overlap,
             )  # fmt: skip
 
         h: tuple[Tensor, Tensor | None]
@@ -109,14 +110,16 @@ def _multiply(
     out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, expert: tl.tensor, pair: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr,
     DEPTH: tl.constexpr, REPEATS: tl.constexpr, SCALE_AFTER: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    PREFETCH: tl.constexpr, MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     STEPS: tl.constexpr = K // DEPTH // SPLITS
     STRIDE: tl.constexpr = ROWS // 2 if UP else ROWS  # from one row tile to the next, where rows are not repacked
     AFTER: tl.constexpr = KIND == "int4" and pair.shape[0] <= SCALE_AFTER
     row, column = tl.arange(0, ROWS), tl.arange(0, DEPTH)
     first_tile, first_step = tl.program_id(0) * REPEATS, tl.program_id(2) * STEPS if SPLITS > 1 else 0
-    source_row = pair // TOP_K if UP else pair
+    MASK: tl.constexpr = MASKED or pair.shape[0] < 64
+    source_row = pair if MASK else tl.where(pair >= 0, pair, tl.max(pair))
+    source_row = source_row // TOP_K if UP else source_row
     source += source_row[None, :] * K + column[:, None]
     gate, gate_scale = tl.load(gates + pair, pair >= 0, 0.0), 1.0
     if not UP:
@@ -144,13 +147,14 @@ def _multiply(
     for turn in tl.range(REPEATS * STEPS, num_stages=STAGES):
         tile = first_tile + turn // STEPS if REPEATS > 1 else first_tile
         step = first_step + (turn % STEPS if REPEATS > 1 else turn)
-        x = tl.load(source + step * DEPTH, pair[None, :] >= 0, 0.0)
+        x = tl.load(source + step * DEPTH, pair[None, :] >= 0, 0.0) if MASK else tl.load(source + step * DEPTH)
         if KIND == "dense":
             total = tl.dot(tl.load(weights + tile * STRIDE * K + step * DEPTH), x, total)
         elif is_packed(KIND):
             shift = tile * (ROWS // 64) * (K // 128) + step
             step_scales = scales + scale_offsets(shift, 0, KIND)
-            w = load_tile(weights + shift * 1024, step_scales, row, KIND, not AFTER)
+            # Two programs of 128 tokens fill a multiprocessor's shared memory to the last byte.
+            w = load_tile(weights + shift * 1024, step_scales, row, KIND, not AFTER, pair.shape[0] >= 128)
             if AFTER:
                 total += tl.dot(w, x) * int4_scales(tl.load(step_scales), row)[:, None]
             else:
@@ -193,7 +197,7 @@ def _project(
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr,
     SORTED: tl.constexpr, HALVINGS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
     REPEATS: tl.constexpr, SCALE_AFTER: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    PREFETCH: tl.constexpr, MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     # The down kernel starts only after this point, so it may read the routing before its own wait.
     if UP and (SORTED or source_scales is not None):
@@ -209,14 +213,14 @@ def _project(
             if (expert >= 0) & (filled <= WIDTH >> level) & ((filled > WIDTH >> level + 1) | (level == HALVINGS)):
                 _multiply(
                     source, source_scales, weights, scales, row_scales, out, out_scales, gates, expert, pair,
-                    N, K, TOP_K, KIND, UP, ROWS, DEPTH, REPEATS, SCALE_AFTER, STAGES, SPLITS, PREFETCH,
+                    N, K, TOP_K, KIND, UP, ROWS, DEPTH, REPEATS, SCALE_AFTER, STAGES, SPLITS, PREFETCH, MASKED,
                 )  # fmt: skip
     else:  # An expert's first pair does the work of all its pairs.
         first, pair = pairs_of(expert, tile_experts, tl.num_programs(1), TOP_K, CHOICES, WIDTH)
         if (expert >= 0) & (first == tile):
             _multiply(
                 source, source_scales, weights, scales, row_scales, out, out_scales, gates, expert, pair,
-                N, K, TOP_K, KIND, UP, ROWS, DEPTH, REPEATS, SCALE_AFTER, STAGES, SPLITS, PREFETCH,
+                N, K, TOP_K, KIND, UP, ROWS, DEPTH, REPEATS, SCALE_AFTER, STAGES, SPLITS, PREFETCH, MASKED,
             )  # fmt: skip
     if not UP and tile == 0:  # even if no tile has work
         wait_for_previous()

@@ -105,7 +105,7 @@ def _pack_byte_scales(scales: Tensor, kind: str) -> Tensor:
     experts, rows, _ = scales.shape
     mask, words = (0x7F807F80, 1) if kind == "mxfp4" else (0x0FF00FF0, 2)
     pairs = (scales.contiguous().view(torch.int32) & mask).view(experts, rows // 64, 64, -1, words, 2)
-    return (pairs[..., 0] | _rotated(pairs[..., 1], 8)).permute(0, 1, 3, 4, 2).contiguous()
+    return (pairs[..., 0] | _rotated(pairs[..., 1], 8)).transpose(2, 3).contiguous()
 
 
 def _rotated(words: Tensor, left: int) -> Tensor:
@@ -120,11 +120,11 @@ def is_packed(kind: str) -> bool:
 
 @triton.jit
 def scale_offsets(block: tl.tensor, row: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Where the scale word of `row` lies, for a block of 64 rows by 128 columns. nvfp4's second is 64 further on."""
+    """Where the scale word of `row` lies, for a block of 64 rows by 128 columns. nvfp4's second follows it."""
     if KIND == "int4":
         offset = block * 32 + row % 64 // 16 * 8 + row % 8
     else:
-        offset = block * (64 if KIND == "mxfp4" else 128) + row % 64
+        offset = (block * 64 + row % 64) * (1 if KIND == "mxfp4" else 2)
     return offset
 
 

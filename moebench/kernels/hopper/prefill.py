@@ -100,7 +100,9 @@ def _multiply_dense(
         across = tl.program_id(1) * REPEATS + repeat
         if CHANNEL:
             row = tl.arange(0, ROWS)
-            row = across * (ROWS // 2) + row % (ROWS // 2) + row // (ROWS // 2) * (N // 2) if UP else across * ROWS + row
+            row = (
+                across * (ROWS // 2) + row % (ROWS // 2) + row // (ROWS // 2) * (N // 2) if UP else across * ROWS + row
+            )
             w_scale = tl.load(row_scales + expert * N + row)
         total = tl.zeros([TOKENS, ROWS], tl.float32)
         for start in range(0, K, DEPTH):
@@ -239,7 +241,7 @@ def _expand(
 ) -> None:  # fmt: skip
     block, row = tl.program_id(0), tl.arange(0, 64)
     words = weights + block * 1024 + row[:, None] * 16 + tl.arange(0, 16)[None, :]
-    w = load_tile(words, scales + scale_offsets(block, row, KIND), row, KIND, True)
+    w = load_tile(words, scales + scale_offsets(block, row, KIND), row, KIND, True, False)
     row += block // (K // 128) * 64
     if GATED:
         row = row // N * N + stored_row(row % N, N)

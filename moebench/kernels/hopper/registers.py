@@ -73,6 +73,12 @@ def load_word(pointers: tl.tensor, CONSTANT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_word_after(pointers: tl.tensor, loaded: tl.tensor) -> tl.tensor:
+    """A constant word, in the layout of `loaded`. Without that tie, Triton sends its users through shared memory."""
+    return tl.inline_asm_elementwise("ld.global.b32 $0, [$1]; // $2", "=r,l,r", [pointers, loaded], tl.int32, True, 1)
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor, BYTES: tl.constexpr) -> None:
     """Starts to bring that many bytes from each pointer into L2. Both must be multiples of 16."""
     text: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; // $0"

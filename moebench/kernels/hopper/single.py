@@ -98,7 +98,7 @@ def _fetch(
         else:
             scales += expert * N + row + group * 0
         first = load_word(scales, True)
-    return w, first, load_word(scales + 64, True) if KIND == "nvfp4" else first
+    return w, first, load_word(scales + 1, True) if KIND == "nvfp4" else first
 
 
 @triton.jit
@@ -153,7 +153,7 @@ def _products(
                 low, high = _widen_bf16(pairs[p])
                 total = total + low * even + high * odd
         if KIND == "int4":
-            total = (total * 2.0**43 - x_sum / 8) * int4_scales(first, row)
+            total = (total * 2.0**42 - x_sum * 2.0**-4) * int4_scales(first, row)
     else:
         scale = first.to(tl.float32, bitcast=True)
         if KIND == "fp8-block":  # Every program quantizes the input for itself, which saves two launches.
