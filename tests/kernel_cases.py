@@ -3,6 +3,7 @@
 import os
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from unittest import mock
 
 import torch
@@ -16,6 +17,8 @@ from moebench.formats.elements import nearest
 from moebench.formats.facts import RULES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
 from moebench.kernels import Quantizer, Target, find_target, layer
+from moebench.kernels.hopper import layout
+from moebench.kernels.hopper.prefill import _expanded
 from moebench.kernels.offline import blank_layer, compile_layer
 from moebench.kernels.portable.activations import quantize_input
 from moebench.kernels.portable.tiled import Tiled
@@ -23,6 +26,9 @@ from moebench.kernels.quantize import quantize
 from moebench.kernels.routing import sort_pairs
 from moebench.layer.check import Checker
 from moebench.layer.inputs import Draws
+
+PACKED = ("int4-g128", "mxfp4-a16", "nvfp4-a16")
+HOPPER_FORMATS = ("bf16", "fp8-block", "fp8-channel", *PACKED)
 
 
 @dataclass(frozen=True)
@@ -151,6 +157,37 @@ def _check_layer(case, experts, built):
     assert choice.kernel == case.kernel, choice
 
 
+def check_decoding(format, device):
+    """Every code, under scales of all sizes that the layout takes, comes back from repacking with the same bits."""
+    find_target()
+    experts = seeded(format, 2, 256, 128, "plain", "cpu")
+    generator = torch.Generator().manual_seed(0)
+
+    def scrambled(matrix):
+        def random_bytes(low, high, like):
+            return torch.randint(low, high, like.shape, generator=generator, dtype=torch.uint8)
+
+        if format == "nvfp4-a16":  # zero, the subnormals and all up to 448
+            scales = random_bytes(0, 127, matrix.scales).view(torch.float8_e4m3fn)
+        elif format == "mxfp4-a16":
+            scales = random_bytes(127 - 40, 127 + 20, matrix.scales)
+        else:
+            sizes = torch.exp2(random_bytes(0, 60, matrix.scales) - 40.0)
+            scales = (sizes * torch.randn(sizes.shape, generator=generator)).bfloat16()
+        scales.view(torch.uint8)[1] //= 1 if format == "int4-g128" else 2  # so that the experts' factors differ
+        ones = None if matrix.global_scales is None else torch.ones_like(matrix.global_scales)
+        return replace(matrix, data=random_bytes(0, 256, matrix.data), scales=scales, global_scales=ones)
+
+    w1, w2 = scrambled(experts.w1), scrambled(experts.w2)
+    projections = [builtin.kernel_weights(matrix.map(lambda tensor: tensor.to(device))) for matrix in (w1, w2)]
+    assert layout.holds(projections[0], 2)
+    assert layout.holds(projections[1], 1)
+    for matrix, weights, count in zip((w1, w2), projections, (2, 1), strict=True):
+        packed, factors = layout._repack(weights, count)
+        decoded = _expanded(packed, gated=count == 2).unflatten(1, (count, -1)) * factors[..., None, None]
+        assert torch.equal(decoded.flatten(1, 2).cpu(), matrix.to_dense(torch.bfloat16).float())
+
+
 def check_quantizer(device):
     """bf16 inputs make many exact ties, and the ramp reaches e4m3's subnormals."""
     find_target()
@@ -207,10 +244,19 @@ def check_sort(tokens, top_k, experts, size, device):
         assert tiles.pairs[tiles.experts == expert].flatten().tolist() == pairs + [-1] * (-len(pairs) % size)
 
 
+@cache
+def small_down(format, extras="plain"):
+    return builtin.kernel_projections(seeded(format, 1, 128, 128, extras, "cpu"))[1]
+
+
 def blank(format, shape, target, extras="plain"):
     hidden, inner, experts, top_k = shape
-    _, like = builtin.kernel_projections(seeded(format, 1, 128, 128, extras, "cpu"))
-    return blank_layer(like, top_k, target, experts, hidden, inner)
+    return blank_layer(small_down(format, extras), top_k, target, experts, hidden, inner)
+
+
+def shaped_down(format, experts, hidden, inner):
+    """Enough for the rules that choose a plan, and quicker than `blank`."""
+    return replace(small_down(format), shape=(experts, hidden, inner), row_scales=torch.empty(0, hidden))
 
 
 def compiled(format, shape, tokens, target, extras="plain"):

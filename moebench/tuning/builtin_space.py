@@ -26,7 +26,15 @@ PLAN_AXES: dict[str, Axes] = {
 _PIPELINED: Axes = {"stages": (2, 3, 4, 6), "warps": (4, 8), "repeats": (1, 2, 4, 8), "registers": (128, 168, None)}
 PART_AXES: dict[str, Axes] = {  # each projection has its own
     "single": {"rows": (2, 4, 8, 16), "groups": (4, 8, 16), "warps": (1, 2, 4, 8), "ahead": (1, 2, 3, 4, 7)},
-    "grouped": {"rows": (64, 128, 256), **_PIPELINED, "splits": (1, 2, 4), "depth": (64, 128), "scale_after": (0, 32)},
+    "grouped": {
+        "rows": (64, 128, 256),
+        **_PIPELINED,
+        "splits": (1, 2, 4),
+        "depth": (64, 128),
+        "scale_after": (0, 32),
+        "prefetch": (0, 4, 16),
+        "masked": (False, True),
+    },
     "prefill": {"rows": (128, 256), **_PIPELINED, "band": (1, 2, 8, 16)},
     "tiled": {},
 }
@@ -35,12 +43,23 @@ TILE = {
     "warps": 4,
     "stages": 3,
     "repeats": 1,
-    "scale_after": 32,
+    "scale_after": 0,
     "depth": 128,
     "registers": None,
     "splits": 1,
+    "prefetch": 0,
+    "masked": True,
 }
 BLOCK = {"rows": 256, "warps": 8, "stages": 4, "repeats": 1, "band": 2, "registers": None}
+ELEMENT_BYTES = {  # of an input and of a weight, by the kinds of `kernels/weights.py`
+    "dense": (2, 2),
+    "fp8-block": (1, 1),
+    "fp8-channel": (1, 1),
+    "int4": (2, 0.5),
+    "mxfp4": (2, 0.5),
+    "nvfp4": (2, 0.5),
+    "other": (1, 0.5),  # at least
+}
 LONG = 4096  # a down projection with this many columns gains from splitting them, and a shorter one from repeats
 
 
@@ -120,13 +139,15 @@ class BuiltinSpace(Space):
             part["depth"] = part["depth"] if self._kind == "dense" else 128
             part["splits"] = 1 if up else gcd(part["splits"], columns // part["depth"])
             part["scale_after"] = part["scale_after"] if self._kind == "int4" else TILE["scale_after"]
-        depth = part.get("depth", 128 if self._kind == "fp8-block" else 64)
+            part["prefetch"] = 0 if up else part["prefetch"]
+            part["masked"] = part["masked"] or config["tokens"] < 64
+        depth = part.get("depth", 128 if self._kind.startswith("fp8") else 64)
         fits = self._fits(config["tokens"], part["rows"], depth, part["warps"], part["stages"], part["registers"])
         return part if fits else None
 
     def _fits(self, tokens: int, rows: int, depth: int, warps: int, stages: int, cap: int | None = None) -> bool:
         """By lower bounds, so that nothing that fits is lost. The compiler refuses the rest."""
-        input_bytes, weight_bytes = {"dense": (2, 2), "fp8-block": (1, 1), "int4": (2, 0.5)}.get(self._kind, (1, 0.5))
+        input_bytes, weight_bytes = ELEMENT_BYTES[self._kind]
         shared = max(1, stages - 1) * depth * (tokens * input_bytes + rows * weight_bytes)
         registers = tokens * rows / (warps * (64 if self.amd else 32))  # of the sums alone
         return shared <= self.shared_bytes and registers < (cap or MOST_REGISTERS)

@@ -1,5 +1,16 @@
 import pytest
-from kernel_cases import Case, check, check_checkpoint, check_quantizer, check_rule, check_sort, portable
+from kernel_cases import (
+    HOPPER_FORMATS,
+    PACKED,
+    Case,
+    check,
+    check_checkpoint,
+    check_decoding,
+    check_quantizer,
+    check_rule,
+    check_sort,
+    portable,
+)
 
 from moebench.formats.facts import NAMES, RULES
 from moebench.kernels.hopper.grouped import Grouped, Tile
@@ -8,12 +19,14 @@ from moebench.kernels.hopper.single import Single, Slice
 
 # The interpreter's cost is per program, so most Hopper cases name larger tiles than the rules would.
 SINGLE = Single(Slice(128, 1), Slice(128, 2, ahead=2))
-SPLIT = Grouped(16, Tile(128, repeats=2), Tile(64, repeats=2, splits=2), sort=False)
+SPLIT = Grouped(16, Tile(128, repeats=2), Tile(64, repeats=2, splits=2, prefetch=4), sort=False)
 HALVED = Grouped(64, Tile(256), Tile(), halvings=2)
+WIDE = Grouped(128, Tile(masked=False), Tile(masked=False))
+SCALED_AFTER = Grouped(16, Tile(scale_after=16), Tile(scale_after=16), sort=False)
 PREFILL = Prefill(64, Block(band=2), Block(repeats=2, band=2))
 HOPPER = [
     case
-    for format in ("bf16", "fp8-block", "fp8-channel", "int4-g128", "mxfp4-a16", "nvfp4-a16")
+    for format in HOPPER_FORMATS
     for case in (
         Case(format, 256, 256, 4, 3, 1, "hopper-single", plan=SINGLE),
         Case(format, 256, 256, 3, 3, 3, "hopper-grouped", plan=SPLIT),
@@ -21,6 +34,10 @@ HOPPER = [
         Case(format, 512, 256, 2, 1, 110, "hopper-prefill", plan=PREFILL),
     )
 ] + [
+    Case("nvfp4-a16", 128, 128, 2, 2, 9, "hopper-grouped", plan=WIDE),
+    Case("fp8-channel", 128, 128, 2, 2, 9, "hopper-grouped", plan=WIDE),
+    Case("int4-g128", 256, 128, 2, 2, 3, "hopper-grouped", plan=SCALED_AFTER),
+    Case("fp8-channel", 384, 128, 2, 1, 80, "hopper-prefill"),
     Case("fp16", 128, 128, 4, 3, 5, "hopper-grouped"),
     Case("fp16", 128, 128, 2, 1, 80, "hopper-prefill"),
     Case("fp8-block", 384, 128, 2, 1, 80, "hopper-prefill"),
@@ -64,6 +81,8 @@ PORTABLE = [
 ]
 EMPTY = [
     Case("int4-g128", 256, 256, 4, 3, 1, "hopper-single", dropped=1, plan=SINGLE),
+    Case("nvfp4-a16", 256, 256, 4, 3, 1, "hopper-single", dropped=1, plan=SINGLE),
+    Case("fp8-channel", 256, 256, 4, 3, 1, "hopper-single", dropped=1, plan=SINGLE),
     Case("fp8-block", 128, 128, 2, 2, 2, "hopper-grouped", dropped=1),
     Case("bf16", 128, 128, 2, 1, 70, "hopper-prefill", dropped=1),
     Case("bf16", 72, 44, 2, 2, 20, "portable-tiled", dropped=1),
@@ -94,6 +113,11 @@ def test_every_checkpoint(interpreted, shared_data):
     for folder in folders:
         print(folder.name)
         interpreted(check_checkpoint, folder, "cpu")
+
+
+@pytest.mark.parametrize("format", PACKED)
+def test_repacked_weights_decode_exactly(interpreted, format):
+    interpreted(check_decoding, format, "cpu")
 
 
 def test_quantizer_is_bit_exact(interpreted):

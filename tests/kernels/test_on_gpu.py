@@ -1,21 +1,35 @@
 import pytest
 import torch
-from kernel_cases import Case, assert_right, build, check, check_quantizer, check_rule, check_sort, draw, portable
+from kernel_cases import (
+    HOPPER_FORMATS,
+    PACKED,
+    Case,
+    assert_right,
+    build,
+    check,
+    check_decoding,
+    check_quantizer,
+    check_rule,
+    check_sort,
+    draw,
+    portable,
+)
 
 from moebench.formats.facts import RULES
 from moebench.kernels import find_target
+from moebench.kernels.hopper.grouped import Grouped, Tile
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-FORMATS = ("bf16", "fp8-block", "int4-g128")
+UNMASKED = Grouped(64, Tile(masked=False), Tile(masked=False, prefetch=4))  # only the tuner chooses these
 ODD = [
-    *(Case(format, 1536, 640, 20, 4, 1, "hopper-single") for format in (*FORMATS, "fp16")),
-    *(Case(format, 1408, 384, 20, 6, 3, "hopper-grouped") for format in FORMATS),
-    *(Case(format, 1408, 384, 20, 3, 200, "hopper-grouped") for format in FORMATS),
-    *(Case(format, 1408, 384, 5, 5, 333, "hopper-prefill") for format in ("fp16", "fp8-block")),
-    *(Case(format, 1408, 384, 20, 6, 3, "hopper-grouped", dropped=1) for format in FORMATS),
+    *(Case(format, 1536, 640, 20, 4, 1, "hopper-single") for format in (*HOPPER_FORMATS, "fp16")),
+    *(Case(format, 1408, 384, 20, 6, 3, "hopper-grouped") for format in HOPPER_FORMATS),
+    *(Case(format, 1408, 384, 20, 3, 200, "hopper-grouped") for format in HOPPER_FORMATS),
+    *(Case(format, 1408, 384, 5, 5, 333, "hopper-prefill") for format in ("fp16", "fp8-block", "fp8-channel")),
+    *(Case(format, 1408, 384, 20, 6, 3, "hopper-grouped", dropped=1) for format in HOPPER_FORMATS),
     Case("fp8-block", 1408, 384, 5, 5, 333, "hopper-prefill", dropped=1),
-    Case("int4-g128", 512, 384, 3, 3, 2100, "hopper-prefill"),
+    *(Case(format, 512, 384, 3, 3, 2100, "hopper-prefill") for format in PACKED),
     Case("bf16", 512, 384, 3, 3, 0, "hopper-grouped"),
     Case("bf16", 2880, 2880, 4, 3, 2, "portable-tiled"),
     Case("fp16", 131, 67, 7, 3, 300, "portable-tiled"),
@@ -50,7 +64,8 @@ HUGE = [
     Case("bf16", 4096, 2048, 144, 8, 1, "hopper-single", dropped=0),
     Case("bf16", 4096, 2048, 144, 8, 1024, "hopper-prefill"),
     Case("fp8-block", 4096, 2048, 144, 8, 8, "hopper-grouped"),
-    Case("int4-g128", 4096, 2048, 144, 8, 8, "hopper-grouped"),
+    Case("fp8-channel", 4096, 2048, 144, 8, 1024, "hopper-prefill"),
+    *(Case(format, 4096, 2048, 144, 8, 8, "hopper-grouped") for format in ("int4-g128", "nvfp4-a16")),
     Case("bf16", 4096, 2048, 144, 8, 8, "portable-tiled"),
     portable("mxfp6-e2m3", 4096, 2048, 176, 8, 8),
     # More than 65,535 tokens, whose pairs' results pass 2^31 elements.
@@ -59,13 +74,13 @@ HUGE = [
     portable("fp8-tensor-dynamic", 4096, 128, 16, 8, 70_000, dropped=0.9),  # in one pass
 ]
 REPLAYED = [
-    Case("fp8-block", 2048, 768, 32, 8, 1, "hopper-single"),
-    Case("fp8-block", 2048, 768, 32, 8, 8, "hopper-grouped"),
-    Case("fp8-block", 2048, 768, 32, 8, 128, "hopper-grouped"),
-    Case("fp8-block", 2048, 768, 32, 8, 1024, "hopper-prefill"),
-    Case("int4-g128", 2048, 768, 32, 8, 8, "hopper-grouped"),
-    Case("int4-g128", 2048, 768, 32, 8, 200, "hopper-grouped"),
-    Case("int4-g128", 2048, 768, 32, 8, 1024, "hopper-grouped"),
+    *(
+        Case(format, 2048, 768, 32, 8, tokens, f"hopper-{design}")
+        for format in ("fp8-block", "fp8-channel")
+        for tokens, design in ((1, "single"), (8, "grouped"), (64, "grouped"), (128, "prefill"), (1024, "prefill"))
+    ),
+    *(Case(format, 2048, 768, 32, 8, tokens, "hopper-grouped") for format in PACKED for tokens in (8, 200, 1024)),
+    *(Case(format, 2048, 768, 32, 8, 200, "hopper-grouped", plan=UNMASKED) for format in ("bf16", "mxfp4-a16")),
     Case("int4-g32-asym", 2048, 768, 32, 8, 200, "portable-tiled"),
     Case("int4-g128", 2048, 768, 32, 8, 1024, "portable-tiled"),
     portable("fp8-tensor-dynamic", 2048, 768, 32, 8, 8),
@@ -110,6 +125,13 @@ def test_huge_offsets_and_grids(case):
     if torch.cuda.get_device_properties(0).total_memory < 40 * 2**30:
         pytest.skip("needs 40 GiB of GPU memory")
     check(case, "cuda")
+
+
+@pytest.mark.parametrize("format", PACKED)
+def test_repacked_weights_decode_exactly(format):
+    if not find_target().hopper:
+        pytest.skip("needs a Hopper GPU")
+    check_decoding(format, "cuda")
 
 
 def test_quantizer_is_bit_exact():

@@ -6,12 +6,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import blank
+from kernel_cases import HOPPER_FORMATS, blank, seeded, shaped_down
 
 from moebench.backends import builtin
 from moebench.errors import InputError
 from moebench.formats.facts import NAMES
-from moebench.kernels import FusedMoE, Quantizer, Target, Weights, tables
+from moebench.kernels import FusedMoE, Target, tables
 from moebench.kernels.hopper import plans
 from moebench.kernels.hopper.grouped import Grouped, Tile
 from moebench.kernels.hopper.single import Single
@@ -22,16 +22,15 @@ sizes = st.integers(1, 64).map(lambda groups: 128 * groups)
 
 @settings(max_examples=1000)
 @given(
-    st.sampled_from([("bf16", None), ("e4m3", Quantizer("e4m3", "group", 128)), ("int4", None)]),
+    st.sampled_from(HOPPER_FORMATS),
     sizes,
     sizes,
     st.integers(10, 256),
     st.integers(1, 10),
     st.sampled_from([1, 2, 5, 16, 17, 100, 400, 1000, 3000, 30000]),
 )
-def test_hopper_tiles_divide_every_shape(kind, hidden, inner, experts, top_k, tokens):
-    element, quantizer = kind
-    plan = plans.choose(Weights(element, (experts, hidden, inner), torch.empty(0), quantizer=quantizer), top_k, tokens)
+def test_hopper_tiles_divide_every_shape(format, hidden, inner, experts, top_k, tokens):
+    plan = plans.choose(shaped_down(format, experts, hidden, inner), top_k, tokens)
     for part, rows, columns, choices in ((plan.up, 2 * inner, hidden, 1), (plan.down, hidden, inner, top_k)):
         assert rows % (part.rows * getattr(part, "repeats", 1)) == 0
         if isinstance(plan, Single):
@@ -67,12 +66,37 @@ def test_a_pass_stays_within_offsets_and_grids(shape, tokens):
         ("bf16", (2880, 2880, 32, 4), HOPPER, "portable"),
         ("fp8-block", (2048, 1408, 64, 6), HOPPER, "hopper"),
         ("fp8-block-a16", (2048, 1408, 64, 6), HOPPER, "portable"),
-        ("fp8-channel", (2048, 1408, 64, 6), HOPPER, "portable"),
+        ("fp8-channel", (2048, 1408, 64, 6), HOPPER, "hopper"),
+        ("fp8-channel", (128, 2**16, 2, 1), HOPPER, "portable"),
+        ("fp8-channel-a16", (2048, 1408, 64, 6), HOPPER, "portable"),
+        ("fp8-tensor-dynamic", (2048, 1408, 64, 6), HOPPER, "portable"),
+        ("mxfp4-a16", (2048, 1408, 64, 6), HOPPER, "hopper"),
+        ("mxfp4", (2048, 1408, 64, 6), HOPPER, "portable"),
+        ("nvfp4-a16", (2048, 1408, 64, 6), HOPPER, "hopper"),
+        ("nvfp4", (2048, 1408, 64, 6), HOPPER, "portable"),
         ("int8-a16-g128", (2048, 1408, 64, 6), HOPPER, "portable"),
     ],
 )
 def test_path(format, shape, target, path):
     assert blank(format, shape, target).path == path
+
+
+@pytest.mark.parametrize(
+    ("format", "scales", "path"),
+    [
+        ("int4-g128", [0, -3], "hopper"),
+        ("int4-g128", [torch.nan], "portable"),
+        ("int4-g128", [2.0**-120, 1], "portable"),  # bf16 cannot hold both once the larger is made to fit
+        ("mxfp4-a16", [255], "portable"),
+        ("mxfp4-a16", [0, 130], "portable"),
+        ("nvfp4-a16", [0, 448], "hopper"),
+        ("nvfp4-a16", [-1], "portable"),
+    ],
+)
+def test_scales_that_repacking_would_change_take_the_portable_path(format, scales, path):
+    up, down = builtin.kernel_projections(seeded(format, 1, 128, 128, "plain", "cpu"))
+    down.scales.view(-1)[: len(scales)] = torch.tensor(scales).to(down.scales.dtype)
+    assert FusedMoE(up, down, 1, HOPPER).path == path
 
 
 def test_int4_with_fp16_scales_takes_the_portable_path():

@@ -3,14 +3,14 @@
 from bisect import bisect_left
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kernel_cases import HOPPER_FORMATS, shaped_down
 from tuning.surface import settings_of, survey_of, tiles
 
 from moebench.backends.tuned import nearest, steps_of
 from moebench.errors import InputError
-from moebench.kernels import Quantizer, Target, Weights, tables
+from moebench.kernels import Target, tables
 from moebench.kernels.hopper import plans
 from moebench.results.records import Environment
 from moebench.tuning import folder
@@ -66,15 +66,15 @@ def test_what_cannot_fit_is_pruned():
 
 
 @given(
-    st.sampled_from([("bf16", None), ("e4m3", Quantizer("e4m3", "group", 128)), ("int4", None)]),
+    st.sampled_from(HOPPER_FORMATS),
     *[st.integers(1, 56).map(lambda groups: 128 * groups)] * 2,
     st.sampled_from([(8, 2), (128, 8), (60, 6)]),
     st.sampled_from([1, 2, 8, 17, 128, 512, 2048, 8192]),
 )
-def test_every_hopper_candidate_is_a_plan_that_divides_the_shape(kind, hidden, inner, routing, tokens):
-    (element, quantizer), (experts, top_k) = kind, routing
-    down = Weights(element, (experts, hidden, inner), torch.empty(0), quantizer=quantizer)
-    facts = {"kind": down.kind, "path": "hopper", "scales_steps": bool(quantizer)}
+def test_every_hopper_candidate_is_a_plan_that_divides_the_shape(format, hidden, inner, routing, tokens):
+    experts, top_k = routing
+    down = shaped_down(format, experts, hidden, inner)
+    facts = {"kind": down.kind, "path": "hopper", "scales_steps": down.input_scaling == "group"}
     space = BuiltinSpace(settings_of((hidden, inner, experts, top_k)), survey_of(**facts))
     start = tables.entry_of(plans.choose(down, top_k, tokens))
     assert space.fitted(start, tokens), "the rule's own plan is pruned"
