@@ -1,6 +1,9 @@
-"""Sums up a stored `moebench run versus-vllm`: speed-ups by format, and the harness's own time.
+"""Sums up a stored run of the built-in kernels beside vLLM's: speed-ups against their aims, and the harness's own time.
 
-python benchmarks/versus_vllm.py results/h200-versus-vllm
+    python benchmarks/versus_vllm.py results/h200-versus-vllm
+    moebench run benchmarks/kernel_targets.yaml --out OUT && python benchmarks/versus_vllm.py OUT
+
+Each point is held against the fastest of vLLM's correct kernels there. It fails if an aim is missed or not measured.
 """
 
 import json
@@ -12,16 +15,52 @@ import pandas as pd
 
 import moebench
 
+AIMS = {"bf16": 1.25, "fp8-block": 1.4, "fp8-channel": 1.4, "int4-g128": 1.9, "mxfp4-a16": 1.9, "nvfp4-a16": 1.9}
+TUNED = ("qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3")
+UNTUNED = ("olmoe-1b-7b", "glm-4.5-air")
+TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
+
+
+def comparison(rows: pd.DataFrame, format: str, models: tuple[str, ...], variant: str = "swiglu") -> dict[str, float]:
+    """Empty unless both sides have a time at every point. `variant` is that of vLLM's layer."""
+    timed = rows[(rows.status == "ok") & (rows.format == format) & rows.model.isin(models) & rows.tokens.isin(TOKENS)]
+    ours, theirs = (
+        part.sort_values("time_us").groupby(["model", "tokens"]).first()
+        for part in (
+            timed[(timed.backend == "triton") & (timed.variant == "swiglu")],
+            timed[timed.backend.str.startswith("vllm") & (timed.variant == variant)],
+        )
+    )
+    if min(len(ours), len(theirs)) < len(models) * len(TOKENS):
+        return {}
+    speed_up = theirs.time_us / ours.time_us
+    return {
+        "speed-up": statistics.geometric_mean(speed_up),
+        "least": speed_up.min(),
+        "most": speed_up.max(),
+        "roofline share": statistics.geometric_mean(ours.roofline_share),
+        "vLLM's": statistics.geometric_mean(theirs.roofline_share),
+    }
+
+
+def against_aims(rows: pd.DataFrame) -> pd.DataFrame:
+    lines = {
+        **{name: comparison(rows, name, TUNED) | {"aim": aim, "aim for least": 1} for name, aim in AIMS.items()},
+        "mxfp4-a16, gpt-oss's kernel": comparison(rows, "mxfp4-a16", TUNED, "gpt-oss") | {"aim": 1},
+        **{f"{name}, untuned shapes": comparison(rows, name, UNTUNED) | {"aim": 1} for name in AIMS},
+    }
+    columns = ["speed-up", "aim", "least", "aim for least", "most", "roofline share", "vLLM's"]
+    table = pd.DataFrame(lines.values(), index=list(lines), columns=columns, dtype=float)
+    return table.assign(met=(table["speed-up"] >= table["aim"]) & ~(table["least"] < table["aim for least"]))
+
 
 def main(run: Path) -> None:
     rows = moebench.load(run)
-    print(f"{(rows.status == 'ok').sum()} of {len(rows)} cases are correct; largest errors:")
-    print(rows.groupby(["format", "backend"]).error.max().unstack().round(4), end="\n\n")
-    times = rows.pivot(index=["format", "model", "tokens"], columns="backend", values="time_us")
-    speed_up = times["vllm"] / times["triton"]
-    summary = speed_up.groupby("format").agg([statistics.geometric_mean, "min", "max"])
-    shares = rows.groupby(["format", "backend"]).roofline_share.agg(statistics.geometric_mean).unstack()
-    print(summary.join(shares.add_prefix("roofline share, ")).round(3).to_string(), end="\n\n")
+    print(f"{(rows.status == 'ok').sum()} of {len(rows)} cases are correct")
+    kernels = rows.groupby(["format", "variant", "backend", "kernel"]).error.agg(cases="size", largest_error="max")
+    print(kernels.round(4).to_string(), end="\n\n")
+    table = against_aims(rows)
+    print(table.round(3).to_string(na_rep="-"), end="\n\n")
 
     records = pd.DataFrame(map(json.loads, (run / "records.jsonl").read_text().splitlines()))
     records = records.merge(rows, on="case")
@@ -29,7 +68,8 @@ def main(run: Path) -> None:
     later = records[records.duplicated("backend")]
     print("Wall seconds per case after each worker's first, the backend's own loading and calls included:")
     print(later.groupby("backend").seconds.agg(["mean", "median", "max"]).round(3))
-    print(f"Both backends: mean {later.seconds.mean():.3f}")
+    print(f"All backends: mean {later.seconds.mean():.3f}")
+    sys.exit(0 if table.met.all() and (rows.status == "ok").all() else "An aim is missed or not measured.")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import HOPPER_FORMATS, blank, seeded, shaped_down
+from kernel_gpu_cases import HUGE, ODD, REPLAYED
 
 from moebench.backends import builtin
 from moebench.errors import InputError
@@ -97,6 +98,12 @@ def test_scales_that_repacking_would_change_take_the_portable_path(format, scale
     up, down = builtin.kernel_projections(seeded(format, 1, 128, 128, "plain", "cpu"))
     down.scales.view(-1)[: len(scales)] = torch.tensor(scales).to(down.scales.dtype)
     assert FusedMoE(up, down, 1, HOPPER).path == path
+
+
+def test_each_gpu_case_reaches_the_kernel_that_it_names():
+    for case in (case for case in ODD + HUGE + REPLAYED if case.kernel.startswith("hopper") and not case.plan):
+        layer = blank(case.format, (case.hidden, case.inner, case.experts, case.top_k), HOPPER)
+        assert builtin.TritonLayer(layer).choice(case.tokens).kernel == case.kernel, str(case)
 
 
 def test_int4_with_fp16_scales_takes_the_portable_path():

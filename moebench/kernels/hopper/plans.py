@@ -36,7 +36,10 @@ def choose(down: Weights, top_k: int, tokens: int) -> Design:
         "dense": (_dense_single, _dense),
         "fp8-block": (_fp8_single, _fp8),
         "fp8-channel": (_fp8_single, _fp8_channel),
-    }.get(down.kind, (_packed_single, _packed))
+        "int4": (_int4_single, _packed),
+        "mxfp4": (_e2m1_single, _packed),
+        "nvfp4": (_e2m1_single, _packed),
+    }[down.kind]
     # Below four groups a step, most of a GEMV's threads would idle.
     if tokens == 1 and hidden % 512 == 0 and inner * top_k % 512 == 0 and (plan := single(hidden, inner)):
         return fit(plan, hidden, inner, top_k)
@@ -120,11 +123,17 @@ def _fp8_channel(tokens: int, load: float, hidden: int, inner: int) -> Design:
     return _fp8(tokens, load, hidden, inner) if load <= 32 else _dense_prefill(load, inner)
 
 
-def _packed_single(hidden: int, inner: int) -> Single | None:
+def _int4_single(hidden: int, inner: int) -> Single | None:
     if inner >= LONG:
         return None
     up = Slice(8, 8, 2, 7) if hidden % 2048 else Slice(8, 16, 2)
     return Single(up, Slice(8, 16, 4, 3))
+
+
+def _e2m1_single(hidden: int, inner: int) -> Single | None:
+    """Its scales take more registers than int4's, so seven steps ahead would spill on two warps."""
+    plan = _int4_single(hidden, inner)
+    return replace(plan, up=replace(plan.up, warps=4)) if plan and plan.up.ahead > 1 else plan
 
 
 def _packed(tokens: int, load: float, hidden: int, inner: int) -> Design:

@@ -1,0 +1,73 @@
+"""Layers that only a GPU can run in time. Which kernel each one reaches is also checked without one."""
+
+from kernel_cases import HOPPER_FORMATS, PACKED, Case, portable
+
+from moebench.kernels.hopper.grouped import Grouped, Tile
+
+UNMASKED = Grouped(64, Tile(masked=False), Tile(masked=False, prefetch=4))  # only the tuner chooses these
+ODD = [
+    *(Case(format, 1536, 640, 20, 4, 1, "hopper-single") for format in (*HOPPER_FORMATS, "fp16")),
+    *(Case(format, 1408, 384, 20, 6, 3, "hopper-grouped") for format in HOPPER_FORMATS),
+    *(Case(format, 1408, 384, 20, 3, 100, "hopper-grouped") for format in HOPPER_FORMATS),
+    *(Case(format, 1408, 384, 20, 3, 500, "hopper-grouped") for format in PACKED),
+    *(Case(format, 1408, 384, 20, 3, 200, "hopper-prefill") for format in ("fp8-block", "fp8-channel")),
+    *(Case(format, 1408, 384, 5, 5, 333, "hopper-prefill") for format in ("fp16", "fp8-block", "fp8-channel")),
+    *(Case(format, 1408, 384, 20, 6, 3, "hopper-grouped", dropped=1) for format in HOPPER_FORMATS),
+    Case("fp8-block", 1408, 384, 5, 5, 333, "hopper-prefill", dropped=1),
+    *(Case(format, 512, 384, 3, 3, 2100, "hopper-prefill") for format in PACKED),
+    Case("bf16", 512, 384, 3, 3, 0, "hopper-grouped"),
+    Case("bf16", 2880, 2880, 4, 3, 2, "portable-tiled"),
+    Case("fp16", 131, 67, 7, 3, 300, "portable-tiled"),
+    Case("fp8-block", 1408, 384, 20, 6, 3, "portable-tiled"),
+    Case("fp8-block", 1408, 384, 20, 3, 200, "portable-tiled"),
+    Case("fp8-block", 1408, 384, 20, 3, 200, "portable-tiled", emulate=True),
+    Case("int4-g32-asym", 2880, 736, 20, 6, 3, "portable-tiled"),
+    Case("int4-g24", 360, 168, 7, 3, 300, "portable-tiled"),
+]
+# The other formats and the extras. Each kind of dot runs with 16 tokens a tile, and with 64 or more.
+PORTABLE = [
+    portable("fp8-tensor", 1000, 360, 20, 6, 3),
+    portable("fp8-channel", 1008, 368, 7, 3, 300),
+    portable("fp8-tensor-dynamic", 523, 267, 7, 3, 100, extras="llama4"),
+    portable("fp8-block-a16", 1408, 384, 20, 6, 3),
+    portable("int8", 1000, 360, 20, 6, 3, extras="gpt-oss"),
+    portable("int8", 1008, 368, 7, 3, 300),
+    portable("int8-a16", 1008, 368, 20, 6, 3, extras="llama4"),
+    portable("int8-a16-g32", 1056, 352, 7, 3, 300),
+    portable("int4-g64", 1088, 320, 20, 6, 3, extras="act-order"),
+    portable("int4-g128-asym", 1408, 384, 7, 3, 300, extras="act-order"),
+    portable("nvfp4", 1008, 368, 20, 6, 3, extras="llama4"),
+    portable("nvfp4-a16", 1008, 368, 7, 3, 300),
+    portable("mxfp4", 1056, 352, 7, 3, 300),
+    portable("mxfp4-a16", 2880, 2880, 8, 4, 3, extras="gpt-oss"),
+    portable("mxfp6-e2m3", 1056, 352, 20, 6, 3),
+    portable("mxfp6-e3m2", 1056, 352, 7, 3, 300),
+    portable("mxfp8", 1056, 352, 7, 3, 100),
+]
+HUGE = [
+    # The last experts' weights lie past 2^31 elements.
+    Case("bf16", 4096, 2048, 144, 8, 1, "hopper-single", dropped=0),
+    Case("bf16", 4096, 2048, 144, 8, 1024, "hopper-prefill"),
+    Case("fp8-block", 4096, 2048, 144, 8, 8, "hopper-grouped"),
+    Case("fp8-channel", 4096, 2048, 144, 8, 1024, "hopper-prefill"),
+    *(Case(format, 4096, 2048, 144, 8, 8, "hopper-grouped") for format in ("int4-g128", "nvfp4-a16")),
+    Case("bf16", 4096, 2048, 144, 8, 8, "portable-tiled"),
+    portable("mxfp6-e2m3", 4096, 2048, 176, 8, 8),
+    # More than 65,535 tokens, whose pairs' results pass 2^31 elements.
+    Case("bf16", 4096, 128, 16, 8, 70_000, "hopper-prefill"),
+    Case("bf16", 72, 40, 16, 8, 1_100_000, "portable-tiled"),
+    portable("fp8-tensor-dynamic", 4096, 128, 16, 8, 70_000, dropped=0.9),  # in one pass
+]
+REPLAYED = [
+    *(
+        Case(format, 2048, 768, 32, 8, tokens, f"hopper-{design}")
+        for format in ("fp8-block", "fp8-channel")
+        for tokens, design in ((1, "single"), (8, "grouped"), (64, "grouped"), (128, "prefill"), (1024, "prefill"))
+    ),
+    *(Case(format, 2048, 768, 32, 8, tokens, "hopper-grouped") for format in PACKED for tokens in (8, 200, 1024)),
+    *(Case(format, 2048, 768, 32, 8, 200, "hopper-grouped", plan=UNMASKED) for format in ("bf16", "mxfp4-a16")),
+    Case("int4-g32-asym", 2048, 768, 32, 8, 200, "portable-tiled"),
+    Case("int4-g128", 2048, 768, 32, 8, 1024, "portable-tiled"),
+    portable("fp8-tensor-dynamic", 2048, 768, 32, 8, 8),
+    portable("nvfp4", 2048, 768, 32, 8, 200),
+]
