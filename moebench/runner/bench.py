@@ -4,6 +4,7 @@ import re
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from moebench.errors import InputError, JobError
 from moebench.results.records import Environment, Roofline
@@ -20,6 +21,10 @@ from moebench.runner.turns import turn_on
 from moebench.runner.weights import with_local_checkpoints
 from moebench.scenario.plan import Planned
 
+if TYPE_CHECKING:  # the HTTP client is slow to import
+    from moebench.runner.serving import Group
+    from moebench.runner.serving_plan import Job
+
 
 class Bench:
     """The executor of a command that uses one card. With several, each has a bench in a process of its own."""
@@ -30,6 +35,7 @@ class Bench:
         self._monitor: Monitor | None = None
         self._workers: dict[str, WorkerProcess] = {}
         self._schedule: Schedule | None = None
+        self._jobs: dict[str, dict[str, Job]] = {}  # by serving case, then by side
 
     def survey(self, cases: list[Planned]) -> None:
         """Only kernels need torch. For servers that start here, the machine is described if that is possible."""
@@ -62,10 +68,18 @@ class Bench:
     def prepare(self, cases: list[Planned], say: Callable[[str], None]) -> list[Planned]:
         """Fetches what the cases need, so that a mistake shows before anything is stored."""
         if served := [case for case in cases if case.kind == "serving"]:
-            from moebench.runner import serving  # its HTTP client is slow to import
-
-            serving.plan_launches(served, self.sides, self._held)
+            self.launches(served)
         return with_local_checkpoints(cases, say)
+
+    def launches(self, cases: list[Planned]) -> "list[Group]":
+        """A case is planned once, since that may ask the hub for its model and prompts."""
+        from moebench.runner.serving import launches_of
+        from moebench.runner.serving_plan import job_of
+
+        for case in (case for case in cases if case.name not in self._jobs):
+            sides = (side for side in self.sides if side.name in case.sides)
+            self._jobs[case.name] = {s.name: job_of(case.name, case.sides[s.name], s, self._held) for s in sides}
+        return launches_of({case.name: self._jobs[case.name] for case in cases})
 
     def take_turn(self, say: Callable[[str], None]) -> None:
         """Returns when no other moebench has the card. Only then does anything of ours allocate on it."""
@@ -101,8 +115,7 @@ class Bench:
 
         self.clear()
         ledger.card = self.card if self.machine else None
-        launches = serving.plan_launches(cases, self.sides, self._held)
-        serving.ServingSchedule(self.sides, ledger, progress, self._monitor).measure(launches)
+        serving.ServingSchedule(self.sides, ledger, progress, self._monitor).measure(self.launches(cases))
 
     def clear(self) -> None:
         """Ends the workers that no kernel case took, which still hold memory on the GPU."""

@@ -40,7 +40,7 @@ class Schedule:
 
     def _measure_lane(self, lane: Lane) -> None:
         if not any(self._ledger.records(case.name) for case in lane.cases):
-            warm_caches(lane, self._sides_of(lane, 0), self.machine, self._progress.say)
+            warm_caches(lane, self._sides_of(lane, 0), self.machine, self._progress.say, self._ledger.under_way)
         for indices in self._waves(lane, sorted(self._missing(lane))):
             needed = self._missing(lane)
             try:
@@ -74,6 +74,7 @@ class Schedule:
                     missing = self._ledger.missing(case.name)
                     if needed := {index: pair for index, pair in replicates.items() if index in missing}:
                         self._progress.working_on(case.name)
+                        self._ledger.under_way([case.name])
                         for record in wave.measure(case, group, needed, scout_first=case.name not in self._scouted):
                             self._keep(record)
 

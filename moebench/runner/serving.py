@@ -3,27 +3,24 @@
 import secrets
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from moebench.errors import InputError
 from moebench.results.records import Outcome, Record, Telemetry
 from moebench.runner.ledger import Ledger, Progress
-from moebench.runner.serving_plan import Job, job_of
+from moebench.runner.serving_plan import Job
 from moebench.runner.serving_turn import take_turn
 from moebench.runner.side import Side
 from moebench.runner.telemetry import Monitor
 from moebench.runner.wave import TIMED_SIDES
-from moebench.scenario.plan import Planned
 
 Group = dict[str, dict[str, Job]]  # cases that share their launches: by name, then by side
 
 
-def plan_launches(cases: list[Planned], sides: list[Side], held: ExitStack) -> list[Group]:
+def launches_of(cases: dict[str, dict[str, Job]]) -> list[Group]:
     groups: dict[tuple[object, ...], Group] = {}
-    for case in cases:
-        jobs = {s.name: job_of(case.name, case.sides[s.name], s, held) for s in sides if s.name in case.sides}
-        groups.setdefault(tuple((side, job.spec) for side, job in jobs.items()), {})[case.name] = jobs
+    for name, jobs in cases.items():
+        groups.setdefault(tuple((side, job.spec) for side, job in jobs.items()), {})[name] = jobs
     return list(groups.values())
 
 
@@ -75,7 +72,7 @@ class ServingSchedule:
                 salt = secrets.token_hex(8)
             urls.add(spec.server)
             jobs = {name: by_side[side.name] for name, by_side in cases.items()}
-            outcomes[side.name] = take_turn(side, jobs, salt, self.progress)
+            outcomes[side.name] = take_turn(side, jobs, salt, self.progress, self.ledger.under_way)
             for name, outcome in outcomes[side.name].items():
                 self._check_program(name, side, outcome)
         for name in cases:

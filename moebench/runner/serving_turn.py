@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,17 +39,20 @@ class _Ended(Exception):
         self.status = status
 
 
-def take_turn(side: Side, jobs: dict[str, Job], salt: str, progress: Progress) -> dict[str, Outcome]:
+def take_turn(
+    side: Side, jobs: dict[str, Job], salt: str, progress: Progress, under_way: Callable[[list[str]], None]
+) -> dict[str, Outcome]:
     """The jobs have one spec. After a failure the rest get a fresh server, so that each has a status of its own."""
     outcomes: dict[str, Outcome] = {}
     while waiting := {name: job for name, job in jobs.items() if name not in outcomes}:
         progress.working_on(f"starting the server of {next(iter(waiting))} ({side.name})")
+        under_way(list(waiting))
         try:
             server = _Server(side, next(iter(waiting.values())).spec, progress)
         except Unavailable as error:
             return outcomes | dict.fromkeys(waiting, Outcome(status="skipped", reason=scrub_log(side, str(error))))
         try:
-            outcomes |= asyncio.run(server.serve(waiting, salt))
+            outcomes |= asyncio.run(server.serve(waiting, salt, under_way))
         finally:
             server.stop()
     return outcomes
@@ -78,7 +81,9 @@ class _Server:
         if self._process:
             self._process.stop()
 
-    async def serve(self, jobs: dict[str, Job], salt: str) -> dict[str, Outcome]:
+    async def serve(
+        self, jobs: dict[str, Job], salt: str, under_way: Callable[[list[str]], None]
+    ) -> dict[str, Outcome]:
         """Measures jobs for as long as the server is sound."""
         outcomes, began = {}, time.monotonic()
         async with Client(self._endpoint) as client:
@@ -94,6 +99,7 @@ class _Server:
             model = named or await client.first_model()
             for name, job in jobs.items():
                 self._progress.working_on(f"{name} ({self._side.name})")
+                under_way([name])
                 exchange = Exchange(model, self._fields, digest(salt, name) if self._salted else None)
                 exchange.shares_cache = self._spec.prefix_cache
                 outcomes[name], sound = await self._measure(client, job, exchange)

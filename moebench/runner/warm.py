@@ -1,6 +1,7 @@
 """Fills the compile caches on all cores, in processes that are thrown away, before anything is timed."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +20,9 @@ from moebench.scenario.plan import Planned
 FEWEST_CASES = 6  # fewer compile sooner in their own worker than another can start
 
 
-def warm_caches(lane: Lane, sides: list[Side], machine: Machine, say: Callable[[str], None]) -> None:
+def warm_caches(
+    lane: Lane, sides: list[Side], machine: Machine, say: Callable[[str], None], under_way: Callable[[list[str]], None]
+) -> None:
     """Failures are left for the measurement to find and report."""
     queues = {
         side.name: deque(
@@ -32,10 +35,16 @@ def warm_caches(lane: Lane, sides: list[Side], machine: Machine, say: Callable[[
     if not (cold and machine.first.gpu and workers >= 2 * len(cold)):
         return
 
+    compiling: dict[Seat, str] = {}
+    telling = threading.Lock()
+
     def work(seat: Seat) -> None:
         with suppress(IndexError):  # the queue is empty
             while True:
                 case, group = queues[seat.side.name].popleft()
+                with telling:
+                    compiling[seat] = case.name
+                    under_way(sorted(set(compiling.values())))
                 seat.open(case)
                 seat.load(group, copies=1)
                 seat.compile()

@@ -2,6 +2,7 @@
 
 import pickle
 import queue
+import re
 import sys
 import threading
 from contextlib import ExitStack
@@ -75,7 +76,7 @@ class ThreadCard:
     def receive(self):
         event = pickle.loads(self._events.get())
         self._left -= event[0] == "record"
-        if self._left < 0:
+        if self._left < 0 or event[0] == "killed":
             raise CardLost("cut off")
         return event
 
@@ -83,7 +84,8 @@ class ThreadCard:
         pass
 
 
-def spread(lifetimes, run, free=None):
+def spread(lifetimes, run, free=None, deadly=lambda settings: False):
+    """`deadly` says whether the PR's kernel takes its card down."""
     cases = plan_cases([Scenario("s", "", parse(SCENARIO, "s", Path()))], {}, {}, {"base": {}, "pr": {}}, gpu=False)
     cards = [ThreadCard(number, lifetime) for number, lifetime in enumerate(lifetimes, 1)]
     for card, size in zip(cards, free or (), strict=False):
@@ -93,7 +95,14 @@ def spread(lifetimes, run, free=None):
     pool = Pool(cards, QUIET.say)
     pool.names = {card: card.bench.card for card in cards}
     executor = Spread(SIDES, pool, SharedDisk(SIDES), {}, ExitStack(), None)
-    with mock.patch.object(schedule, "WorkerProcess", Worker):
+
+    class Killer(Worker):
+        def ask(self, request, seconds, late):
+            if (request["do"], self.side.name) == ("check", "pr") and deadly(request["settings"]):
+                cards[int(self.side.mirror.name) - 1]._station.send(("killed", None))
+            return super().ask(request, seconds, late)
+
+    with mock.patch.object(schedule, "WorkerProcess", Killer):
         try:
             executor.take_turn(QUIET.say)
             executor.measure(cases, Ledger(run, run.add, Sequential(run.header.rule)), QUIET)
@@ -111,7 +120,15 @@ def empty_run():
 @settings(max_examples=8)
 @given(st.lists(st.integers(0, 14), max_size=3))
 def test_whenever_cards_are_lost_every_pair_is_kept_once_and_ran_on_the_card_that_it_names(lifetimes):
-    numbers = spread([*lifetimes, 10**6], run := empty_run())
+    run, numbers = empty_run(), {ThreadCard(number, 0).bench.card: number for number in range(1, 5)}
+    try:
+        spread([*lifetimes, 10**6], run)
+    except JobError as error:  # two losses fell on one case
+        refusal = str(error)
+        spread([10**6], run)
+    else:
+        refusal = None
+    assert refusal is None or (len(lifetimes) > 1 and refusal.count("(cpu-") == 1)
     assert [sorted(record.replicate for record in own) for own in run.records.values()] == [[0, 1, 2]] * 10
     for record in (record for own in run.records.values() for record in own):
         assert {time for side in record.sides.values() for time in side.samples_us} == {numbers[record.card]}
@@ -127,6 +144,18 @@ def test_losing_the_last_card_keeps_what_arrived():
     with pytest.raises(JobError, match=r"the last card: cut off.*--resume"):
         spread([2, 5], run := empty_run())
     assert sum(map(len, run.records.values())) == 7
+
+
+@pytest.mark.parametrize("cards", [2, 4])
+def test_a_case_that_takes_cards_down_costs_two_and_no_other_case(cards):
+    def deadly(settings):
+        return (settings["seed"], settings["tokens"]) == (1, 2)
+
+    with pytest.raises(JobError) as raised:
+        spread([10**6] * cards, run := empty_run(), deadly=deadly)
+    ((name, lost),) = re.findall(r"'([^']+)' \((cpu-\w+(?:, cpu-\w+)*)\)", str(raised.value))
+    assert ("seed=1" in name, "tokens=2" in name, name in run.records, lost.count("cpu-")) == (True, True, False, 2)
+    assert [[r.sides["pr"].status for r in own] for own in run.records.values()] == [["ok"] * 3] * 9
 
 
 def test_a_card_that_other_work_has_filled_skips_no_case():

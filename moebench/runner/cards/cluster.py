@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from moebench.errors import InputError, JobError
 from moebench.privacy import hide_host
-from moebench.runner.cards.station import CardLost, Event, Job, Station
+from moebench.runner.cards.station import UNDER_WAY, CardLost, Event, Job, Station
 
 SILENCE_SECONDS = 120.0  # an actor answers every second, whatever its job is doing
 LATECOMER_SECONDS = 60.0  # after the first card; a GPU that takes longer was taken by someone else
@@ -34,7 +34,8 @@ class _Actor:
         with suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, 0)
         self._events: queue.Queue[Event] = queue.Queue()
-        self._station = Station(self._events.put)
+        self._station = Station(self._send)
+        self._handed_over = 0
 
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
@@ -43,11 +44,22 @@ class _Actor:
         threading.Thread(target=self._station.do, args=(job,), daemon=True).start()
 
     def events(self) -> list[Event]:
+        """Asking again shows that the last answer has arrived."""
+        for _ in range(self._handed_over):
+            self._events.task_done()
+        self._handed_over = 0
         try:
             first = self._events.get(timeout=1)
         except queue.Empty:
             return []
-        return [first, *(self._events.get() for _ in range(self._events.qsize()))]
+        events = [first, *(self._events.get() for _ in range(self._events.qsize()))]
+        self._handed_over = len(events)
+        return events
+
+    def _send(self, event: Event) -> None:
+        self._events.put(event)
+        if event[0] == UNDER_WAY:
+            self._events.join()
 
 
 class RayCard:

@@ -4,7 +4,8 @@ import multiprocessing
 import os
 import signal
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -28,6 +29,18 @@ def selecting(gpus: tuple[int, ...]) -> dict[str, str]:
             "those, from 0. Give a lower number, or unset the variable."
         )
     return dict.fromkeys((name, _CUDA), ",".join(visible[number] for number in gpus))  # vLLM wants them to agree
+
+
+@contextmanager
+def variables_set(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 class LocalCard:

@@ -14,7 +14,7 @@ from moebench.privacy import hide_values
 from moebench.results.records import Environment
 from moebench.runner.bench import Bench
 from moebench.runner.cache import cached
-from moebench.runner.cards.local import LocalCard, selecting
+from moebench.runner.cards.local import LocalCard, selecting, variables_set
 from moebench.runner.cards.pool import Pool
 from moebench.runner.cards.shipment import SharedDisk, Shipment
 from moebench.runner.cards.spread import Spread
@@ -40,22 +40,13 @@ def open_executor(
         return _on_cluster(placement, sides, cases, held, say)
     if len(placement.gpus) > 1:
         return _on_local_cards(placement.gpus, sides, cases, held, say)
-    for name, value in selecting(placement.gpus).items() if placement.gpus else ():
-        # Another executor of this command must count the cards as this one did.
-        held.callback(_restore, name, os.environ.get(name))
-        os.environ[name] = value
+    if placement.gpus:  # only until `held` closes: another executor of this command must count the cards as this did
+        held.enter_context(variables_set(selecting(placement.gpus)))
     bench = Bench(sides, held)
     bench.survey(cases)
     for number in placement.gpus:
         _require_gpu(number, bench.environments)
     return bench
-
-
-def _restore(name: str, value: str | None) -> None:
-    if value is None:
-        del os.environ[name]
-    else:
-        os.environ[name] = value
 
 
 def _on_local_cards(

@@ -2,12 +2,12 @@
 
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from moebench.errors import InputError, JobError
-from moebench.runner.cards.station import RAISED, RETURNED, Card, CardLost, Event, Job, Station
+from moebench.runner.cards.station import RAISED, RETURNED, UNDER_WAY, Card, CardLost, Event, Job, Station
 
 LOST = "lost"
 Handlers = Mapping[str, Callable[[Any], None]]  # by the kind of event
@@ -17,6 +17,7 @@ class Pool:
     def __init__(self, cards: list[Card], say: Callable[[str], None]) -> None:
         self.cards, self._say = list(cards), say
         self.names: dict[Card, str] = {}
+        self.losses: dict[str, list[str]] = {}  # by case, the cards that were lost while it was under way on them
         self._events: queue.Queue[tuple[Card, Event]] = queue.Queue()
 
     def each(self, jobs: Mapping[Card, Job], drop_failing: bool = False) -> dict[Card, Any]:
@@ -46,24 +47,27 @@ class Pool:
         handlers: Handlers | None = None,
     ) -> None:
         """Offers every idle card a job whenever one ends, until all are idle and none gets one."""
-        busy: set[Card] = set()
+        busy: dict[Card, list[str]] = {}  # with the cases that are under way
         every = {"say": self._say, **(handlers or {})}
         while True:
             for card in self.cards:
                 if card not in busy and (job := next_job(card)):
-                    busy.add(card)
+                    busy[card] = []
                     threading.Thread(target=self._follow, args=(card, job), daemon=True).start()
             if not busy:
                 return
             card, (kind, value) = self._events.get()
             while kind not in (RETURNED, RAISED, LOST):
-                every[kind](value)
+                if kind == UNDER_WAY:
+                    busy[card] = value
+                else:
+                    every[kind](value)
                 card, (kind, value) = self._events.get()
-            busy.remove(card)
+            under_way = busy.pop(card)
             if kind == RAISED:
                 raise value
             if kind == LOST:
-                self._lose(card, value)
+                self._lose(card, value, under_way)
                 lost(card)
             else:
                 returned(card, value)
@@ -72,16 +76,23 @@ class Pool:
         self._say(f"Leaving out {self.names.get(card, 'a card')}: {reason}")
         self._drop(card)
 
+    def losses_during(self, cases: Iterable[str]) -> str:
+        return "; ".join(f"'{case}' ({', '.join(self.losses[case])})" for case in cases)
+
     def _drop(self, card: Card) -> None:
         self.cards.remove(card)
         card.close()
 
-    def _lose(self, card: Card, cause: str) -> None:
+    def _lose(self, card: Card, cause: str, under_way: list[str]) -> None:
         self._drop(card)
         name = self.names.get(card, "a card")
+        for case in under_way:
+            self.losses.setdefault(case, []).append(name)
         if not self.cards:
-            raise JobError(f"lost {name}, the last card: {cause}. Finished records are safe; use --resume.")
-        self._say(f"Lost {name}: {cause}. Its unfinished cases go to the others")
+            suspects = f" Cards were lost during {self.losses_during(self.losses)}." if self.losses else ""
+            raise JobError(f"lost {name}, the last card: {cause}.{suspects} Finished records are safe; use --resume.")
+        during = f" during {', '.join(map(repr, under_way))}" if under_way else ""
+        self._say(f"Lost {name}{during}: {cause}. Its unfinished cases go to the others")
 
     def _follow(self, card: Card, job: Job) -> None:
         """Nothing of a card is heard after its loss, so no record can arrive twice."""

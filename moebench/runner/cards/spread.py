@@ -1,15 +1,16 @@
 """The executor for several cards. They measure; only the controller stores, so nothing is lost or doubled."""
 
-import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 
+from moebench.errors import JobError
 from moebench.privacy import scrub, scrub_paths
 from moebench.results.records import Environment, Record, Roofline
 from moebench.results.store import Run
 from moebench.runner.bench import Bench
+from moebench.runner.cards.local import variables_set
 from moebench.runner.cards.pool import Pool
 from moebench.runner.cards.shipment import SharedDisk
 from moebench.runner.cards.station import Card, Job, Station
@@ -19,6 +20,7 @@ from moebench.runner.side import Side
 from moebench.scenario.plan import Planned
 
 LEAST_FREE_SHARE = 0.9  # of the emptiest card's memory; below it, a case that fits elsewhere might be skipped
+MOST_LOSSES = 2  # of cards, during one case. One may be its machine's own fault
 Family = list[Planned]  # cases that stay together on one card
 Step = Callable[[Bench, list[Planned], Ledger, Progress], None]
 
@@ -35,7 +37,7 @@ class Spread:
     ) -> None:
         """`all_cards` are the variables that show a server every local card; a cluster has none."""
         self.pool, self.disk, self.environments = pool, disk, environments
-        self._here, self._sides, self._held, self._all_cards = Bench(sides, held), sides, held, all_cards
+        self._here, self._all_cards = Bench(sides, held), all_cards
 
     def prepare(self, cases: list[Planned], say: Callable[[str], None]) -> list[Planned]:
         self.pool.each({card: partial(_prepare, self.disk.cases(card, cases)) for card in self._one_for_each_host()})
@@ -58,51 +60,71 @@ class Spread:
         return roofline
 
     def measure(self, cases: list[Planned], ledger: Ledger, progress: Progress) -> None:
+        """A case that was under way on a lost card may be the cause, so it waits until it can cost no other case.
+
+        One that is given up gets no record: nothing shows which side, if any, took the cards down.
+        """
+        losses = self.pool.losses
+        self._measure_all(cases, ledger, progress, retrying=False)
+        if suspects := [case for case in cases if case.name in losses]:
+            self._measure_all(suspects, ledger, progress, retrying=True)
+        if given_up := [
+            case.name for case in suspects if len(losses[case.name]) >= MOST_LOSSES and _left(case, ledger)
+        ]:
+            raise JobError(
+                f"gave up on what was under way on {MOST_LOSSES} cards when they were lost: "
+                f"{self.pool.losses_during(given_up)}. A case can end its card's process, as by using up the host's "
+                "memory. The other cases are finished, and `moebench report` shows them. Use --resume to try again."
+            )
+
+    def _measure_all(self, cases: list[Planned], ledger: Ledger, progress: Progress, retrying: bool) -> None:
         kernels, served = ([case for case in cases if case.kind == kind] for kind in ("kernel", "serving"))
-
-        def still_open(family: Family) -> Family:
-            return [case for case in family if ledger.missing(case.name)]
-
-        def replan() -> None:
-            progress.plan(sum(len(ledger.missing(case.name)) for case in kernels))
-
-        share = partial(self._share_out, ledger, progress)
-        share(families_of(kernels), Bench.measure_round, lambda: self.pool.cards, still_open, replan)
+        share = partial(self._share_out, ledger, progress, retrying)
+        families = [[case] for case in kernels] if retrying else families_of(kernels)
+        share(families, Bench.measure_round, lambda: self.pool.cards)
         if not served:
             return
-        from moebench.runner import serving
-
-        self.pool.each(dict.fromkeys(self.pool.cards, partial(_make_way, self._all_cards or {})))
+        self.pool.each(dict.fromkeys(self.pool.cards, _make_way))
         by_name, started = {case.name: case for case in served}, []
-        launches = serving.plan_launches(served, self._sides, self._held)
-        for group in launches:
+        for group in self._here.launches(served):
             family = [by_name[name] for name in group]
             if any(job.spec.is_url for jobs in group.values() for job in jobs.values()):
                 self._here.serve(family, ledger, progress)  # a node would read the address differently
             else:
                 started.append(family)
-        progress.plan(serving.launches_left([case.name for family in started for case in family], ledger))
         # A server's times depend on its host's cores too, so a host runs one at a time.
-        share(started, Bench.serve, self._one_for_each_host, None, lambda: None)
+        share(started, partial(_serve, self._all_cards or {}), self._one_for_each_host)
 
     def _share_out(
         self,
         ledger: Ledger,
         progress: Progress,
+        retrying: bool,
         families: list[Family],
         step: Step,
         takers: Callable[[], list[Card]],
-        still_open: Callable[[Family], Family] | None,
-        replan: Callable[[], None],
     ) -> None:
-        """Shares shrink as the queue does: large ones save starting workers, and small ones end together."""
-        waiting = deque(filter(None, map(still_open or list, families)))
+        """Shares shrink as the queue does: large ones save starting workers, and small ones end together.
+
+        In a retry a share is one family, so that a second loss points at nothing else.
+        """
+        too_many_losses = MOST_LOSSES if retrying else 1
+
+        def still_open(some: Iterable[Family]) -> list[Family]:
+            trusted = ([c for c in own if len(self.pool.losses.get(c.name, ())) < too_many_losses] for own in some)
+            return list(filter(None, ([case for case in family if _left(case, ledger)] for family in trusted)))
+
+        def replan() -> None:
+            families = [*waiting, *(family for share in taken.values() for family in share)]
+            progress.plan(sum(_left(case, ledger) for family in families for case in family))
+
+        waiting = deque(still_open(families))
         taken: dict[Card, list[Family]] = {}
 
         def next_job(card: Card) -> Job | None:
             if not waiting or card not in takers():
                 return None
-            stride, queued = len(takers()), list(waiting)
+            stride, queued = len(waiting if retrying else takers()), list(waiting)
             taken[card] = queued[::stride]
             waiting.clear()
             waiting.extend(family for place, family in enumerate(queued) if place % stride)
@@ -112,11 +134,12 @@ class Spread:
             return partial(_measure, step, self.disk.cases(card, cases), so_far, ledger.rule, ledger.seconds_left)
 
         def returned(card: Card, _: object) -> None:
-            waiting.extend(filter(None, map(still_open, taken[card])) if still_open else ())
+            # A serving job takes every launch that the budget allows, and a kernel job only the next look.
+            waiting.extend(family for family in still_open(taken.pop(card)) if family[0].kind == "kernel")
             replan()
 
         def lost(card: Card) -> None:
-            waiting.extendleft(filter(None, map(still_open or list, taken[card])))
+            waiting.extendleft(still_open(taken.pop(card)))
 
         def arrived(record: Record) -> None:
             ledger.keep(_scrubbed(record))
@@ -127,6 +150,15 @@ class Spread:
 
     def _one_for_each_host(self) -> list[Card]:
         return list({card.host: card for card in reversed(self.pool.cards)}.values())
+
+
+def _left(case: Planned, ledger: Ledger) -> int:
+    """The replicates that it is known to lack."""
+    if case.kind == "kernel":
+        return len(ledger.missing(case.name))
+    from moebench.runner.serving import launches_left
+
+    return launches_left([case.name], ledger)
 
 
 def _scrubbed(record: Record) -> Record:
@@ -161,9 +193,13 @@ def _roofline(station: Station) -> Roofline | None:
     return station.bench.roofline()
 
 
-def _make_way(variables: dict[str, str], station: Station) -> None:
+def _make_way(station: Station) -> None:
     station.bench.clear()
-    os.environ.update(variables)
+
+
+def _serve(variables: dict[str, str], bench: Bench, cases: list[Planned], ledger: Ledger, progress: Progress) -> None:
+    with variables_set(variables):  # a kernel case that is retried later must see its own card alone
+        bench.serve(cases, ledger, progress)
 
 
 def _measure(step: Step, cases: list[Planned], run: Run, rule: StoppingRule, seconds: float, station: Station) -> None:
@@ -171,4 +207,6 @@ def _measure(step: Step, cases: list[Planned], run: Run, rule: StoppingRule, sec
         run.add(record)
         station.send(("record", record))
 
-    step(station.bench, station.bench.prepare(cases, lambda _: None), Ledger(run, store, rule, seconds), station)
+    ledger = Ledger(run, store, rule, seconds)
+    ledger.under_way = station.under_way
+    step(station.bench, station.bench.prepare(cases, lambda _: None), ledger, station)

@@ -11,6 +11,7 @@ from moebench.runner.bench import Bench
 Job = Callable[["Station"], Any]  # a function of a module, or a partial of one, so that it can be pickled
 Event = tuple[str, Any]
 RETURNED, RAISED = "returned", "raised"  # the last event of a job
+UNDER_WAY = "under_way"  # sending it returns only when the loss of the card could no longer swallow it
 
 
 class Station:
@@ -32,6 +33,10 @@ class Station:
 
     def working_on(self, text: str) -> None:
         self.send(("working_on", text))
+
+    def under_way(self, cases: list[str]) -> None:
+        """Called before their code runs, so that the controller knows what the card was doing if it is lost."""
+        self.send((UNDER_WAY, cases))
 
     def plan(self, replicates: int) -> None:
         """The controller counts for all cards."""
