@@ -29,4 +29,8 @@ def steps_of(entry_at: Callable[[int], Config | None], limit: int) -> list[tuple
 
 def content_hash(file: Path) -> str:
     """As a run records it for each loaded file."""
-    return hashlib.sha256(file.read_bytes()).hexdigest()[:12]
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(2**22):
+            digest.update(block)
+    return digest.hexdigest()[:12]

@@ -9,6 +9,7 @@ from moebench.engine.architecture import DENSE_FAMILIES, ELSEWHERE, MOE_FAMILIES
 from moebench.errors import InputError
 from moebench.formats.checkpoints.locate import fetch_model
 from moebench.formats.detect import Config, read_object
+from moebench.results.records import Loaded
 from moebench.runner.cache import cached, digest
 from moebench.runner.origins import name_loaded, scrub_log
 from moebench.runner.process import boot_arguments
@@ -51,15 +52,14 @@ def builtin_spec(case: Case, workload: Workload, side: Side, held: ExitStack) ->
     )
 
 
-async def engine_facts(client: Client, side: Side, engine: EngineSpec) -> tuple[list[str], str]:
-    """The engine's notes, and a digest of the code that it loaded. Raises if that is another side's."""
+async def engine_facts(client: Client, side: Side, engine: EngineSpec) -> tuple[list[str], Loaded]:
+    """The engine's notes, and the code that it loaded. Raises if that is another side's."""
     status, text = await client.get("/health")
     if status != 200:  # it has just died, which its first request will report
-        return [], ""
+        return [], Loaded()
     facts = json.loads(text)
     loaded = name_loaded(side, facts["loaded"], str(engine.backend))
-    code = digest(side.python, sorted(loaded.files.items()), sorted(loaded.packages.items()))
-    return [scrub_log(side, note) for note in facts["notes"]], code
+    return [scrub_log(side, note) for note in facts["notes"]], loaded
 
 
 def written(files: dict[str, Any], held: ExitStack) -> str:

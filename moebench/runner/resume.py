@@ -51,26 +51,29 @@ def _changes(owner: str, old: dict[str, Any], new: dict[str, Any], free: str | N
 
 
 class CodeWatch:
-    """Refuses a record whose worker loaded other code than the run's earlier workers did."""
+    """Refuses a record whose worker or server had other code than the run's earlier ones."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        self._hashes: dict[tuple[str, str], str] = {}
-        self._versions: dict[tuple[str, str], str] = {}
+        self._hashes: dict[tuple[str, str | None, str], str] = {}
+        self._versions: dict[tuple[str, str | None, str], str] = {}
         for record in records:
             self.check(record)
 
     def check(self, record: Record) -> None:
         for side, outcome in record.sides.items():
+            server = outcome.serving.program if outcome.serving else None  # its hashes are not made as a worker's are
             for name, version in outcome.loaded.packages.items() if outcome.loaded else ():
-                if (before := self._versions.setdefault((side, name), version)) != version:
+                if (before := self._versions.setdefault((side, server, name), version)) != version:
                     raise InputError(
                         f"{name} was {before} in this run's earlier records, which are safe, and is {version} now, or "
                         "on another node. Undo the difference and use --resume, or start a new run."
                     )
             for name, content in outcome.loaded.files.items() if outcome.loaded else ():
                 is_code = name.endswith((".py", ".so")) or name.partition(":")[2] == outcome.tuned_file
-                if is_code and self._hashes.setdefault((side, name), content) != content:
+                if (is_code or name == server) and self._hashes.setdefault((side, server, name), content) != content:
+                    path = name.partition(":")[2]
+                    what = f"the server {path.removesuffix('/__init__.py')}" if name == server else path
                     raise InputError(
-                        f"{name.partition(':')[2]} has changed since this run's earlier records, which are safe, or "
+                        f"{what} has changed since this run's earlier records, which are safe, or "
                         "differs between nodes. Undo the difference and use --resume, or start a new run."
                     )

@@ -87,7 +87,7 @@ class ServingSchedule:
             self.progress.recorded(record)
 
     def _check_program(self, name: str, side: Side, outcome: Outcome) -> None:
-        """Its id covers a file's time stamp, which means nothing on another node."""
+        """Its id covers a file's time stamp, which means nothing on another node. The ledger compares contents."""
         for record in (record for record in self.ledger.records(name) if side.name in record.sides):
             before, now = record.sides[side.name].serving, outcome.serving
             comparable = side.mirror is None or record.card == self.ledger.card

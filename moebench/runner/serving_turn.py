@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from moebench.errors import JobError
-from moebench.results.records import Outcome, Status
+from moebench.results.records import Loaded, Outcome, Status
 from moebench.runner import strays
 from moebench.runner.builtin_server import engine_facts
 from moebench.runner.cache import digest
 from moebench.runner.disk import require_disk_space
+from moebench.runner.installation import installation
 from moebench.runner.ledger import Progress
 from moebench.runner.origins import origin, scrub_log
 from moebench.runner.serving_plan import Job, server_variables
@@ -64,6 +65,7 @@ class _Server:
         self._process: ServerProcess | None = None
         self._facts: dict[str, Any] = {}  # fields of Served
         self._notes: list[str] = []
+        self._loaded: Loaded | None = None  # until an outcome has it
         # Without flags for it, caching is set request by request.
         self._salted = spec.server not in MODULES
         self._fields: dict[str, Any] = {"cache_prompt": spec.prefix_cache} if self._salted else {}
@@ -72,6 +74,7 @@ class _Server:
             place = Place(side.python, side.root, variables, free_port())
             launch, url = plan_launch(spec, place), f"http://{HOST}:{place.port}"
             self._facts, self._fields = _describe(side, spec, launch), self._fields | launch.fields
+            self._loaded = None if spec.engine else installation(side, launch, place)
             mark = {strays.VARIABLE: strays.new_mark()}  # Ray kills a server's keeper along with its actor
             self._process = ServerProcess(launch.command, side.root, launch.variables | variables | mark)
         keys = (variables.get(name, "").strip() for name in (_URL_KEYS if spec.is_url else _LAUNCH_KEYS))
@@ -94,7 +97,9 @@ class _Server:
             self._facts["ready_seconds"] = round(time.monotonic() - began, 2)
             self._facts["moe"] = moe_layers(self._spec)
             if self._spec.engine:
-                self._notes, self._facts["program_id"] = await engine_facts(client, self._side, self._spec.engine)
+                self._notes, self._loaded = await engine_facts(client, self._side, self._spec.engine)
+                code = sorted(self._loaded.files.items()), sorted(self._loaded.packages.items())
+                self._facts["program_id"] = digest(self._side.python, *code)
             named = self._spec.model if self._spec.server not in MODULES else None
             model = named or await client.first_model()
             for name, job in jobs.items():
@@ -138,6 +143,7 @@ class _Server:
             reply.error = scrub_log(self._side, str(reply.error))
         outcome.serving = outcome.serving.model_copy(update=self._facts)
         outcome.notes += self._notes
+        outcome.loaded, self._loaded = self._loaded, None
         return outcome, not failed
 
     async def _watched(self, work: Coroutine[Any, Any, T], seconds: float, late: str) -> T:

@@ -201,6 +201,29 @@ def test_another_version_of_a_package_is_not_pooled():
     assert list(run.records) == ["a"]
 
 
+def install(folder, server="fast", dependency="1.0"):
+    """As pip leaves a server that requires another package."""
+    files = {"vllm/__init__.py": "", "vllm/moe.py": server}
+    files["vllm-1.dist-info/METADATA"] = "Name: vllm\nVersion: 1\nRequires-Dist: Some_Kernels>=1\n"
+    files["some_kernels-1.dist-info/METADATA"] = f"Name: some-kernels\nVersion: {dependency}\n"
+    return write(folder / "site-packages", files)
+
+
+def test_nodes_whose_servers_are_installed_differently_are_left_out(tmp_path):
+    nodes = [tmp_path, install(tmp_path / "1", dependency="2.0"), install(tmp_path / "2", server="patched")]
+    nodes += [install(tmp_path / "3"), install(tmp_path / "4")]
+    scenario = Scenario("s", "", parse("{kind: serving, server: vllm, model: a/b}", "s", tmp_path))
+    said, cards = [], [ThreadCard(number, 0) for number in range(len(nodes))]
+    for card, folder in zip(cards, nodes, strict=True):
+        card.bench.sides = [Side(SideRecord(name="run"), sys.executable, tmp_path, {"PYTHONPATH": str(folder)})]
+    pool = Pool(cards, said.append)
+    cases = plan_cases([scenario], {}, {}, {"run": {}}, gpu=False)
+    Spread([], pool, SharedDisk([]), {}, ExitStack(), None).prepare(cases, said.append)
+    assert pool.cards == cards[3:]
+    for line, cause in zip(said, ("its node lacks", "(some-kernels 2.0 against 1.0)", "(its files "), strict=True):
+        assert cause in line
+
+
 def test_what_a_kernel_may_read_is_sent_but_no_secret_run_or_program(tmp_path):
     sent = ["k.py", "configs/E=4.json", "csrc/moe.cu", "tiles.csv", "tuned/a.json", "t.jinja"]
     kept = ["credentials.json", "results/1/run.json", "results/1/records.jsonl", "notes.pdf", "draft/model.bin"]

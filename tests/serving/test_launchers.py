@@ -66,6 +66,25 @@ def test_the_cause_is_the_engines_error_and_not_its_echo():
     assert find_cause("usage: x\nx: error: unrecognized arguments: --y\n")[0] == "x: error: unrecognized arguments: --y"
 
 
+def test_a_commands_packages_are_those_that_it_runs_or_imports(place):
+    write(place.root, {"s.py": "import os\nfrom sglang.srt import x\n", "s.sh": "exec python3 -m vllm.cli $1"})
+    commands = ("{python} s.py {port}", "sh s.sh {port}", "{python} -u -m vllm.cli {port}", "true -m /a.gguf {port}")
+    found = [plan_launch(ServerSpec(command), place).packages for command in commands]
+    assert found == [("sglang",), ("vllm",), ("vllm",), ()]
+
+
+def test_a_resumed_run_refuses_another_installation_of_its_server(desk):
+    main = STAND_IN.format(str(desk.folder / "paced_server.py"), 1)
+    write(desk.folder, {"vllm/__init__.py": "", "vllm/entrypoints/cli/main.py": main})
+    arguments = ("run", desk.scenario("model: a/b\ninput_tokens: [4, 5]", server="vllm"), "--out", "out")
+    assert desk.moebench(*arguments).status == 0
+    records = desk.folder / "out/records.jsonl"
+    records.write_text(first := records.read_text().splitlines(keepends=True)[0])
+    write(desk.folder, {"vllm/configs/tuned.json": "{}"})
+    done = desk.moebench(*arguments, "--resume")
+    assert (done.status, "the server vllm has changed" in done.stderr, records.read_text()) == (2, True, first)
+
+
 def test_each_side_starts_the_package_of_its_own_checkout(desk):
     def engine(step):
         main = STAND_IN.format(str(desk.folder / "paced_server.py"), step)

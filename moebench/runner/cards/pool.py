@@ -72,6 +72,9 @@ class Pool:
             else:
                 returned(card, value)
 
+    def one_for_each_host(self) -> list[Card]:
+        return list({card.host: card for card in reversed(self.cards)}.values())
+
     def leave_out(self, card: Card, reason: str) -> None:
         self._say(f"Leaving out {self.names.get(card, 'a card')}: {reason}")
         self._drop(card)

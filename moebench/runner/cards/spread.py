@@ -12,6 +12,7 @@ from moebench.results.store import Run
 from moebench.runner.bench import Bench
 from moebench.runner.cards.local import variables_set
 from moebench.runner.cards.pool import Pool
+from moebench.runner.cards.servers import leave_out_unlike_servers
 from moebench.runner.cards.shipment import SharedDisk
 from moebench.runner.cards.station import Card, Job, Station
 from moebench.runner.grouping import families_of
@@ -40,7 +41,11 @@ class Spread:
         self._here, self._all_cards = Bench(sides, held), all_cards
 
     def prepare(self, cases: list[Planned], say: Callable[[str], None]) -> list[Planned]:
-        self.pool.each({card: partial(_prepare, self.disk.cases(card, cases)) for card in self._one_for_each_host()})
+        self.pool.each(
+            {card: partial(_prepare, self.disk.cases(card, cases)) for card in self.pool.one_for_each_host()}
+        )
+        if (served := [case for case in cases if case.kind == "serving"]) and len(self.pool.one_for_each_host()) > 1:
+            leave_out_unlike_servers(self.pool, self.disk, served)
         return cases
 
     def take_turn(self, say: Callable[[str], None]) -> None:
@@ -93,7 +98,7 @@ class Spread:
             else:
                 started.append(family)
         # A server's times depend on its host's cores too, so a host runs one at a time.
-        share(started, partial(_serve, self._all_cards or {}), self._one_for_each_host)
+        share(started, partial(_serve, self._all_cards or {}), self.pool.one_for_each_host)
 
     def _share_out(
         self,
@@ -147,9 +152,6 @@ class Spread:
 
         replan()
         self.pool.work(next_job, returned, lost, {"record": arrived, "working_on": progress.working_on})
-
-    def _one_for_each_host(self) -> list[Card]:
-        return list({card.host: card for card in reversed(self.pool.cards)}.values())
 
 
 def _left(case: Planned, ledger: Ledger) -> int:

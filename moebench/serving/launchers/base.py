@@ -70,11 +70,15 @@ class Place:
 
     def package(self, name: str) -> str:
         """The file that importing it would load. It is not imported."""
-        command = [self.python, "-c", _FIND_PACKAGE, name]
-        asked = subprocess.run(command, cwd=self.root, env=self.variables, capture_output=True, text=True, check=False)
-        if not (lines := asked.stdout.strip().splitlines()):
+        if not (file := self.ask(_FIND_PACKAGE, name)):
             raise Unavailable(f"{name} is not installed: install it, or name its environment with --python")
-        return lines[-1]
+        return file
+
+    def ask(self, code: str, *arguments: str) -> str:
+        """The last line that the code prints under this interpreter. Empty if it fails."""
+        command = [self.python, "-c", code, *arguments]
+        asked = subprocess.run(command, cwd=self.root, env=self.variables, capture_output=True, text=True, check=False)
+        return "" if asked.returncode else asked.stdout.strip().rpartition("\n")[2]
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,7 @@ class Launch:
     program: str  # the file that is the server's own code
     variables: dict[str, str] = field(default_factory=dict)  # defaults: the side's own win
     fields: dict[str, Any] = field(default_factory=dict)  # added to every request
+    packages: tuple[str, ...] = ()  # of Python, that the server is known to import
 
 
 def is_url(server: str) -> bool:

@@ -2,10 +2,15 @@
 
 import re
 import shlex
-from itertools import takewhile
+import sys
+from contextlib import suppress
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from moebench.serving.launchers.base import Launch, Place, ServerSpec, Unavailable
+
+_MODULE = re.compile(r"\w[\w.]*")
+_IMPORT = re.compile(r"(?:^\s*(?:from|import)|python\S* -m) +(\w+)", re.MULTILINE)  # in Python, or in a shell's script
 
 
 def launch(spec: ServerSpec, place: Place) -> Launch:
@@ -18,4 +23,16 @@ def launch(spec: ServerSpec, place: Place) -> Launch:
         raise Unavailable(f"{name} is no executable in the side's folder or on its PATH")
     script = next((place.root / word for word in arguments[:2] if Path(word).suffix in (".py", ".sh")), executable)
     prefix = ["env", *assignments] if assignments else []
-    return Launch([*prefix, executable, *arguments, *spec.arguments], str(script))
+    modules = [module for flag, module in pairwise(arguments) if flag == "-m"][:1]
+    modules += _IMPORT.findall(script_text(Path(script)))
+    packages = {module.partition(".")[0] for module in modules if _MODULE.fullmatch(module)} - sys.stdlib_module_names
+    return Launch([*prefix, executable, *arguments, *spec.arguments], str(script), packages=tuple(sorted(packages)))
+
+
+def script_text(file: Path) -> str:
+    """Empty unless it is a script. Without a `#!` line, into which pip writes the path of its own environment."""
+    with suppress(OSError), file.open(errors="replace") as stream:
+        first = stream.readline(4096)
+        if first.startswith("#!") or file.suffix in (".py", ".sh"):
+            return ("" if first.startswith("#!") else first) + stream.read()
+    return ""

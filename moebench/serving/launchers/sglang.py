@@ -17,6 +17,7 @@ def launch(spec: ServerSpec, place: Place) -> Launch:
         program,
         {"SGLANG_SIMULATE_ACC_LEN": str(speculation.acceptance)} if speculation and speculation.acceptance else {},
         {"return_spec_tokens_details": True} if speculation else {},
+        packages=("sglang",),
     )
 
 

@@ -11,7 +11,7 @@ _METHODS = {"eagle3": "eagle3", "mtp": "mtp", "draft": "draft_model", "ngram": "
 def launch(spec: ServerSpec, place: Place) -> Launch:
     program = place.package("vllm")
     command = [place.python, "-m", "vllm.entrypoints.cli.main", "serve", str(spec.model), *flags(spec, place.port)]
-    return Launch(command, program, {"VLLM_NO_USAGE_STATS": "1"})
+    return Launch(command, program, {"VLLM_NO_USAGE_STATS": "1"}, packages=("vllm",))
 
 
 def flags(spec: ServerSpec, port: int) -> list[str]:
