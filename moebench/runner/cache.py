@@ -30,9 +30,20 @@ def digest(*parts: object) -> str:
 
 @contextmanager
 def locked(file: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
-    with file.open("a") as stream:
-        fcntl.flock(stream, mode)
-        yield
+    """Whoever has it exclusively may remove the file."""
+    while True:
+        with file.open("a") as stream:
+            fcntl.flock(stream, mode)
+            if _is_at(file, os.fstat(stream.fileno())):
+                yield
+                return
+
+
+def _is_at(path: Path, opened: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(opened, path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def cached(kind: str, key: str, fill: Callable[[Path], None], held: ExitStack) -> Path:
@@ -58,10 +69,16 @@ def cached(kind: str, key: str, fill: Callable[[Path], None], held: ExitStack) -
     return entry
 
 
+def held_folder(kind: str, key: str, held: ExitStack) -> Path:
+    """An entry that starts empty, for its users to fill as they go."""
+    return cached(kind, key, lambda _: None, held)
+
+
 def _prune(parent: Path) -> None:
     with suppress(FileNotFoundError):  # another command is pruning
         for whole in sorted(parent.glob("*.whole"), key=lambda file: -file.stat().st_mtime)[KEPT_ENTRIES:]:
-            with whole.with_suffix(".use").open("a") as use, suppress(BlockingIOError):
-                fcntl.flock(use, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                whole.unlink()
+            with suppress(BlockingIOError), locked(whole.with_suffix(".use"), fcntl.LOCK_EX | fcntl.LOCK_NB):
+                whole.unlink(missing_ok=True)
                 shutil.rmtree(whole.with_suffix(""), ignore_errors=True)
+                for lock in (".fill", ".use"):
+                    whole.with_suffix(lock).unlink(missing_ok=True)

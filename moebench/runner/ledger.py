@@ -9,6 +9,8 @@ from moebench.results.records import Record
 from moebench.results.store import Run
 from moebench.runner.resume import CodeWatch
 
+UnderWay = Callable[[list[str]], None]  # is told of cases before their code runs
+
 
 class StoppingRule(Protocol):
     def replicates_wanted(self, records: Sequence[Record]) -> int:
@@ -32,7 +34,7 @@ class Ledger:
         """`store` keeps a record and adds it to `run`. `seconds` is what is left of the budget."""
         self.run, self.rule, self._store = run, rule, store
         self.card: str | None = None  # the name that new records get, unless they have one
-        self.under_way: Callable[[list[str]], None] = lambda _: None  # is told of cases before their code runs
+        self.under_way: UnderWay = lambda _: None
         self._deadline = time.monotonic() + seconds
         self._code = CodeWatch(record for records in run.records.values() for record in records)
 

@@ -14,7 +14,7 @@ from moebench.runner.pacing import Pacer
 from moebench.runner.process import WorkerProcess
 from moebench.runner.seat import Seat
 from moebench.runner.side import Side
-from moebench.runner.warm import warm_caches
+from moebench.runner.warm import Hangs, warm_caches
 from moebench.runner.wave import TIMED_SIDES, Crew, Crowded, Wave
 from moebench.scenario.plan import Planned
 
@@ -26,6 +26,7 @@ class Schedule:
     pacer: Pacer
     sketches: str | None = None  # a scratch folder through which workers share references
     spare: dict[str, WorkerProcess] = field(default_factory=dict)  # started, and not yet given a backend
+    _hangs: Hangs = field(default_factory=dict)
     _most_pairs: float = math.inf
     _scouted: set[str] = field(default_factory=set)  # cases whose reference is shared, and that no autotuner serves
 
@@ -40,7 +41,8 @@ class Schedule:
 
     def _measure_lane(self, lane: Lane) -> None:
         if not any(self._ledger.records(case.name) for case in lane.cases):
-            warm_caches(lane, self._sides_of(lane, 0), self.machine, self._progress.say, self._ledger.under_way)
+            sides = self._sides_of(lane, 0)
+            self._hangs |= warm_caches(lane, sides, self.machine, self._progress.say, self._ledger.under_way)
         for indices in self._waves(lane, sorted(self._missing(lane))):
             needed = self._missing(lane)
             try:
@@ -67,6 +69,8 @@ class Schedule:
             ]
             for index in indices
         }
+        for seat in replicates.get(0, []):  # a failure in the first replicate makes the others moot
+            seat.known_failures = {case: facts for (case, side), facts in self._hangs.items() if side == seat.side.name}
         with Crew([seat for pair in replicates.values() for seat in pair]) as crew:
             wave = Wave(crew, self._ledger.rule, self.pacer, self.sketches)
             for group in lane.groups:

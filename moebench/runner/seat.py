@@ -37,6 +37,7 @@ class Seat:
         self._first_bytes: int | None = None  # of the worker's memory, after its first case
         self.is_used = False  # the worker served other cases before this one
         self.facts: Message = {}
+        self.known_failures: dict[str, Message] = {}  # by case; their first call is not waited for again
 
     @property
     def ok(self) -> bool:
@@ -62,6 +63,8 @@ class Seat:
         self.is_used = bool(self.worker and self.worker.alive)
         if own.skip:
             self.facts |= {"status": "skipped", "reason": own.skip}
+        elif case.name in self.known_failures:
+            self.facts |= self.known_failures[case.name]
         elif self._import_failure:
             self.facts |= self._import_failure
         elif self.worker and self.worker.alive:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from moebench.runner.builtin_server import engine_facts
 from moebench.runner.cache import digest
 from moebench.runner.disk import require_disk_space
 from moebench.runner.installation import installation
-from moebench.runner.ledger import Progress
+from moebench.runner.ledger import Progress, UnderWay
 from moebench.runner.origins import origin, scrub_log
 from moebench.runner.serving_plan import Job, server_variables
 from moebench.runner.side import Side
@@ -41,7 +41,7 @@ class _Ended(Exception):
 
 
 def take_turn(
-    side: Side, jobs: dict[str, Job], salt: str, progress: Progress, under_way: Callable[[list[str]], None]
+    side: Side, jobs: dict[str, Job], salt: str, progress: Progress, under_way: UnderWay
 ) -> dict[str, Outcome]:
     """The jobs have one spec. After a failure the rest get a fresh server, so that each has a status of its own."""
     outcomes: dict[str, Outcome] = {}
@@ -84,9 +84,7 @@ class _Server:
         if self._process:
             self._process.stop()
 
-    async def serve(
-        self, jobs: dict[str, Job], salt: str, under_way: Callable[[list[str]], None]
-    ) -> dict[str, Outcome]:
+    async def serve(self, jobs: dict[str, Job], salt: str, under_way: UnderWay) -> dict[str, Outcome]:
         """Measures jobs for as long as the server is sound."""
         outcomes, began = {}, time.monotonic()
         async with Client(self._endpoint) as client:

@@ -3,13 +3,14 @@
 import os
 import shutil
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from moebench.errors import InputError
 from moebench.files import user_path
 from moebench.results.records import BASE, SideRecord
-from moebench.runner.cache import cache_folder, digest
+from moebench.runner.cache import digest, held_folder
 
 HARNESS = Path(__file__).resolve().parents[1]
 # These caches are keyed by version or by path, so one checkout must never see another's.
@@ -86,11 +87,11 @@ def process_environment(python: str, variables: dict[str, str]) -> dict[str, str
     return inherited | variables
 
 
-def own_caches(side: str, place: Path, python: str, per_checkout: Path) -> dict[str, str]:
+def own_caches(side: str, place: Path, python: str, per_checkout: Path, held: ExitStack) -> dict[str, str]:
     """Triton's cache is keyed by content, so a side keeps it from one edit to the next."""
     variables = {name: str(per_checkout / name.lower()) for name in _CACHES}
     return variables | {
-        "TRITON_CACHE_DIR": str(cache_folder("triton", f"{side}-{digest(place, python)}")),
+        "TRITON_CACHE_DIR": str(held_folder("triton", f"{side}-{digest(place, python)}", held)),
         # A remembered winner would hide the autotuner's own variance from the replicates.
         "TRITON_CACHE_AUTOTUNING": "0",
     }

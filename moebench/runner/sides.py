@@ -11,7 +11,7 @@ from moebench.errors import InputError
 from moebench.privacy import REDACTED, is_secret, scrub
 from moebench.results.records import BASE, ONLY, PR, SideRecord
 from moebench.runner import strays
-from moebench.runner.cache import cached, digest
+from moebench.runner.cache import cached, digest, held_folder
 from moebench.runner.checkout import Checkouts, native_sources
 from moebench.runner.git import Repository, Snapshot
 from moebench.runner.side import HARNESS, Side, own_caches, process_environment
@@ -115,8 +115,8 @@ def check_out(
         if checkouts and version.snapshot:
             environment = process_environment(request.python, request.variables)
             root, variables = checkouts.make(name, version.snapshot, request.python, environment), {}
-        caches = cached("compiled", f"{name}-{digest(root, request.python, request.variables)}", lambda _: None, held)
-        variables |= own_caches(name, place, request.python, caches) | request.variables
+        caches = held_folder("compiled", f"{name}-{digest(root, request.python, request.variables)}", held)
+        variables |= own_caches(name, place, request.python, caches, held) | request.variables
         repository = place if working else None
         own_natives = bool(working and version.snapshot and native_sources(working) != native_sources(version.snapshot))
         settings = sorted(item for item in request.variables.items() if not is_secret(*item))

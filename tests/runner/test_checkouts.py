@@ -192,6 +192,22 @@ def test_old_entries_are_pruned_unless_in_use(monkeypatch):
             with ExitStack() as briefly:
                 cache.cached("pruned", key, lambda folder: None, briefly)
         assert {entry.name for entry in used.parent.iterdir() if entry.is_dir()} == {"used", "new"}
+        assert {file.stem for file in used.parent.iterdir()} == {"used", "new"}  # nor do their locks pile up
+
+
+def test_triton_caches_are_pruned_unless_a_command_uses_them(tmp_path, monkeypatch):
+    def triton_cache(name, held):
+        versions, _ = resolve_versions(tmp_path, {name: Request(sys.executable)}, same_code=True)
+        (side,) = check_out(versions, None, tmp_path, None, held, lambda text: None)
+        return write(Path(side.variables["TRITON_CACHE_DIR"]), {"kernel.cubin": ""})
+
+    monkeypatch.setattr(cache, "KEPT_ENTRIES", 0)
+    with ExitStack() as running:
+        used = triton_cache("running", running)
+        with ExitStack() as ended:
+            old = triton_cache("ended", ended)
+        triton_cache("next", running)
+        assert ((used / "kernel.cubin").exists(), old.exists()) == (True, False)
 
 
 def test_provenance_covers_binaries_and_data_but_not_generated_code(tmp_path, need):

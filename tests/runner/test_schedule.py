@@ -1,6 +1,7 @@
 """Run order, stopping and failures, with workers that give fixed times."""
 
 import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from moebench.errors import JobError
 from moebench.report.build import document_of
 from moebench.results import store
 from moebench.results.records import CaseRecord, Environment, Header, Rule, SideRecord
-from moebench.runner import schedule
+from moebench.runner import cache, schedule, warm
 from moebench.runner.bench import Bench
 from moebench.runner.ledger import Ledger
 from moebench.runner.machine import Machine
@@ -23,13 +24,14 @@ from moebench.scenario.reader import parse
 from moebench.scenario.source import Scenario
 
 ENVIRONMENT = Environment(device="CPU", gpu=False, python="3", torch="2")
+GPU = ENVIRONMENT.model_copy(update={"gpu": True})
 
 
 @pytest.fixture
 def measure(tmp_path, monkeypatch):
     """`behave(worker, request)` returns a time or raises Failed. Gives the rows, and every request in order."""
 
-    def run(tokens, behave, cores=16):
+    def run(tokens, behave, cores=16, environment=ENVIRONMENT, timeout=120):
         log, workers, lock = [], [], threading.Lock()
 
         class FakeWorker:
@@ -54,24 +56,26 @@ def measure(tmp_path, monkeypatch):
                 self.alive = False
 
         monkeypatch.setattr(schedule, "WorkerProcess", FakeWorker)
-        scenario = Scenario("s", "", parse(f"model: tiny\ntokens: {tokens}", "s", tmp_path))
+        monkeypatch.setattr(warm, "WorkerProcess", FakeWorker)
+        monkeypatch.setenv("MOEBENCH_CACHE", str(tmp_path / "cache"))
+        scenario = Scenario("s", "", parse(f"model: tiny\ntokens: {tokens}\ntimeout: {timeout}", "s", tmp_path))
         cases = plan_cases([scenario], {}, {}, {"base": {}, "pr": {}}, gpu=False)
-        sides = [Side(SideRecord(name=name), "python", Path("/nowhere")) for name in ("base", "pr")]
+        sides = [Side(SideRecord(name=name, tree=name), "python", Path("/nowhere")) for name in ("base", "pr")]
         rule = Rule(margin=0.01, looks=(8, 16, 24), rows=len(cases))
         stored = [
             CaseRecord(name=c.name, kind=c.kind, sides={n: o.settings for n, o in c.sides.items()}) for c in cases
         ]
         records = [side.record for side in sides]
         header = Header(moebench="0", created="", command=[], scenarios={}, sides=records, rule=rule, cases=stored)
-        machine = Machine({"base": ENVIRONMENT, "pr": ENVIRONMENT}, 2**40, 2**40, cores)
+        machine = Machine({"base": environment, "pr": environment}, 2**40, 2**40, cores)
         quiet = SimpleNamespace(**dict.fromkeys(("say", "plan", "working_on", "recorded"), lambda _: None))
-        with store.recording(tmp_path, header) as recorder:
+        with store.recording(tmp_path / "run", header) as recorder:
             bench = Bench(sides, ExitStack())
             bench.machine = machine
             bench.take_turn(quiet.say)
             bench.measure(cases, Ledger(recorder.run, recorder.append, Sequential(rule)), quiet)
         assert not any(worker.alive for worker in workers)
-        return {row["tokens"]: row for row in document_of(store.read_run(tmp_path)).rows}, log
+        return {row["tokens"]: row for row in document_of(store.read_run(tmp_path / "run")).rows}, log
 
     return run
 
@@ -141,6 +145,42 @@ def test_a_backend_that_fails_to_import_is_tried_once(measure):
     assert [step.do for step in log if step.side == "pr"] == ["open"]
 
 
+def test_a_hang_in_the_warm_up_is_waited_for_once(measure):
+    def behave(worker, do):
+        if (worker.side, worker.tokens) == ("pr", 3) and do in ("compile", "check"):
+            raise failure("timeout", "the first call took over 600 s")
+        return 10.0
+
+    rows, log = measure([1, 2, 3, 4, 5, 6], behave, environment=GPU)
+    assert [row["verdict"] for _, row in sorted(rows.items())] == ["same"] * 2 + ["broke"] + ["same"] * 3
+    assert "took over 600 s" in rows[3]["reason"]
+    waits = [step.do for step in log if (step.side, step.tokens) == ("pr", 3) and step.do in ("compile", "check")]
+    assert waits == ["compile"]
+
+
+def test_a_first_call_that_was_late_in_the_warm_ups_crowd_is_tried_again(measure):
+    late = threading.Barrier(2, timeout=10)
+
+    def behave(worker, do):
+        if (worker.side, do) == ("pr", "compile") and worker.tokens > 4:
+            late.wait()
+            time.sleep(0.1)
+            raise failure("timeout", "the first call took over 0.1 s")
+        return 10.0
+
+    rows, _ = measure([1, 2, 3, 4, 5, 6], behave, environment=GPU, timeout=0.02)
+    assert {row["verdict"] for row in rows.values()} == {"same"}
+
+
+def test_old_warm_markers_are_pruned(measure, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "KEPT_ENTRIES", 2)
+    for version in ("2.11", "2.12"):
+        measure([1, 2, 3, 4, 5, 6], lambda *_: 10.0, environment=GPU.model_copy(update={"torch": version}))
+        for file in (store.HEADER, store.RECORDS):
+            (tmp_path / "run" / file).unlink()
+    assert sum(file.is_file() and not file.suffix for file in (tmp_path / "cache/warm").rglob("*")) == 2 * 6
+
+
 def test_a_worker_that_keeps_growing_is_replaced_between_cases(measure):
     def behave(worker, do):
         worker.resident_bytes += 2**37 * (do == "check" and worker.side == "pr")
@@ -160,4 +200,4 @@ def test_a_full_disk_is_not_the_kernels_fault(measure, tmp_path):
 
     with pytest.raises(JobError, match=r"a disk is full.*--resume"):
         measure([1, 2], behave)
-    assert [name[-8:] for name in store.read_run(tmp_path).records] == ["tokens=2"]
+    assert [name[-8:] for name in store.read_run(tmp_path / "run").records] == ["tokens=2"]

@@ -13,7 +13,7 @@ from moebench.errors import InputError
 from moebench.privacy import hide_values
 from moebench.results.records import Environment
 from moebench.runner.bench import Bench
-from moebench.runner.cache import cached
+from moebench.runner.cache import cache_folder, held_folder
 from moebench.runner.cards.local import LocalCard, selecting, variables_set
 from moebench.runner.cards.pool import Pool
 from moebench.runner.cards.shipment import SharedDisk, Shipment
@@ -133,8 +133,10 @@ def _open_bench(
     os.chdir(folder)
     for side in sides:
         hide_values(side.variables)
-        if side.mirror and side.caches:  # so that the node prunes it in time
-            cached(side.caches.parent.name, side.caches.name, lambda _: None, station.held)
+        # So that a node prunes its own copies in time, and no sooner. A folder that the user named is not ours.
+        for cache in (side.caches, Path(side.variables.get("TRITON_CACHE_DIR", ""))) if side.mirror else ():
+            if cache and cache.parent in (cache_folder("compiled"), cache_folder("triton")):
+                held_folder(cache.parent.name, cache.name, station.held)
     bench = station.bench = Bench(sides, station.held)
     bench.survey(cases)
     if machine := bench.machine:  # the cards of one host share its cores and memory
