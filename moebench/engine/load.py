@@ -25,20 +25,14 @@ from moebench.formats.checkpoints.locate import has_weights
 from moebench.formats.detect import format_of, read_object
 from moebench.formats.facts import Format, format_named
 from moebench.layer.replay import GraphReplay, leave_default_stream
+from moebench.serving.launchers.base import EngineKeys
 
 _EAGER_PROMPT_SIZES = (16, 128)  # that are checked where nothing is captured
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(EngineKeys):
     model: Path
-    backend: str = "torch"
-    format: str | None = None  # of the experts; by default the model's own
-    routing: str | None = None  # given, the weights are seeded
-    lm_head: str = "bf16"
-    timing: str = "eager"
-    batch: int = 1
-    context: int = 4096
     speculate: str | None = None
     draft_model: Path | None = None
     draft_tokens: int = 3

@@ -21,7 +21,7 @@ from moebench.engine.scheduler import Scheduler
 from moebench.engine.text import Text
 from moebench.errors import InputError
 from moebench.layer.check import WrongResult
-from moebench.layer.provenance import Provenance
+from moebench.layer.provenance import use_own_neighbours, watch_backend
 from moebench.layer.traces import write_trace
 from moebench.layer.worker import is_refusal
 
@@ -45,11 +45,9 @@ def main(repository: str | None) -> NoReturn:
 def _run(flags: argparse.Namespace, repository: str | None) -> None:
     options = Options(**{field.name: getattr(flags, field.name) for field in fields(Options)})
     listener = None if flags.record else _bound(flags.port)
-    text, source = Text(options.model), options.backend.rpartition(":")[0]
-    owner = (source or options.backend.partition("-")[0]).partition(".")[0]
-    provenance = Provenance({owner} - {"torch", "triton"}, repository)
-    if repository and Path(source).is_relative_to(repository):  # a borrowed file gets this side's own neighbours
-        sys.path.append(str(Path(source).parent.relative_to(repository).absolute()))
+    text = Text(options.model)
+    provenance = watch_backend(options.backend, repository)
+    use_own_neighbours(options.backend, repository)
     module, variant = locate(options.backend)
     try:
         decoder, notes = load(options, importlib.import_module(module).load(variant))

@@ -1,6 +1,5 @@
 """Proves what ran: the modules, binaries and data files that this process loaded, and its autotuners' choices."""
 
-import hashlib
 import os
 import sys
 import sysconfig
@@ -8,6 +7,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from moebench.backends.tuned import content_hash
 
 HARNESS = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
@@ -83,12 +84,21 @@ class Provenance:
         hashes = {}
         for file in set(files) - self._seen_files:
             self._seen_files.add(file)
-            with suppress(OSError), file.open("rb") as stream:  # generated modules name files that do not exist
-                digest = hashlib.sha256()
-                while block := stream.read(2**22):
-                    digest.update(block)
-                hashes[str(file)] = digest.hexdigest()[:12]
+            with suppress(OSError):  # generated modules name files that do not exist
+                hashes[str(file)] = content_hash(file)
         return hashes
+
+
+def watch_backend(backend: str, repository: str | None) -> Provenance:
+    """Call it before the backend is imported."""
+    owner = backend.partition(":" if ":" in backend else "-")[0].partition(".")[0]
+    return Provenance({owner} - {"torch", "triton"}, repository)
+
+
+def use_own_neighbours(backend: str, repository: str | None) -> None:
+    """A kernel file may be borrowed from the user's tree, but the modules beside it are this side's own."""
+    if repository and (file := Path(backend.rpartition(":")[0])).is_relative_to(repository):
+        sys.path.append(str(Path.cwd() / file.parent.relative_to(repository)))
 
 
 class AutotunerWatch:

@@ -1,8 +1,9 @@
 """Routing traces: safetensors files whose tensor `ids` is [tokens, MoE layers, top_k]. Needs no torch."""
 
-import os
 from pathlib import Path
 from typing import Any
+
+from moebench.files import write_whole
 
 IDS, SUFFIX = "ids", ".safetensors"
 SHIPPED = {file.name.removesuffix(SUFFIX): file for file in Path(__file__).with_name("recorded").glob(f"*{SUFFIX}")}
@@ -18,9 +19,4 @@ def write_trace(file: Path, ids: Any, experts: int, source: str) -> None:
     from safetensors.numpy import save
 
     narrow = ids.astype("uint8" if experts <= 256 else "int32", order="C")
-    partial = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(save({IDS: narrow}, {"experts": str(experts), "source": source}))
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(file, save({IDS: narrow}, {"experts": str(experts), "source": source}))

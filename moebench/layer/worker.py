@@ -25,7 +25,7 @@ from moebench.layer.group import Group
 from moebench.layer.job import Job
 from moebench.layer.limits import tile_limits
 from moebench.layer.memory import allocated_bytes, release_idle_memory
-from moebench.layer.provenance import Provenance
+from moebench.layer.provenance import Provenance, use_own_neighbours, watch_backend
 from moebench.layer.replay import leave_default_stream
 from moebench.layer.timing import Clock, GpuClock
 from moebench.layer.trial import Trial
@@ -82,11 +82,8 @@ class Worker:
             torch.ones(8, 8, device="cuda") @ torch.ones(8, 8, device="cuda")
         self._harness_bytes = allocated_bytes()
         if watch:
-            owner = backend.partition(":" if ":" in backend else "-")[0].partition(".")[0]
-            self._provenance = Provenance({owner} - {"torch", "triton"}, repository)
-        if repository and (file := Path(backend.rpartition(":")[0])).is_relative_to(repository):
-            # The kernel file is borrowed from the user's tree, but the modules beside it are this side's own.
-            sys.path.append(str(Path.cwd() / file.parent.relative_to(repository)))
+            self._provenance = watch_backend(backend, repository)
+        use_own_neighbours(backend, repository)
         self._build: Builder = importlib.import_module(module).load(variant)
         if self._clock.device == "cuda":
             leave_default_stream()

@@ -39,11 +39,12 @@ def builtin_spec(case: Case, workload: Workload, side: Side, held: ExitStack) ->
     # A token holds at least a byte, and cases of much the same length should share a launch.
     longest = max((len(str(prompt.turns).encode()) for prompt in prompts), default=workload.input_tokens or 0)
     tokens = workload.system_tokens + longest + TEMPLATE_TOKENS + workload.output_tokens
+    keys = {key: settings[key] for key in ("format", "lm_head", "timing")} | located_routing(case)
     engine = EngineSpec(
         boot=boot_arguments(side),
         name=Path(settings["model"]).name,
         backend=side.backend(settings["backend"], case.folders.get("backend")),
-        **{key: settings[key] for key in ("format", "lm_head", "timing")} | located_routing(case),
+        **{key: value for key, value in keys.items() if value is not None},
         batch=workload.concurrency or OPEN_SLOTS,
         context=-(-tokens // LEAST_CONTEXT) * LEAST_CONTEXT,
     )
@@ -58,7 +59,7 @@ async def engine_facts(client: Client, side: Side, engine: EngineSpec) -> tuple[
     if status != 200:  # it has just died, which its first request will report
         return [], Loaded()
     facts = json.loads(text)
-    loaded = name_loaded(side, facts["loaded"], str(engine.backend))
+    loaded = name_loaded(side, facts["loaded"], engine.backend)
     return [scrub_log(side, note) for note in facts["notes"]], loaded
 
 

@@ -22,19 +22,25 @@ class Speculation:
     acceptance: float | None = None  # a synthetic acceptance length
 
 
+@dataclass(frozen=True, kw_only=True)
+class EngineKeys:
+    """The options that only the built-in server has. Each is a flag, which its launcher writes and it reads."""
+
+    backend: str = "torch"  # with the side's own copy of a kernel file
+    format: str | None = None  # of the experts; by default the model's own
+    routing: str | None = None  # given, the weights are seeded
+    lm_head: str = "bf16"
+    timing: str = "eager"
+    batch: int = 1
+    context: int = 4096
+
+
 @dataclass(frozen=True)
-class EngineSpec:
-    """What only the built-in server is told."""
+class EngineSpec(EngineKeys):
+    """With what its launcher needs."""
 
     boot: tuple[str, ...] = ()  # the harness's boot script and its argument, which name the side's code
     name: str | None = None  # of the model, in replies
-    backend: str | None = None  # with the side's own copy of a kernel file
-    format: str | None = None
-    routing: str | None = None  # given, the weights are seeded
-    lm_head: str | None = None
-    timing: str | None = None
-    batch: int | None = None
-    context: int | None = None
     refusal: str | None = None  # why it cannot serve the case
 
 
