@@ -90,7 +90,7 @@ class ServingSchedule:
         """Its id covers a file's time stamp, which means nothing on another node. The ledger compares contents."""
         for record in (record for record in self.ledger.records(name) if side.name in record.sides):
             before, now = record.sides[side.name].serving, outcome.serving
-            comparable = side.mirror is None or record.card == self.ledger.card
+            comparable = side.mirror is None or (record.card is not None and record.card == self.ledger.card)
             if before and now and comparable and before.program_id != now.program_id:
                 raise InputError(
                     f"the server of the {side.name} side ({now.program}) changed since the first launch of "

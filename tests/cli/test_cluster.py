@@ -1,6 +1,7 @@
 """`--ray` on a real cluster, and `--gpus` with real processes."""
 
 import json
+import re
 import shutil
 import signal
 import tempfile
@@ -54,6 +55,7 @@ def test_a_lost_nodes_cases_run_again_elsewhere_once(cluster, tmp_path):
     stdout, stderr = command.communicate(timeout=300)
 
     assert (command.returncode, stderr.count("Lost cpu-"), "Traceback" in stderr) == (3, 1, False), stderr
+    assert re.search(r"Lost cpu-\w+ during '[^']*experts=\d", stderr), stderr
     verdicts = {row["experts"]: row["verdict"] for row in json.loads(stdout)["rows"]}
     assert verdicts == dict.fromkeys(range(2, 7), "unresolved") | {7: "broke"}
     records = store.read_run(tmp_path / "run").records.values()
