@@ -48,11 +48,18 @@ def search_all(
     def returned(card: Card, tuned: Tuned) -> None:
         results[tuned.target] = tuned
 
-    pool.work(next_job, returned, lambda card: waiting.insert(0, taken[card]), {"entry": journal.add})
+    def lost(card: Card) -> None:
+        if not pool.has_given_up(taken[card].name):
+            waiting.append(taken[card])  # last, since it may be the cause
+
+    pool.work(next_job, returned, lost, {"entry": journal.add})
+    if given_up := [target.name for target in targets if target.name not in results]:
+        raise pool.giving_up(given_up, "The other searches are finished and kept.")
     return results
 
 
 def _search_at_station(target: Target, entries: list[Entry], seconds: float, station: Station) -> Tuned:
+    station.under_way([target.name])
     return _search(station.bench, target, entries, seconds, lambda entry: station.send(("entry", entry)), station.say)
 
 

@@ -37,6 +37,9 @@ from moebench.runner.side import Side
 from moebench.scenario.plan import plan_cases
 from moebench.scenario.reader import parse
 from moebench.scenario.source import Scenario
+from moebench.tuning import dispatch
+from moebench.tuning.entries import Tuned
+from moebench.tuning.target import Target
 
 CPU = Environment(device="CPU", gpu=False, python="3", torch="2")
 SIDES = [Side(SideRecord(name=name), "python", Path("/nowhere")) for name in ("base", "pr")]
@@ -156,6 +159,25 @@ def test_a_case_that_takes_cards_down_costs_two_and_no_other_case(cards):
     ((name, lost),) = re.findall(r"'([^']+)' \((cpu-\w+(?:, cpu-\w+)*)\)", str(raised.value))
     assert ("seed=1" in name, "tokens=2" in name, name in run.records, lost.count("cpu-")) == (True, True, False, 2)
     assert [[r.sides["pr"].status for r in own] for own in run.records.values()] == [["ok"] * 3] * 9
+
+
+def test_a_search_that_takes_cards_down_costs_two_and_no_other_target(monkeypatch):
+    cards, searched = [ThreadCard(number, 0) for number in range(1, 5)], []
+
+    def search(bench, target, *_):
+        if target.name == "deadly":
+            next(card for card in cards if card.bench is bench)._station.send(("killed", None))
+        searched.append(target.name)
+        return Tuned(target=target.name)
+
+    monkeypatch.setattr(dispatch, "_search", search)
+    pool = Pool(cards, QUIET.say)
+    pool.names = {card: card.bench.card for card in cards}
+    targets = [Target(name, {}, ()) for name in ("deadly", *"abcde")]
+    journal = SimpleNamespace(entries=[], of=lambda name: [], add=None)
+    with pytest.raises(JobError, match=r"'deadly' \(cpu-\w+, cpu-\w+\)"):
+        dispatch.search_all(Spread(SIDES, pool, SharedDisk(SIDES), {}, ExitStack(), None), targets, journal, 9, print)
+    assert (len(pool.cards), sorted(name for name in searched if name != "deadly")) == (2, [*"abcde"])
 
 
 def test_a_card_that_other_work_has_filled_skips_no_case():

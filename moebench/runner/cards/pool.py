@@ -10,6 +10,7 @@ from moebench.errors import InputError, JobError
 from moebench.runner.cards.station import RAISED, RETURNED, UNDER_WAY, Card, CardLost, Event, Job, Station
 
 LOST = "lost"
+MOST_LOSSES = 2  # of cards, during one case. One may be its machine's own fault
 Handlers = Mapping[str, Callable[[Any], None]]  # by the kind of event
 
 
@@ -79,7 +80,17 @@ class Pool:
         self._say(f"Leaving out {self.names.get(card, 'a card')}: {reason}")
         self._drop(card)
 
-    def losses_during(self, cases: Iterable[str]) -> str:
+    def has_given_up(self, case: str) -> bool:
+        return len(self.losses.get(case, ())) >= MOST_LOSSES
+
+    def giving_up(self, cases: Iterable[str], the_rest: str) -> JobError:
+        return JobError(
+            f"gave up on what was under way on {MOST_LOSSES} cards when they were lost: {self._losses_during(cases)}. "
+            f"A kernel can end its card's process, as by using up the host's memory. {the_rest} "
+            "Use --resume to try again."
+        )
+
+    def _losses_during(self, cases: Iterable[str]) -> str:
         return "; ".join(f"'{case}' ({', '.join(self.losses[case])})" for case in cases)
 
     def _drop(self, card: Card) -> None:
@@ -92,7 +103,7 @@ class Pool:
         for case in under_way:
             self.losses.setdefault(case, []).append(name)
         if not self.cards:
-            suspects = f" Cards were lost during {self.losses_during(self.losses)}." if self.losses else ""
+            suspects = f" Cards were lost during {self._losses_during(self.losses)}." if self.losses else ""
             raise JobError(f"lost {name}, the last card: {cause}.{suspects} Finished records are safe; use --resume.")
         during = f" during {', '.join(map(repr, under_way))}" if under_way else ""
         self._say(f"Lost {name}{during}: {cause}. Its unfinished cases go to the others")

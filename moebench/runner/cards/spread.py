@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 
-from moebench.errors import JobError
 from moebench.privacy import scrub, scrub_paths
 from moebench.results.records import Environment, Record, Roofline
 from moebench.results.store import Run
 from moebench.runner.bench import Bench
 from moebench.runner.cards.local import variables_set
-from moebench.runner.cards.pool import Pool
+from moebench.runner.cards.pool import MOST_LOSSES, Pool
 from moebench.runner.cards.servers import leave_out_unlike_servers
 from moebench.runner.cards.shipment import SharedDisk
 from moebench.runner.cards.station import Card, Job, Station
@@ -21,7 +20,6 @@ from moebench.runner.side import Side
 from moebench.scenario.plan import Planned
 
 LEAST_FREE_SHARE = 0.9  # of the emptiest card's memory; below it, a case that fits elsewhere might be skipped
-MOST_LOSSES = 2  # of cards, during one case. One may be its machine's own fault
 Family = list[Planned]  # cases that stay together on one card
 Step = Callable[[Bench, list[Planned], Ledger, Progress], None]
 
@@ -69,18 +67,11 @@ class Spread:
 
         One that is given up gets no record: nothing shows which side, if any, took the cards down.
         """
-        losses = self.pool.losses
         self._measure_all(cases, ledger, progress, retrying=False)
-        if suspects := [case for case in cases if case.name in losses]:
+        if suspects := [case for case in cases if case.name in self.pool.losses]:
             self._measure_all(suspects, ledger, progress, retrying=True)
-        if given_up := [
-            case.name for case in suspects if len(losses[case.name]) >= MOST_LOSSES and _left(case, ledger)
-        ]:
-            raise JobError(
-                f"gave up on what was under way on {MOST_LOSSES} cards when they were lost: "
-                f"{self.pool.losses_during(given_up)}. A case can end its card's process, as by using up the host's "
-                "memory. The other cases are finished, and `moebench report` shows them. Use --resume to try again."
-            )
+        if given_up := [case.name for case in suspects if self.pool.has_given_up(case.name) and _left(case, ledger)]:
+            raise self.pool.giving_up(given_up, "The other cases are finished, and `moebench report` shows them.")
 
     def _measure_all(self, cases: list[Planned], ledger: Ledger, progress: Progress, retrying: bool) -> None:
         kernels, served = ([case for case in cases if case.kind == kind] for kind in ("kernel", "serving"))
