@@ -87,3 +87,11 @@ def test_other_files_are_refused_with_the_cause(desk, text, cause):
     done = desk.moebench("report", "file.json")
     assert done.status == 2
     assert cause in done.stderr
+
+
+@pytest.mark.parametrize(("model", "said"), [("qwen", []), (None, []), ("mixtral", ["model (qwen → mixtral)."])])
+def test_a_result_of_another_model_is_not_passed_off_under_the_name_of_the_base(captures, desk, model, said):
+    base = edited(captures, desk.folder / "base", model_id="qwen")
+    pr = edited(captures, desk.folder / "pr", model_id=model, median_tpot_ms=5)
+    warnings = desk.moebench("compare", base, pr).json["warnings"]
+    assert [text.partition("the sides differ in ")[2] for text in warnings if "differ in" in text] == said

@@ -1,5 +1,6 @@
 """A Document that compares serving results which were made apart: stored runs, or other tools' files."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,9 +78,23 @@ def _rows(name: str, results: list[list[_Results]], rule: Rule, obstacle: str | 
         obstacle = f"not the same workload: {', '.join(unlike)} differed"
     elif any(_setup(part) != _setup(own[0]) for own in parts for part in own):
         obstacle = obstacle or "the results of one side differ in their settings"
-    return [
-        links.in_comparison(row, base, pr) for row in comparison_rows(name, base, pr, Method(rule, False, obstacle))
-    ]
+    rows = comparison_rows(name, base, pr, Method(rule, False, obstacle))
+    if changes := "; ".join(_changed_settings(base, pr)):
+        rows = [row | {"warnings": [*row["warnings"], f"the sides differ in {changes}"]} for row in rows]
+    return [links.in_comparison(row, base, pr) for row in rows]
+
+
+def _changed_settings(base: Measured, pr: Measured) -> Iterator[str]:
+    """They may be the very thing that is compared, but the row's name does not show them."""
+    old, new = _setup(base), _setup(pr)
+    for key in old:
+        unknown = key == "model" and not (old[key] and new.get(key))  # some tools' files do not name it
+        if key in new and key not in _WORKLOAD and old[key] != new[key] and not unknown:
+            yield f"{key} ({_shown(old[key])} → {_shown(new[key])})"
+
+
+def _shown(value: object) -> str:
+    return "none" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
 def _setup(case: Measured) -> dict[str, object]:
