@@ -121,7 +121,10 @@ def _what_it_would_take(ratios: Sequence[float], records: Sequence[Record], rule
     needed = pairs_needed(ratios, rule)
     if needed is None:
         return "too noisy, or too near the margin, for 1,000 pairs to settle: try another --margin"
-    seconds = (needed - len(ratios)) * mean([record.seconds + record.start_seconds for record in records])
+    resumable = needed <= rule.looks[-1]  # other looks need a new run, which starts from no pair
+    to_measure = needed - len(ratios) if resumable else needed
+    seconds = to_measure * mean([record.seconds + record.start_seconds for record in records])
     duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-    remedy = "repeat the command with --resume" if needed <= rule.looks[-1] else f"run again with --looks {needed}"
-    return f"{len(ratios)} of about {needed} pairs needed, some {duration} more for this row alone: {remedy}"
+    remedy = "repeat the command with --resume" if resumable else f"run again with --looks {needed}"
+    cost = f"some {duration} {'more' if resumable else 'in all'} for this row alone"
+    return f"{len(ratios)} of about {needed} pairs needed, {cost}: {remedy}"

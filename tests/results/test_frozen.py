@@ -62,3 +62,10 @@ def test_a_stored_search_opens_whole(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     with tuning.open_journal(copy, tuning.read_header(copy)) as journal:
         assert_holds([entry.model_dump(mode="json") for entry in journal.entries], lines(folder / "trials.jsonl"))
+
+
+def test_the_time_of_a_new_run_counts_the_pairs_that_it_must_make_again():
+    row = read_document(FROZEN / "1-ab").rows[1]
+    records = [record for record in lines(FROZEN / "1-ab" / store.RECORDS) if record["case"] == row["case"]]
+    seconds = 4 * sum(record["seconds"] + record["start_seconds"] for record in records) / len(records)
+    assert row["reason"].startswith(f"3 of about 4 pairs needed, some {seconds:.0f} s in all")
