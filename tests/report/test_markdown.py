@@ -122,3 +122,10 @@ def test_one_token_count_gets_bars_from_zero():
     markdown = render(comparison_of([compared(-0.2), compared(0.1, model="other")]), "markdown")
     assert "bar [80.000, 110.000]" in markdown
     assert '"% of base time" 0.000 -->' in markdown
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_single_case_is_not_given_a_second_interval_as_its_mean(count):
+    rows = [compared(0.02, half_width=0.03, tokens=tokens) for tokens in range(1, count + 1)]
+    document = comparison_of(rows, geomean={"delta": 0.02, "low": 0.01, "high": 0.03, "rows": count})
+    assert ("Geometric mean" in render(document, "markdown")) == (count > 1)

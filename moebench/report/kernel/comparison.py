@@ -97,7 +97,7 @@ def _notes(row: Row) -> list[str]:
 
 def _geomean(document: Document) -> list[Block]:
     mean = document.geomean or {}
-    if not known(mean.get("delta")):
+    if not known(mean.get("delta")) or mean.get("rows") == 1:  # one row would get a second, narrower interval
         return []
     over = f" of {counted(int(rows), 'timed case')}" if known(rows := mean.get("rows")) else ""
     bounds = interval(mean.get("low"), mean.get("high"))
