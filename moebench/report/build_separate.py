@@ -15,7 +15,7 @@ from moebench.results.store import Run
 
 NOT_INTERLEAVED = (
     "These runs were not interleaved, so anything that changed on the machine between them counts as a difference. "
-    "`moebench ab` rules that out."
+    "Measuring with moebench ab rules that out."
 )
 _COMPARED_KEYS = ("backend", "format", "model")  # a case that keeps its name may change these
 _FREE_KEYS = (*_COMPARED_KEYS, "timeout")

@@ -8,7 +8,7 @@ from moebench.compare.interval import Change, geometric_mean, mean, unpaired
 from moebench.compare.replicates import deciding, log_ratios, outcomes, paired_times, time_of
 from moebench.compare.verdict import classify, judge, pairs_needed, status_verdict
 from moebench.report.cards import cards_of
-from moebench.report.document import Row
+from moebench.report.document import NOT_MEASURED, Row
 from moebench.report.run_rows import case_keys, condition_notes, floor_us, launches_of
 from moebench.results.records import BASE, PR, CaseRecord, Header, Outcome, Record, Roofline, Rule
 
@@ -57,11 +57,9 @@ def separate_row(name: str, base: Measured, pr: Measured, rule: Rule, obstacle: 
         row |= change_keys(change) | {"verdict": classify(change, rule.margin)}
         row["pairs"] = min(len(base.times), len(pr.times))
         if change.bounds is None:
-            row["reason"] = (
-                obstacle or "one run cannot show its own noise: give each side several, or use `moebench ab`"
-            )
+            row["reason"] = obstacle or "one run cannot show its own noise: give each side several, or use moebench ab"
         elif row["verdict"] == "unresolved":
-            row["reason"] = "the runs differ too much among themselves: add more, or use `moebench ab`"
+            row["reason"] = "the runs differ too much among themselves: add more, or use moebench ab"
     return row
 
 
@@ -70,7 +68,7 @@ def _statuses(case: str, kind: str, base: Measured, pr: Measured, roofline: Roof
     verdict, reason = status_verdict(base.status, pr.status), None
     failed = [(name, side.outcome) for name, side in (("PR", pr), ("base", base)) if side.status not in ("ok", None)]
     if base.settings and pr.settings and None in (base.status, pr.status):
-        verdict, reason = "unresolved", "not measured yet"
+        verdict, reason = "unresolved", NOT_MEASURED
     elif verdict == "unmatched":
         reason = f"only the {'base' if base.settings else 'PR'} has this case"
     elif verdict is None and not (base.times and pr.times):

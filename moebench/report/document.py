@@ -6,6 +6,7 @@ from typing import Any
 from moebench.results.records import Environment, Roofline, SideRecord
 
 Row = dict[str, Any]
+NOT_MEASURED = "not measured yet"  # the reason of a comparison's row without a record
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from moebench.compare.differences import all_loaded, changed_files, changed_packages, environment_differences
-from moebench.report.document import Row
+from moebench.report.document import NOT_MEASURED, Row
 from moebench.results.records import Environment, Outcome, Rule, SideRecord
 
 _VERDICTS = ("broke", "slower", "faster", "fixed", "same", "unresolved", "failed", "skipped", "unmatched")
@@ -19,6 +19,9 @@ def run_headline(rows: Sequence[Row]) -> str:
 
 
 def comparison_headline(rows: Sequence[Row], margin: float) -> str:
+    cases = len({row["case"] for row in rows})  # a serving case has two rows
+    if rows and all(row.get("reason") == NOT_MEASURED for row in rows):
+        return f"{_count(cases, 'case')}: {cases} not run"
     counts = Counter(row["verdict"] for row in rows)
     words = {verdict: verdict for verdict in _VERDICTS} | {"same": f"same within {margin * 100:g}%"}
     parts = ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items() if counts[verdict])
@@ -34,7 +37,6 @@ def comparison_headline(rows: Sequence[Row], margin: float) -> str:
         lead = "Unresolved"
     else:
         lead = "No change" if counts["same"] else "Nothing compared"
-    cases = len({row["case"] for row in rows})  # a serving case has two rows
     times = f"{len(rows):,} times in " if cases < len(rows) else ""
     return f"{lead}: of {times}{_count(cases, 'case')}, {parts}"
 
@@ -99,7 +101,7 @@ def _identical(base: SideRecord, pr: SideRecord, files: int, from_checkout: bool
     return f"{text} " + (
         "No changed file was seen to load."
         if from_checkout
-        else "Nothing was loaded from the repository: check that `backend` names your kernel."
+        else "Nothing was loaded from the repository: check that the backend key names your kernel."
     )
 
 

@@ -63,7 +63,7 @@ def _side(side: SideRecord, environment: str | None, said: list[str]) -> str:
         environment,
         *(note for note in side.notes if note not in said),
     ]
-    title = {BASE: "Base", PR: "PR", ONLY: "Code"}.get(side.name, f"Also ({side.name})")
+    title = {BASE: "Base", PR: "PR", ONLY: "Code"}.get(side.name, "Also")
     return f"{title}: {'; '.join(filter(None, facts))}" if any(facts) else ""
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from moebench.errors import InputError
+from moebench.report.document import NOT_MEASURED
 from moebench.report.findings import code_findings, comparison_headline
 from moebench.results.records import Header, Loaded, Outcome, SideRecord
 from moebench.runner.resume import check_resumable
@@ -40,3 +41,9 @@ def test_a_run_resumes_only_on_the_same_footing(tmp_path, key, words):
     check_resumable(tmp_path, header("one"), header("one"))
     with pytest.raises(InputError, match=words):
         check_resumable(tmp_path, header("one"), header("other"))
+
+
+def test_a_comparison_that_measured_nothing_has_no_verdict_for_a_headline():
+    rows = [{"case": case, "verdict": "unresolved", "reason": NOT_MEASURED} for case in "aab"]
+    assert comparison_headline(rows, 0.01) == "2 cases: 2 not run"
+    assert comparison_headline([*rows, {"case": "c", "verdict": "same"}], 0.01).startswith("Unresolved")

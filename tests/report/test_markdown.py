@@ -12,6 +12,7 @@ from report.documents import broken, compared, comparison_of, measured, run_of, 
 from moebench.report.kernel.launches import short_names
 from moebench.report.render import render
 from moebench.report.text import line
+from moebench.results.records import SideRecord
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
@@ -129,3 +130,8 @@ def test_a_single_case_is_not_given_a_second_interval_as_its_mean(count):
     rows = [compared(0.02, half_width=0.03, tokens=tokens) for tokens in range(1, count + 1)]
     document = comparison_of(rows, geomean={"delta": 0.02, "low": 0.01, "high": 0.03, "rows": count})
     assert ("Geometric mean" in render(document, "markdown")) == (count > 1)
+
+
+def test_an_also_side_is_named_by_its_ref():
+    sides = [SideRecord(name="also-1", ref="v1", commit="ab" * 20)]
+    assert "- Also: v1 at abababababab\n" in render(comparison_of([compared()], sides=sides), "markdown")

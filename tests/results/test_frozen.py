@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import moebench
-from moebench.report.build import read_document
+from moebench.report.build import compare_sources, read_document
 from moebench.report.render import Report
 from moebench.results import store
 from moebench.results.records import FORMAT_VERSION
@@ -69,3 +69,11 @@ def test_the_time_of_a_new_run_counts_the_pairs_that_it_must_make_again():
     records = [record for record in lines(FROZEN / "1-ab" / store.RECORDS) if record["case"] == row["case"]]
     seconds = 4 * sum(record["seconds"] + record["start_seconds"] for record in records) / len(records)
     assert row["reason"].startswith(f"3 of about 4 pairs needed, some {seconds:.0f} s in all")
+
+
+@pytest.mark.parametrize("name", ["1-run", "1-serving-run"])
+def test_the_advice_of_compare_shows_no_backticks_on_github(name):
+    runs = [store.read_run(FROZEN / name)]
+    markdown = Report(compare_sources(runs, runs, 0.01, "moebench compare a b")).text("markdown")
+    assert "moebench ab" in markdown
+    assert "`` `" not in markdown

@@ -8,7 +8,7 @@ from moebench.compare.replicates import log_ratios
 from moebench.compare.serving import Agreement, agreement, mean_of
 from moebench.compare.verdict import classify, judge, pairs_needed, row_alpha, status_verdict
 from moebench.report.comparison_rows import change_keys, failure_text
-from moebench.report.document import Row
+from moebench.report.document import NOT_MEASURED, Row
 from moebench.report.serving.measured import METRICS, Measured
 from moebench.results.records import Rule
 
@@ -111,9 +111,9 @@ def _judged(metric: str, base: Measured, pr: Measured, method: Method) -> Row:
     else:
         change = unpaired(old, new, row_alpha(rule))
         verdict = classify(change, rule.margin)
-        reason = "the launches differ too much among themselves: add more, or use `moebench ab`"
+        reason = "the launches differ too much among themselves: add more, or use moebench ab"
         if change.bounds is None:
-            reason = "one launch cannot show its own noise: give each side several, or use `moebench ab`"
+            reason = "one launch cannot show its own noise: give each side several, or use moebench ab"
     if obstacle:
         change, verdict, reason = Change(change.log_ratio), "unresolved", obstacle
     row |= change_keys(change) | {"pairs": min(len(old), len(new))}
@@ -123,7 +123,7 @@ def _judged(metric: str, base: Measured, pr: Measured, method: Method) -> Row:
 def _forced(base: Measured, pr: Measured) -> tuple[str, str] | None:
     """The verdict and its reason, where the times have no say."""
     if base.settings and pr.settings and base.status is pr.status is None:
-        return "unresolved", "not measured yet"
+        return "unresolved", NOT_MEASURED
     verdict = status_verdict(base.status, pr.status)
     if verdict == "unmatched":
         return verdict, f"only the {'base' if base.status or not pr.settings else 'PR'} has this case"
