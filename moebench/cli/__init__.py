@@ -38,9 +38,12 @@ class _Commands(click.Group):
             context.exit(INTERRUPTED)
 
 
-@click.group(cls=_Commands, commands=[run, ab, tune, compare, report, doctor, listing, serve, trace])
+@click.group(
+    cls=_Commands,
+    commands=[run, ab, tune, compare, report, doctor, listing, serve, trace],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(moebench.__version__, prog_name="moebench")
-@click.help_option("-h", "--help")
 def cli() -> None:
     """Benchmark fused Mixture-of-Experts kernels, and turn base against PR into a verdict."""
 

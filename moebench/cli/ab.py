@@ -36,7 +36,7 @@ def _per_side_options(command: Command) -> Command:
     return command
 
 
-@click.command()
+@click.command(short_help="Measure base against PR, and write the report.")
 @measuring_options
 @click.option(
     "--repo",

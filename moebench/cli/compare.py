@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from moebench.results.store import Run
 
 
-@click.command(context_settings={"allow_extra_args": True})
+@click.command(
+    short_help="Compare stored runs, or other tools' result files.", context_settings={"allow_extra_args": True}
+)
 @click.argument("base")
 @click.argument("pr")
 @margin_option

@@ -3,7 +3,7 @@ import click
 from moebench.errors import InputError
 
 
-@click.command("list")
+@click.command("list", short_help="List scenarios, models, formats, backends and stored runs.")
 def listing() -> None:
     """List shipped scenarios, presets, formats, backends and stored runs."""
     from moebench.backends import MODULES

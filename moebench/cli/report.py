@@ -8,7 +8,7 @@ from moebench.report.memory import without_cycle_collection
 MOST_DRAWN = 2000  # beyond it, plots show a small share of the rows and take longer than all the rest
 
 
-@click.command()
+@click.command(short_help="Print a stored run or another tool's result file.")
 @click.argument("run")
 @click.option(
     "--out",

@@ -6,7 +6,7 @@ import click
 from moebench.cli.options import python_option
 
 
-@click.command()
+@click.command(short_help="Serve a model with any backend as its MoE kernel.")
 @click.argument("model")
 @click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="A key of a serving scenario (YAML).")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")

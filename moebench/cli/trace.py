@@ -8,7 +8,7 @@ import click
 from moebench.errors import InputError
 
 
-@click.command()
+@click.command(short_help="Write a routing trace for scenarios to replay.")
 @click.argument("source")
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
 @click.option(

@@ -19,7 +19,7 @@ DEFAULT_SCENARIO = "tuning"
 SEARCH_SHARE = 0.7  # of a budget; the comparison has the rest
 
 
-@click.command()
+@click.command(short_help="Search tile sizes, and compare old against new.")
 @measuring_options
 @click.option("--backend", type=click.Choice(list(FOLDER_VARIABLES)), help="Short for --set backend=NAME.")
 @budget_option("For the search and the comparison together. Winners are still confirmed, and every case checked.")

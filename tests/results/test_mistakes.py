@@ -53,3 +53,12 @@ def test_a_slip_is_named(tmp_path, monkeypatch, line, cause):
             sparse.truncate(size + 1)
     done = CliRunner().invoke(cli, shlex.split(line), catch_exceptions=False)
     assert (done.exit_code, cause in done.stderr) == (2, True), done.stderr
+
+
+@pytest.mark.parametrize("command", cli.commands)
+def test_help_is_whole_and_answers_to_h(command):
+    assert CliRunner().invoke(cli, [command, "-h"]).exit_code == 0
+    (summary,) = [
+        line for line in CliRunner().invoke(cli, ["-h"]).stdout.splitlines() if line.startswith(f"  {command} ")
+    ]
+    assert summary.endswith(".") and not summary.endswith("...")
