@@ -31,11 +31,17 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly when the reader of stdout has gone
         except OSError as error:
-            click.echo(f"Error: {error}. Finished records are safe; mend that, then use --resume.", err=True)
+            advice = " Finished records are safe; mend that, then use --resume." if self._resumes(context) else ""
+            click.echo(f"Error: {error}.{advice}", err=True)
             context.exit(1)
         except KeyboardInterrupt:
-            click.echo("\nInterrupted. Finished records are safe; add --resume to go on.", err=True)
+            advice = " Finished records are safe; add --resume to go on." if self._resumes(context) else ""
+            click.echo(f"\nInterrupted.{advice}", err=True)
             context.exit(INTERRUPTED)
+
+    def _resumes(self, context: click.Context) -> bool:
+        command = self.commands.get(context.invoked_subcommand or "")
+        return command is not None and any(parameter.name == "resume" for parameter in command.params)
 
 
 @click.group(

@@ -62,3 +62,14 @@ def test_help_is_whole_and_answers_to_h(command):
         line for line in CliRunner().invoke(cli, ["-h"]).stdout.splitlines() if line.startswith(f"  {command} ")
     ]
     assert summary.endswith(".") and not summary.endswith("...")
+
+
+@pytest.mark.parametrize(("mishap", "status"), [(KeyboardInterrupt, 130), (OSError, 1)])
+@pytest.mark.parametrize("command", ["run", "doctor"])
+def test_resume_is_advised_only_where_it_exists(monkeypatch, command, mishap, status):
+    def fail(**options):
+        raise mishap
+
+    monkeypatch.setattr(cli.commands[command], "callback", fail)
+    done = CliRunner().invoke(cli, [command])
+    assert (done.exit_code, "--resume" in done.stderr) == (status, command == "run")
