@@ -88,13 +88,15 @@ def tune(**options: Any) -> None:
 
 def _asked(options: dict[str, Any]) -> tuple["Target", bool]:
     """With whether to search from scratch. A resumed tuning supplies what the command leaves out."""
-    from moebench.cli.measuring import Target
+    from moebench.cli.measuring import Target, refuse_to_replace_report
     from moebench.scenario.source import open_scenario
     from moebench.tuning.folder import existing_tuning, read_header
 
     names, from_scratch = options["scenarios"], options["from_scratch"]
     overrides = (*options["overrides"], *([f"backend={options['backend']}"] if options["backend"] else []))
     continued = None if options["dry_run"] else existing_tuning(options["out"], options["resume"])
+    if options["out"] and not (continued or options["dry_run"]):
+        refuse_to_replace_report(options["out"])
     if continued and not names:
         header = read_header(continued)
         names, from_scratch = header.scenarios, from_scratch or header.from_scratch

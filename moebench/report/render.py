@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from moebench.report.plots.canvas import Plot
 
 FORMS = ("table", "markdown", "json", "csv", "html")
+PAGES = ("report.md", "report.html")
 
 
 class Report:
@@ -38,7 +39,7 @@ class Report:
     def write(self, folder: Path) -> list[Path]:
         """Writes report.md, report.html, and each plot that has something to show as PNG and SVG."""
         folder.mkdir(parents=True, exist_ok=True)
-        markdown, page = folder / "report.md", folder / "report.html"
+        markdown, page = (folder / name for name in PAGES)
         write_whole(markdown, self._markdown)
         written = [markdown, page]
         for plot, drawing in self._plots:

@@ -16,6 +16,7 @@ FILES = {
     "twice.json": '{"hidden_size": 1, "hidden_size": 2}',
     "deep.json": "[" * 100_000,
     "lost/records.jsonl": "",
+    "report.md": "My own notes",
 }
 
 
@@ -31,6 +32,7 @@ FILES = {
         ("report deep.json", "nested too deeply"),
         ("report huge.json", "limit of 1024 MiB"),
         ("report vast", "limit of 4096 MiB"),
+        *((f"{command} --out .", "report.md belongs to no run") for command in ("run", "ab", "tune")),
         ("compare a-1 a-2 b-1 b-2", "Put each glob in quotes"),
         ("run --dry-run " + "x" * 300, "neither a file nor a shipped name"),
         ("run --dry-run quick.yaml", "Did you mean 'quick'?"),
