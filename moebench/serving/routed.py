@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from moebench.errors import InputError
-from moebench.files import json_values, read_text
+from moebench.files import json_values, read_bytes, read_text
+
+_LIMIT_MIB = 1024
 
 
 def read_routed_experts(file: Path) -> Any:
@@ -19,8 +21,9 @@ def read_routed_experts(file: Path) -> Any:
     except InputError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, EOFError, OSError) as error:
+        cause = f"a reply has no {error}" if isinstance(error, KeyError) else error
         raise InputError(
-            f"{file} holds no routed experts in vLLM's form ({error}). Save its replies unchanged."
+            f"{file} holds no routed experts in vLLM's form ({cause}). Save its replies unchanged."
         ) from None
     if not arrays:
         raise InputError(
@@ -37,11 +40,11 @@ def read_routed_experts(file: Path) -> Any:
     return ids[whole]
 
 
-def _sources(file: Path) -> Iterator[Path | io.BytesIO]:
+def _sources(file: Path) -> Iterator[io.BytesIO]:
     if file.suffix == ".npy":
-        yield file
+        yield io.BytesIO(read_bytes(file, _LIMIT_MIB))
         return
-    for _, value in json_values(file, read_text(file, limit_mib=1024)):
+    for _, value in json_values(file, read_text(file, _LIMIT_MIB)):
         for reply in value if isinstance(value, list) else [value]:
             encoded = (choice.get("routed_experts") for choice in reply["choices"])
             yield from (io.BytesIO(base64.b64decode(text)) for text in encoded if text)

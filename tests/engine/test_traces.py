@@ -112,7 +112,7 @@ def test_vllms_replies_lose_their_dense_layers_and_empty_tokens(desk):
     [
         ('{"choices": [{"routed_experts": null}]}', "--enable-return-routed-experts"),
         ('{"choices": [{"routed_experts": "AAAA"}]}', "no routed experts in vLLM's form"),
-        ('{"error": 1}', "no routed experts in vLLM's form"),
+        ('{"error": 1}', "a reply has no 'choices'"),
         (f"{reply_of_vllm(IDS)}\n{reply_of_vllm(IDS[:, :2])}", "of one model"),
         (reply_of_vllm(IDS * 0), "no token with routed experts"),
         (reply_of_vllm(IDS * 2), "N is 15 or more"),

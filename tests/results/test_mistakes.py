@@ -33,6 +33,7 @@ FILES = {
         ("report huge.json", "limit of 1024 MiB"),
         ("report vast", "limit of 4096 MiB"),
         *((f"{command} --out .", "report.md belongs to no run") for command in ("run", "ab", "tune")),
+        ("trace absent.npy t.safetensors", "absent.npy: cannot read it"),
         ("compare a-1 a-2 b-1 b-2", "Put each glob in quotes"),
         ("run --dry-run " + "x" * 300, "neither a file nor a shipped name"),
         ("run --dry-run quick.yaml", "Did you mean 'quick'?"),
