@@ -9,6 +9,7 @@ def listing() -> None:
     from moebench.backends import MODULES
     from moebench.formats.detect import SIZE_FIELDS
     from moebench.formats.facts import NAMES
+    from moebench.report.text import counted
     from moebench.results import store
     from moebench.scenario.models import PRESETS
     from moebench.scenario.source import shipped_scenarios
@@ -19,7 +20,7 @@ def listing() -> None:
             header = store.read_header(folder)
             device = header.environment.device if header.environment else "no device"
             runs[str(folder)] = (
-                f"{header.created[:10]}, {device}, {len(header.cases)} cases: {' '.join(header.command)}"
+                f"{header.created[:10]}, {device}, {counted(len(header.cases), 'case')}: {header.shell_line}"
             )
         except InputError as error:
             runs[str(folder)] = str(error)

@@ -203,3 +203,11 @@ def test_a_large_run_is_drawn_again_only_when_asked(tmp_path, monkeypatch):
     assert not list(folder.glob("report.*"))
     assert CliRunner().invoke(cli, ["report", str(folder), "--out", str(folder)]).stderr == ""
     assert (folder / "report.html").exists()
+
+
+def test_a_run_is_listed_with_a_command_that_can_be_pasted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("results").mkdir()
+    header = RUNS[0]["header"] | {"command": ["moebench", "run", "--set", "tokens=[1, 8]"]}
+    save(Path("results/mine"), RUNS[0] | {"header": header})
+    assert "1 case: moebench run --set 'tokens=[1, 8]'" in " ".join(CliRunner().invoke(cli, ["list"]).stdout.split())
