@@ -90,7 +90,7 @@ def _changed_settings(base: Measured, pr: Measured) -> Iterator[str]:
     for key in old:
         unknown = key == "model" and not (old[key] and new.get(key))  # some tools' files do not name it
         if key in new and key not in _WORKLOAD and old[key] != new[key] and not unknown:
-            yield f"{key} ({_shown(old[key])} → {_shown(new[key])})"
+            yield f"{key} ({_shown(base.key(key))} → {_shown(pr.key(key))})"
 
 
 def _shown(value: object) -> str:
