@@ -18,6 +18,7 @@ _SUBMODULE_MODE = "160000"
 # Under `git bisect run` or a hook, these would point our commands at the user's own index.
 _INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 _RUN_FILE = re.compile(r"run\.json|records\.jsonl|report\.(md|html)|.*\.(png|svg)")
+_SAVED_OUTPUT = re.compile(r"(?!readme).*\.(md|html|log)", re.IGNORECASE)  # a build may read a README
 _SETTINGS = ("core.splitIndex=false", "core.fsmonitor=false", "core.hooksPath=/dev/null", "core.safecrlf=false")
 
 
@@ -145,7 +146,7 @@ class Repository:
         return [path for path in listing.split("\0") if path]
 
     def _untracked_code(self) -> list[str]:
-        """Without virtual environments, stored runs and nested repositories, whose names end in a slash."""
+        """Without virtual environments, stored runs, saved reports and nested repositories, which end in a slash."""
         listed = self._git("ls-files", "-z", "--others", "--exclude-standard").split("\0")
         paths = [Path(name) for name in listed if name and not name.endswith("/")]
         environments = {path.parent for path in paths if path.name == "pyvenv.cfg"} - {Path()}
@@ -154,6 +155,7 @@ class Repository:
             str(path)
             for path in paths
             if environments.isdisjoint(path.parents) and not (path.parent in runs and _RUN_FILE.fullmatch(path.name))
+            if not (_SAVED_OUTPUT.fullmatch(path.name) or _receives_our_output(self.root / path))
         ]
 
     def _submodules(self, tree: str) -> dict[str, tuple["Repository", str]]:
@@ -169,6 +171,13 @@ class Repository:
     def _git(self, *arguments: str, index: Path | None = None, feed: str = "") -> str:
         variables = self._variables | ({"GIT_INDEX_FILE": str(index)} if index else {})
         return _git(self.root, variables, *arguments, feed=feed)
+
+
+def _receives_our_output(file: Path) -> bool:
+    """A shell makes that file before the command starts."""
+    with suppress(OSError):
+        return any(os.path.samestat(file.lstat(), os.fstat(stream)) for stream in (1, 2))
+    return False
 
 
 def _listing(paths: Iterable[str]) -> str:

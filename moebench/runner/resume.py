@@ -13,7 +13,7 @@ def check_resumable(folder: Path, stored: Header, now: Header) -> None:
         more = f" (and {len(differences) - 3} more differences)" if len(differences) > 3 else ""
         raise InputError(
             f"cannot resume {folder}: {'; '.join(differences[:3])}{more}. "
-            f"It was started as: {stored.shell_line}. Repeat that with --resume, or start a new run without --resume."
+            f"It was started as: {stored.shell_line}. Undo the difference, or start a new run without --resume."
         )
 
 
@@ -30,7 +30,9 @@ def _differences(stored: Header, now: Header) -> Iterator[str]:
             yield from _changes(f"of case '{name}'", settings, after[name].sides.get(side, {}), "timeout")
     for old, new in zip(stored.sides, now.sides, strict=True):
         if old.tree != new.tree:
-            yield f"the code of the {old.name} side changed"
+            same_commit = old.commit == new.commit
+            cause = "an edit or an untracked file" if same_commit else f"{old.commit!s:.12} is now {new.commit!s:.12}"
+            yield f"the code of the {old.name} side changed ({cause})"
         elif old.interpreter != new.interpreter:
             yield f"the {old.name} side has another interpreter"
         elif old.setup != new.setup and old.env == new.env:

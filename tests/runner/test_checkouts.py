@@ -173,6 +173,18 @@ def test_the_snapshot_has_hidden_edits_and_the_code_beside_a_run_but_not_the_run
     assert [file.name for file in (pr.root / "bench").iterdir()] == ["k.py"]
 
 
+def test_saved_output_is_no_change_to_the_code(repo):
+    git(repo, "commit", "--allow-empty", "-qam", "clean")
+    write(repo, {"pr.md": "an earlier report", "ab.log": "", "rows.json": ""})
+    assert sides(repo)[1].record.dirty  # JSON may be a tuned config
+    with ExitStack() as redirected, (repo / "rows.json").open("w") as output:
+        terminal = os.dup(1)
+        redirected.callback(os.close, terminal)
+        redirected.callback(os.dup2, terminal, 1)
+        os.dup2(output.fileno(), 1)
+        assert not sides(repo)[1].record.dirty
+
+
 def test_a_binary_of_the_working_tree_is_refused_on_a_side_with_other_native_sources(repo):
     write(repo, {"build/libops.so": "", "csrc/ops.c": "changed", ".git/info/exclude": "/build/"})
     base, pr = sides(repo)
