@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from moebench.errors import InputError, JobError
-from moebench.results.records import Environment, Roofline
+from moebench.results.records import ONLY, Environment, Roofline
 from moebench.runner.process import Failed, WorkerProcess
 from moebench.runner.side import Side
 
@@ -91,7 +91,11 @@ def _describe(side: str, worker: WorkerProcess) -> dict[str, Any]:
     try:
         return worker.ask({"do": "describe"}, START_SECONDS, f"no answer within {START_SECONDS:g} s")
     except Failed as failure:
-        raise (JobError if worker.python == sys.executable else InputError)(
-            f"the interpreter of the {side} side cannot run a worker: {failure}. "
-            f"It needs Python 3.10 and torch 2.11, or later. Its output ended with:\n{failure.facts.get('log', '')}"
-        ) from None
+        whose, log = "" if side == ONLY else f" of the {side} side", failure.facts.get("log", "")
+        needs = "It needs Python 3.10 and torch 2.11, or later."
+        if "No module named 'torch'" in log:
+            problem = f"has no torch. {needs}"
+        else:
+            problem = f"cannot run a worker: {failure}. {needs} Its output ended with:\n{log}"
+        kind = JobError if worker.python == sys.executable else InputError
+        raise kind(f"the interpreter{whose}, {worker.python}, {problem}") from None

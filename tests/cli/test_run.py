@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import venv
 
 import pytest
 from commands import SMALL, as_process, is_gone, kernel, moebench, start, wait_for, write
@@ -180,6 +181,12 @@ def test_a_dry_run_and_a_typo_start_nothing(tmp_path):
     typo = moebench(write(tmp_path, {"s.yaml": "model: tiny\ntokesn: 1"}), "run", "s.yaml")
     assert (typo.status, typo.stderr) == (2, "Error: s.yaml:2: unknown key 'tokesn'. Did you mean 'tokens'?\n")
     assert not (tmp_path / "results").exists()
+
+
+def test_an_interpreter_without_torch_is_named_without_a_traceback(tmp_path):
+    venv.create(tmp_path / "bare")
+    done = moebench(tmp_path, "run", "--set", "kind=kernel", "--python", "bare")
+    assert (done.status, "bare/bin/python, has no torch" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
 
 
 def test_doctor_gives_each_backend_its_real_cause(tmp_path):

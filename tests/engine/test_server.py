@@ -8,10 +8,11 @@ import urllib.error
 import urllib.request
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from click.testing import CliRunner
-from commands import commit, kernel, start, write
+from commands import commit, kernel, start, wait_for, write
 from engine.models import PROMPTS, exact_decoder
 
 from moebench.cli import cli
@@ -40,6 +41,17 @@ def ask(zoo):
                 return error.code, error.read().decode()
 
         yield post
+        server.send_signal(signal.SIGINT)
+        assert (server.communicate(timeout=60)[1], server.returncode) == ("", 130)
+    finally:
+        server.kill()
+
+
+def test_ctrl_c_during_the_imports_prints_no_traceback(tmp_path):
+    server = start(tmp_path, "serve", "tiny", "--port", "0")
+    try:
+        process = psutil.Process(server.pid)
+        wait_for(lambda: any("libtorch" in part.path for part in process.memory_maps()))
         server.send_signal(signal.SIGINT)
         assert (server.communicate(timeout=60)[1], server.returncode) == ("", 130)
     finally:
