@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from moebench.compare.differences import all_loaded, changed_files, changed_packages, environment_differences
 from moebench.report.document import NOT_MEASURED, Row
+from moebench.report.text import counted
 from moebench.results.records import Environment, Outcome, Rule, SideRecord
 
 _VERDICTS = ("broke", "slower", "faster", "fixed", "same", "unresolved", "failed", "skipped", "unmatched")
@@ -15,13 +16,13 @@ _NAMED_FILES = 8
 def run_headline(rows: Sequence[Row]) -> str:
     counts = Counter(row["status"] for row in rows)
     parts = [f"{counts[status]} {word}" for status, word in (*_STATUSES.items(), (None, "not run")) if counts[status]]
-    return f"{_count(len(rows), 'case')}: {', '.join(parts)}"
+    return f"{counted(len(rows), 'case')}: {', '.join(parts)}"
 
 
 def comparison_headline(rows: Sequence[Row], margin: float) -> str:
     cases = len({row["case"] for row in rows})  # a serving case has two rows
     if rows and all(row.get("reason") == NOT_MEASURED for row in rows):
-        return f"{_count(cases, 'case')}: {cases} not run"
+        return f"{counted(cases, 'case')}: {cases} not run"
     counts = Counter(row["verdict"] for row in rows)
     words = {verdict: verdict for verdict in _VERDICTS} | {"same": f"same within {margin * 100:g}%"}
     parts = ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items() if counts[verdict])
@@ -38,7 +39,7 @@ def comparison_headline(rows: Sequence[Row], margin: float) -> str:
     else:
         lead = "No change" if counts["same"] else "Nothing compared"
     times = f"{len(rows):,} times in " if cases < len(rows) else ""
-    return f"{lead}: of {times}{_count(cases, 'case')}, {parts}"
+    return f"{lead}: of {times}{counted(cases, 'case')}, {parts}"
 
 
 def side_warnings(base: SideRecord, pr: SideRecord) -> Iterator[str]:
@@ -107,7 +108,7 @@ def _identical(base: SideRecord, pr: SideRecord, files: int, from_checkout: bool
 
 def input_warnings(unlike: int) -> Iterator[str]:
     if unlike:
-        yield f"In {_count(unlike, 'case')} the sides' torch builds drew different inputs from the same seed."
+        yield f"In {counted(unlike, 'case')} the sides' torch builds drew different inputs from the same seed."
 
 
 def unlisted_warnings(cases: Sequence[str]) -> Iterator[str]:
@@ -117,7 +118,7 @@ def unlisted_warnings(cases: Sequence[str]) -> Iterator[str]:
 
 def condition_warnings(rows: Sequence[Row]) -> Iterator[str]:
     if shared := sum("another process was using the GPU" in row["notes"] for row in rows):
-        yield f"Another process was using the GPU during {_count(shared, 'case')}; those times may be too high."
+        yield f"Another process was using the GPU during {counted(shared, 'case')}; those times may be too high."
 
 
 def method_notes(rows: Sequence[Row], environment: Environment | None) -> Iterator[str]:
@@ -143,10 +144,6 @@ def rule_note(rule: Rule) -> str:
         f"{100 * (1 - rule.alpha):g}%, with looks at {looks} pairs. A change must exceed the margin of "
         f"{rule.margin * 100:g}%; 'same' means that the whole interval lies inside it."
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _some(names: Sequence[str]) -> str:
