@@ -22,7 +22,6 @@ from moebench.runner.weights import with_local_checkpoints
 from moebench.scenario.plan import Planned
 
 if TYPE_CHECKING:  # the HTTP client is slow to import
-    from moebench.runner.serving import Group
     from moebench.runner.serving_plan import Job
 
 
@@ -68,18 +67,17 @@ class Bench:
     def prepare(self, cases: list[Planned], say: Callable[[str], None]) -> list[Planned]:
         """Fetches what the cases need, so that a mistake shows before anything is stored."""
         if served := [case for case in cases if case.kind == "serving"]:
-            self.launches(served)
+            self.jobs(served)
         return with_local_checkpoints(cases, say)
 
-    def launches(self, cases: list[Planned]) -> "list[Group]":
+    def jobs(self, cases: list[Planned]) -> "dict[str, dict[str, Job]]":
         """A case is planned once, since that may ask the hub for its model and prompts."""
-        from moebench.runner.serving import launches_of
         from moebench.runner.serving_plan import job_of
 
         for case in (case for case in cases if case.name not in self._jobs):
             sides = (side for side in self.sides if side.name in case.sides)
             self._jobs[case.name] = {s.name: job_of(case.name, case.sides[s.name], s, self._held) for s in sides}
-        return launches_of({case.name: self._jobs[case.name] for case in cases})
+        return {case.name: self._jobs[case.name] for case in cases}
 
     def take_turn(self, say: Callable[[str], None]) -> None:
         """Returns when no other moebench has the card. Only then does anything of ours allocate on it."""
@@ -115,7 +113,8 @@ class Bench:
 
         self.clear()
         ledger.card = self.card if self.machine else None
-        serving.ServingSchedule(self.sides, ledger, progress, self._monitor).measure(self.launches(cases))
+        launches = serving.launches_of(self.jobs(cases))
+        serving.ServingSchedule(self.sides, ledger, progress, self._monitor).measure(launches)
 
     def clear(self) -> None:
         """Ends the workers that no kernel case took, which still hold memory on the GPU."""

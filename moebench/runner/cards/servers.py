@@ -25,8 +25,7 @@ def leave_out_unlike_servers(pool: Pool, disk: SharedDisk, cases: list[Planned])
 def _survey(cases: list[Planned], station: Station) -> Servers:
     from moebench.runner.installation import survey_servers  # the HTTP client is slow to import
 
-    jobs = {name: own for group in station.bench.launches(cases) for name, own in group.items()}
-    return survey_servers(station.bench.sides, jobs)
+    return survey_servers(station.bench.sides, station.bench.jobs(cases))
 
 
 def _difference(servers: Servers, chosen: Servers) -> str:

@@ -80,9 +80,11 @@ class Spread:
         share(families, Bench.measure_round, lambda: self.pool.cards)
         if not served:
             return
+        from moebench.runner.serving import launches_of
+
         self.pool.each(dict.fromkeys(self.pool.cards, _make_way))
         by_name, started = {case.name: case for case in served}, []
-        for group in self._here.launches(served):
+        for group in launches_of(self._here.jobs(served)):
             family = [by_name[name] for name in group]
             if any(job.spec.is_url for jobs in group.values() for job in jobs.values()):
                 self._here.serve(family, ledger, progress)  # a node would read the address differently
