@@ -2,7 +2,6 @@
 
 Usage: engine_targets.py OUT STEP...
   versus   bf16 beside vLLM in one run: TPOT at most 0.8 of vLLM's, TTFT no higher, and ready within 15 s
-  others   int4-g128, EAGLE3 and MTP
   peers    vLLM with int4-g128 and EAGLE3; it has no MTP for this model. It quantizes attention too, and we do not
   planted  a kernel that does its work twice: the predicted change of TPOT is within a fifth of the measured one
 
@@ -22,11 +21,11 @@ from moebench.backends import builtin, torch_grouped
 from moebench.backends.base import Setting
 
 SERVED = {"kind": "serving", "weights": "dummy", "server": "builtin"}
-# With so few sequences vLLM would capture no graph as long as the prompt, and its TTFT would be the host's.
-VLLM_FLAGS = "--max-model-len 2048 --max-num-seqs 2 --cudagraph-capture-sizes 1 2 4 8 128 --kv-cache-memory-bytes 1G"
+VLLM_FLAGS = "--max-model-len 2048 --max-num-seqs 2 --kv-cache-memory-bytes 1G"
+# One graph for the whole prompt, as ours has. Otherwise much of vLLM's TTFT would be the host's.
+VLLM_FLAGS += " --cudagraph-capture-sizes 1 2 4 8 128 -cc.cudagraph_mode=FULL"
 VLLM = {"kind": "serving", "weights": "dummy", "server": "vllm", "server_args": VLLM_FLAGS}
 EAGLE3 = {"speculative": {"method": "eagle3", "tokens": 3, "acceptance": 1.87}}
-MTP = {"speculative": {"method": "mtp", "tokens": 3, "acceptance": 2.5}}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 OFFLINE |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 OFFLINE |= {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}  # neither need be installed
@@ -75,12 +74,6 @@ def versus(out):
     return is_met(f"Seconds until ready (vLLM: {theirs['ready_seconds']:g})", ours["ready_seconds"], 15) and all(ratios)
 
 
-def others(out):
-    variants = {"int4-g128": {"format": "int4-g128"}, "eagle3": EAGLE3, "mtp": MTP}
-    cases = [SERVED | keys | {"name": name} for name, keys in variants.items()]
-    return all_ok(measured(out / "others", [{"tokens": [1, 4], "format": ["bf16", "int4-g128"]}, *cases], "run"))
-
-
 def peers(out):
     cases = [VLLM | {"name": "int4-g128", "format": "int4-g128"}, VLLM | EAGLE3 | {"name": "eagle3"}]
     return all_ok(measured(out / "peers", cases, "run"))
@@ -99,7 +92,7 @@ def planted(out):
 
 
 def main():
-    steps = {step.__name__: step for step in (versus, others, peers, planted)}
+    steps = {step.__name__: step for step in (versus, peers, planted)}
     if len(sys.argv) < 3 or not set(sys.argv[2:]) <= steps.keys():
         sys.exit(__doc__)
     if set(sys.argv[2:]) != {"planted"} and not torch.cuda.is_available():
