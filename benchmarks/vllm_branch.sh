@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Puts an installed vLLM under git, as a source checkout with precompiled extensions would be, and changes its tuned
-# H200 configs on a branch. Then: cd REPO && PYTHONPATH=$PWD moebench ab batch-size
+# Hopper configs on a branch. Then: cd REPO && PYTHONPATH=$PWD moebench ab batch-size
 # Usage: vllm_branch.sh SITE_PACKAGES REPO
 set -euo pipefail
 
@@ -12,7 +12,7 @@ commit() { git add -A && git -c user.name=moebench -c user.email=moebench@exampl
 git init -q -b main
 commit "vLLM as released"
 
-git checkout -qb tune-h200
+git checkout -qb tune-hopper
 cd vllm/model_executor/layers/fused_moe/configs
 python - <<'PYTHON'
 import json
@@ -22,7 +22,9 @@ from pathlib import Path
 qwen = Path("E=128,N=768,device_name=NVIDIA_H200.json")
 configs = json.loads(qwen.read_text())
 Path("E=256,N=256,device_name=NVIDIA_H200.json").write_text(json.dumps(configs, indent=4))
+# Nor has Qwen's shape one for the H100, which takes the H200's.
+Path("E=128,N=768,device_name=NVIDIA_H100_80GB_HBM3.json").write_text(json.dumps(configs, indent=4))
 configs["1"] |= {"BLOCK_SIZE_K": 128, "num_stages": 4}
 qwen.write_text(json.dumps(configs, indent=4))
 PYTHON
-commit "Tune bf16 MoE tiles for the H200"
+commit "Tune bf16 MoE tiles for Hopper"
