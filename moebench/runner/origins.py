@@ -53,7 +53,7 @@ def scrub_log(side: Side, text: str) -> str:
     stand_ins = ((side.harness.parent, ""), (side.root, ""), (side.mirror, "/"), (cache_folder(), "<cache>/"))
     for folder, stand_in in stand_ins:
         if folder and folder != folder.parent:
-            text = text.replace(f"{folder}/", stand_in)
+            text = text.replace(f"{folder}/", stand_in).replace(f'"{folder}"', f'"{stand_in or "."}"')
     return scrub(text).encode(errors="backslashreplace").decode()  # a path that is not UTF-8 leaves surrogates
 
 

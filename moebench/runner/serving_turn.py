@@ -183,7 +183,7 @@ def _describe(side: Side, spec: ServerSpec, launch: Launch) -> dict[str, Any]:
     in_checkout = side.repository and file.is_relative_to(side.root)  # the side's own hash covers those
     stamp = (file, file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() and not in_checkout else None
     return {
-        "command": [scrub_log(side, word) for word in launch.command],
+        "command": ["python" if word == side.python else scrub_log(side, word) for word in launch.command],
         "program": program,
         "program_id": digest(side.python, program, stamp),
     }

@@ -113,6 +113,7 @@ def test_quick_serves_plain_and_speculative(desk):
     done = desk.moebench("run", *(f"--set={setting}" for setting in settings.split()))
     layer, plain, speculative = done.rows
     assert [row["status"] for row in done.rows] == ["ok"] * 3
+    assert str(desk.folder) not in " ".join(plain["server_command"])
     assert plain["labels"] == ["dummy weights", "mine routing", "8 layers"]
     assert (plain["notes"], plain["output_tokens"], plain["acceptance_length"]) == (["the kernel is emulated"], 6, None)
     assert (speculative["labels"][-1], speculative["acceptance_length"]) == ("synthetic acceptance", 2.5)

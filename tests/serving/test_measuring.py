@@ -33,6 +33,7 @@ def test_run_gives_times_counts_and_the_acceptance_of_this_run_alone(desk):
     (row,) = desk.moebench("run", desk.scenario(text, "--ttft 50 --step 150 --accept 2")).rows
     assert (row["status"], row["input_tokens"], row["output_tokens"], row["failed_requests"]) == ("ok", 1044, 7, 0)
     assert row["acceptance_length"] == 3
+    assert row["server_command"][:3] == ["python", "-S", "paced_server.py"]
     assert row["ttft_ms"] >= 50
     assert row["latency_ms"] >= 350
     assert row["tpot_ms"] == pytest.approx(50, rel=0.5)  # by chunks it would be 150
