@@ -232,16 +232,22 @@ def check_rule(name, native, rows, device):
         assert torch.equal(decoded, round_activations(name, values[1:].float(), calibrated))
 
 
-def check_sort(tokens, top_k, experts, size, device):
+def check_sort(tokens, top_k, experts, size, extra, device):
     find_target()
     generator = torch.Generator().manual_seed(tokens)
     ids = (torch.rand(tokens, 2 * experts, generator=generator).topk(top_k).indices.int() - experts).clamp_min(-1)
     with poisoned():
-        tiles = sort_pairs(ids.to(device), experts, size, overlap=False)
+        tiles = sort_pairs(ids.to(device), experts, size, False, extra)
     assert -1 <= tiles.experts.min() <= tiles.experts.max() < experts
     for expert in range(experts):
         pairs = (ids.flatten() == expert).nonzero().flatten().tolist()
-        assert tiles.pairs[tiles.experts == expert].flatten().tolist() == pairs + [-1] * (-len(pairs) % size)
+        own = (tiles.experts == expert).nonzero().flatten().tolist()
+        assert len(own) == max(-((extra - len(pairs)) // size), bool(pairs))
+        if own:
+            padded = pairs + [-1] * (-len(pairs) % size)
+            assert tiles.pairs.flatten()[own[0] * size :][: len(padded)].tolist() == padded
+            assert tiles.filled[own].tolist() == [size] * (len(own) - 1) + [len(pairs) - size * (len(own) - 1)]
+    assert not tiles.filled[tiles.experts < 0].any()
 
 
 @cache

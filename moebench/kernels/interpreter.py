@@ -60,7 +60,8 @@ def install() -> None:
         "mov": lambda halves: halves.repeat(2, -1).view(np.int32),
         "mul": lambda *words: on_halves(np.multiply, *words),
         "cvt": lambda pairs: widen(pairs.copy().view(np.uint8), "fp8e4nv").astype(np.float16).view(np.int32),
-        "griddepcontrol": lambda: np.zeros(1, np.int32),
+        "fence": lambda: np.zeros(1, np.int32),
+        "griddepcontrol": lambda *tie: np.zeros(1, np.int32),
         "ld": np.vectorize(lambda address, *tie: ctypes.c_int32.from_address(int(address)).value, [np.int32]),
         "lop3": lambda value, mask, bits: value & mask | bits,
         "shf": lambda words, bits: (words.view(np.uint32) >> bits | words << 32 - bits).astype(np.int32),
@@ -82,6 +83,7 @@ def install() -> None:
     InterpreterBuilder.create_dot = dot
     InterpreterBuilder.create_fma = fma
     InterpreterBuilder.create_inline_asm = inline_asm
+    tl.extra.cuda.num_warps = lambda: 4
     hasten()
 
 

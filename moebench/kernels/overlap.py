@@ -2,6 +2,9 @@
 
 A call's first launch is an ordinary one, so every kernel may read the call's inputs at once. In each later kernel at
 least one program waits, so that its end implies the end of all before it.
+
+Flags let a program wait for only the few that write its input. A kernel starts once every program of the one before
+has started and lowered its flag, so the flags need no clearing, and whoever is waited for is already running.
 """
 
 import triton
@@ -21,3 +24,32 @@ def wait_for_previous() -> None:
 @triton.jit
 def start_next() -> None:
     tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def lower_flag_and_start_next(flag: tl.tensor) -> None:
+    """The exchange's answer proves that the store has landed, and unlike a fence it overlaps loads in flight."""
+    answer = tl.atomic_xchg(flag, 0, sem="relaxed")
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0 $1", "=r,r", [answer], tl.int32, False, 1)
+
+
+@triton.jit
+def raise_flag(flag: tl.tensor) -> None:
+    tl.debug_barrier()
+    tl.atomic_xchg(flag, 1, sem="release")
+
+
+@triton.jit
+def wait_for_flags(flags: tl.tensor, count: tl.tensor, MOST: tl.constexpr, needed: tl.tensor) -> None:
+    """The first look does not depend on `needed`, which may still be on its way from memory."""
+    flags += tl.minimum(tl.arange(0, triton.next_power_of_2(MOST)), count - 1)
+    raised = 0
+    while raised == 0:
+        seen = tl.inline_asm_elementwise("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", [flags], tl.int32, False, 1)
+        raised = tl.where(needed, tl.min(seen), 1)
+
+
+@triton.jit
+def show_to_tma() -> None:
+    """TMA reads by another route than loads do, which a flag alone does not order."""
+    tl.inline_asm_elementwise("fence.proxy.async.global; // $0", "=r", [], tl.int32, False, 1)

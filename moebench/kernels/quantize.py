@@ -30,7 +30,7 @@ def quantize(
     width = triton.next_power_of_2(group)
     block = max(1, ELEMENTS // width)
     warps = 4 if group == 128 else min(16, block * width // 512)
-    slots = (tiles.experts, tiles.pairs, tiles.pairs.shape[1]) if tiles else (None, None, None)
+    slots = (tiles.filled, tiles.pairs.shape[1]) if tiles else (None, None)
     _quantize[(triton.cdiv(scales.numel(), block),)](
         values, codes, scales, scales.numel(), *slots, group, block, width, overlap,
         num_warps=warps, **launch_options(overlap in ("beside", "after")),
@@ -51,16 +51,16 @@ def fit_e4m3(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["groups"])
 def _quantize(
-    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, groups: tl.tensor, tile_experts: tl.tensor,
-    tile_pairs: tl.tensor, TILE: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
-    PLACE: tl.constexpr,
+    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, groups: tl.tensor, tile_filled: tl.tensor,
+    TILE: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, PLACE: tl.constexpr,
 ) -> None:  # fmt: skip
     if PLACE is not None:
         start_next()
     group, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :]
     used = group < groups
     if TILE is not None:
-        used = (tl.load(tile_experts + group // TILE, used, -1) >= 0) & (tl.load(tile_pairs + group, used, -1) >= 0)
+        own, before = tl.load(tile_filled + group // TILE, used, 0), tile_filled + group // TILE - 1
+        used = group % TILE < tl.maximum(own, tl.load(before, used & (group >= TILE), 0) - TILE)  # its extra pairs
     if PLACE == "after":
         wait_for_previous()
     place, inside = group * GROUP + column, used if GROUP == WIDTH else used & (column < GROUP)

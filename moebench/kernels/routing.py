@@ -15,16 +15,23 @@ class Tiles:
 
     experts: Tensor  # [tiles]; -1 marks an unused tile, whose pairs are left unwritten
     pairs: Tensor  # [tiles, size]; -1 pads an expert's last tile
+    filled: Tensor | None = None  # [tiles]; each one's number of pairs
 
 
-def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool) -> Tiles:
+def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool, extra: int = 0) -> Tiles:
+    """An expert's last tile takes up to `extra` more pairs, which lie in the slots of the next, unused one."""
+    if extra > size:
+        raise ValueError(f"{extra} extra tokens do not fit a tile of {size}")
     tokens, top_k = ids.shape
     count = ids.numel() // size + experts
-    tiles = Tiles(ids.new_empty(count), ids.new_empty(count, size))
+    tiles = Tiles(ids.new_empty(count), ids.new_empty(count, size), ids.new_empty(count))
     choices = triton.next_power_of_2(top_k)
     block = min(max(triton.next_power_of_2(tokens), 64), max(16384 // choices, 1))
     warps = min(max(block // 32, 4), 16)
-    _sort[(experts,)](ids, tiles.experts, tiles.pairs, tokens, top_k, choices, size, block, overlap, num_warps=warps)
+    _sort[(experts,)](
+        ids, tiles.experts, tiles.pairs, tiles.filled, tokens, top_k, choices, size, extra, block, overlap,
+        num_warps=warps,
+    )  # fmt: skip
     return tiles
 
 
@@ -55,15 +62,24 @@ def pairs_of(
     return tl.min(tl.where(same, every, pairs)), tl.max(tl.where(same, every, -1), 1)
 
 
+@triton.jit
+def runs_at(LEVEL: tl.constexpr, filled: tl.tensor, SIZE: tl.constexpr, HALVINGS: tl.constexpr) -> tl.tensor:
+    """Whether that is the narrowest width for so many pairs. Level -1 has the extra ones, and from 0 on each halves."""
+    above = filled > (0 if LEVEL == HALVINGS else SIZE >> LEVEL + 1)
+    return above if LEVEL < 0 else above & (filled <= SIZE >> LEVEL)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _sort(
     ids: tl.tensor,
     tile_experts: tl.tensor,
     tile_pairs: tl.tensor,
+    tile_filled: tl.tensor,
     tokens: tl.tensor,
     TOP_K: tl.constexpr,
     CHOICES: tl.constexpr,
     SIZE: tl.constexpr,
+    EXTRA: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -93,9 +109,13 @@ def _sort(
     used, owned = tl.cdiv(count, SIZE), through // SIZE + expert + 1 - first
     padding = count + tl.arange(0, SIZE)
     tl.store(tile_pairs + first * SIZE + padding, -1, padding < used * SIZE)
+    if EXTRA > 0:
+        used = tl.minimum(used, tl.maximum(tl.cdiv(count - EXTRA, SIZE), 1))
     for start in range(0, owned, 128):
         tile = start + tl.arange(0, 128)
         tl.store(tile_experts + first + tile, tl.where(tile < used, expert, -1), tile < owned)
+        filled = tl.where(tile < used - 1, SIZE, tl.where(tile < used, count - tile * SIZE, 0))
+        tl.store(tile_filled + first + tile, filled, tile < owned)
 
 
 @triton.jit

@@ -10,10 +10,11 @@ from moebench.tuning.space import MOST_REGISTERS, Move, Space, power_of_two_from
 
 Axes = dict[str, Sequence[Any]]
 PROJECTIONS = ("up", "down")
+_TILED: Axes = {"extra": (0, 16, 32), "flags": (False, True)}
 PLAN_AXES: dict[str, Axes] = {
     "single": {},
-    "grouped": {"tokens": (16, 32, 64, 128, 256), "sort": (False, True), "halvings": (0, 1, 2, 3, 4)},
-    "prefill": {"tokens": (64, 128), "narrow": (False, True)},
+    "grouped": {"tokens": (16, 32, 64, 128, 256), "sort": (False, True), "halvings": (0, 1, 2, 3, 4), **_TILED},
+    "prefill": {"tokens": (64, 128), "narrow": (False, True), **_TILED},
     "tiled": {
         "tokens": (16, 32, 64, 128),
         "rows": (32, 64, 128, 256),
@@ -23,15 +24,14 @@ PLAN_AXES: dict[str, Axes] = {
         "sort": (False, True),
     },
 }
-_PIPELINED: Axes = {"stages": (2, 3, 4, 6), "warps": (4, 8), "repeats": (1, 2, 4, 8), "registers": (128, 168, None)}
+_PIPELINED: Axes = {"stages": (2, 3, 4, 6, 8), "warps": (4, 8), "repeats": (1, 2, 4, 8), "registers": (128, 168, None)}
 PART_AXES: dict[str, Axes] = {  # each projection has its own
-    "single": {"rows": (2, 4, 8, 16), "groups": (4, 8, 16), "warps": (1, 2, 4, 8), "ahead": (1, 2, 3, 4, 7)},
+    "single": {"rows": (2, 4, 8, 16), "groups": (4, 8, 16, 32), "warps": (1, 2, 4, 8), "ahead": (1, 2, 3, 4, 7)},
     "grouped": {
         "rows": (64, 128, 256),
         **_PIPELINED,
         "splits": (1, 2, 4),
         "depth": (64, 128),
-        "scale_after": (0, 32),
         "prefetch": (0, 4, 16),
         "masked": (False, True),
     },
@@ -43,7 +43,6 @@ TILE = {
     "warps": 4,
     "stages": 3,
     "repeats": 1,
-    "scale_after": 0,
     "depth": 128,
     "registers": None,
     "splits": 1,
@@ -77,7 +76,7 @@ class BuiltinSpace(Space):
             tiles = ((width, 128, 64, 4), (width, 64, 128, 4), (2 * width, 128, 64, 8), (width, 256, 64, 8))
             return [start | dict(zip(("tokens", "rows", "depth", "warps"), tile, strict=True)) for tile in tiles]
         down = {"rows": 64, "stages": 4, "splits": 4} if long else {"repeats": 4}
-        grouped = {"design": "grouped", "tokens": width, "sort": tokens > 16, "halvings": 4}
+        grouped = {"design": "grouped", "tokens": width, "sort": tokens > 16, "halvings": 4, "extra": 0, "flags": True}
         seeds = [
             _plan(grouped, TILE | {"rows": 64, "stages": 4}, TILE | down),
             _plan(grouped, TILE | {"rows": 256, "warps": 8}, TILE),
@@ -85,9 +84,10 @@ class BuiltinSpace(Space):
         ]
         band, repeats = {"band": 8 if long else 2}, {"repeats": 1 if long else 4, "band": 8}
         short = BLOCK | repeats | {"rows": 128, "warps": 4, "stages": 3}  # two or three fit a multiprocessor
+        prefill = {"design": "prefill", "extra": 0, "flags": True}
         prefills = [
-            _plan({"design": "prefill", "tokens": 128, "narrow": True}, BLOCK | band, BLOCK | repeats),
-            _plan({"design": "prefill", "tokens": 64, "narrow": False}, BLOCK | band, short),
+            _plan(prefill | {"tokens": 128, "narrow": True}, BLOCK | band, BLOCK | repeats),
+            _plan(prefill | {"tokens": 64, "narrow": False}, BLOCK | band, short),
         ]
         part = {"rows": 8, "groups": 16, "warps": 4, "ahead": 1}
         return [_plan({"design": "single"}, part, part), *(prefills + seeds if load > 64 else seeds + prefills[::-1])]
@@ -104,7 +104,7 @@ class BuiltinSpace(Space):
             for first, second, sense in pairs
             for way in (1, -1)
         ]
-        return [*moves, {"tokens": 1, "halvings": 1}, {"tokens": 1, "warps": 1}]
+        return [*moves, {"tokens": 1, "halvings": 1}, {"tokens": 1, "warps": 1}, {"tokens": -1, "extra": 1}]
 
     def fitted(self, config: Config, tokens: int) -> Config | None:
         config, design = dict(config), config["design"]
@@ -112,6 +112,8 @@ class BuiltinSpace(Space):
             config["sort"] = config["sort"] or tokens > config["tokens"]
         if design == "grouped":
             config["halvings"] = min(config["halvings"], (config["tokens"] // 16).bit_length() - 1) * config["sort"]
+        if "flags" in config:
+            config |= self._fitted_options(config)
         if design == "tiled":
             config["depth"] = 128 if self._scales_steps else config["depth"]
             fits = self._fits(config["tokens"], config["rows"], config["depth"], config["warps"], config["stages"])
@@ -123,6 +125,15 @@ class BuiltinSpace(Space):
             return config if fits and tokens <= 2 else None
         filled = self.load(tokens) >= 16 if design == "prefill" else config["tokens"] <= max(16, 2 * tokens)
         return config if fits and filled else None
+
+    def _fitted_options(self, config: Config) -> Config:
+        """Turns off those that would do nothing, or the same kernel would be tried twice."""
+        in_place = self._kind == "fp8-block" and (config["design"] == "prefill" or config["up_rows"] == 256)
+        takes_extra = config["sort"] if config["design"] == "grouped" else self._kind != "fp8-block"
+        return {
+            "extra": min(config["extra"], config["tokens"]) * takes_extra,
+            "flags": config["flags"] and (in_place or not self._kind.startswith("fp8")),
+        }
 
     def _fitted_part(self, config: Config, name: str) -> Config | None:
         part, up = dict(_part(config, name)), name == "up"
@@ -138,11 +149,11 @@ class BuiltinSpace(Space):
         if config["design"] == "grouped":
             part["depth"] = part["depth"] if self._kind == "dense" else 128
             part["splits"] = 1 if up else gcd(part["splits"], columns // part["depth"])
-            part["scale_after"] = part["scale_after"] if self._kind == "int4" else TILE["scale_after"]
-            part["prefetch"] = 0 if up else part["prefetch"]
+            part["prefetch"] = 0 if up or config["flags"] else part["prefetch"]
             part["masked"] = part["masked"] or config["tokens"] < 64
         depth = part.get("depth", 128 if self._kind.startswith("fp8") else 64)
-        fits = self._fits(config["tokens"], part["rows"], depth, part["warps"], part["stages"], part["registers"])
+        width = config["tokens"] + config["extra"]
+        fits = self._fits(width, part["rows"], depth, part["warps"], part["stages"], part["registers"])
         return part if fits else None
 
     def _fits(self, tokens: int, rows: int, depth: int, warps: int, stages: int, cap: int | None = None) -> bool:

@@ -20,10 +20,11 @@ from moebench.kernels.hopper.single import Single, Slice
 # The interpreter's cost is per program, so most Hopper cases name larger tiles than the rules would.
 SINGLE = Single(Slice(128, 1), Slice(128, 2, ahead=2))
 SPLIT = Grouped(16, Tile(128, repeats=2), Tile(64, repeats=2, splits=2, prefetch=4), sort=False)
-HALVED = Grouped(64, Tile(256), Tile(), halvings=2)
+HALVED = Grouped(32, Tile(256), Tile(), halvings=1, extra=16, flags=True)
 WIDE = Grouped(128, Tile(masked=False), Tile(masked=False))
-SCALED_AFTER = Grouped(16, Tile(scale_after=16), Tile(scale_after=16), sort=False)
-PREFILL = Prefill(64, Block(band=2), Block(repeats=2, band=2))
+FLAGGED = Grouped(16, Tile(64), Tile(64), sort=False, flags=True)
+PREFILL = Prefill(64, Block(band=2), Block(repeats=2, band=2), flags=True)
+EXTRA = Prefill(64, Block(band=1), Block(band=1), extra=16)
 HOPPER = [
     case
     for format in HOPPER_FORMATS
@@ -36,7 +37,9 @@ HOPPER = [
 ] + [
     Case("nvfp4-a16", 128, 128, 2, 2, 9, "hopper-grouped", plan=WIDE),
     Case("fp8-channel", 128, 128, 2, 2, 9, "hopper-grouped", plan=WIDE),
-    Case("int4-g128", 256, 128, 2, 2, 3, "hopper-grouped", plan=SCALED_AFTER),
+    Case("int4-g128", 256, 128, 2, 2, 3, "hopper-grouped", plan=FLAGGED),
+    *(Case(format, 256, 128, 2, 2, 75, "hopper-prefill", 0, plan=EXTRA) for format in HOPPER_FORMATS[:4]),
+    *(Case(format, 256, 128, 2, 2, 41, "hopper-grouped", 0, plan=HALVED) for format in HOPPER_FORMATS[:4]),
     Case("fp8-channel", 384, 128, 2, 1, 80, "hopper-prefill"),
     Case("fp16", 128, 128, 4, 3, 5, "hopper-grouped"),
     Case("fp16", 128, 128, 2, 1, 80, "hopper-prefill"),
@@ -129,6 +132,8 @@ def test_every_activation_rule_is_bit_exact(interpreted, rule, native):
     interpreted(check_rule, rule, native, 7, "cpu")
 
 
-@pytest.mark.parametrize(("tokens", "top_k", "experts", "size"), [(1, 1, 1, 16), (100, 3, 5, 16), (4500, 5, 6, 16)])
-def test_sort_groups_pairs_in_order(interpreted, tokens, top_k, experts, size):
-    interpreted(check_sort, tokens, top_k, experts, size, "cpu")
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts", "extra"), [(1, 1, 1, 0), (100, 3, 5, 0), (100, 3, 9, 8), (4500, 5, 6, 16)]
+)
+def test_sort_groups_pairs_in_order(interpreted, tokens, top_k, experts, extra):
+    interpreted(check_sort, tokens, top_k, experts, 16, extra, "cpu")

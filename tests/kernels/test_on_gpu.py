@@ -76,6 +76,6 @@ def test_every_activation_rule_is_bit_exact(rule, native):
     check_rule(rule, native and find_target().multiplies_e4m3, 200, "cuda")
 
 
-@pytest.mark.parametrize(("tokens", "top_k", "experts", "size"), [(100, 3, 5, 16), (9000, 6, 40, 128)])
-def test_sort_groups_pairs_in_order(tokens, top_k, experts, size):
-    check_sort(tokens, top_k, experts, size, "cuda")
+@pytest.mark.parametrize(("tokens", "top_k", "experts", "size", "extra"), [(100, 3, 5, 16, 0), (9000, 6, 40, 128, 32)])
+def test_sort_groups_pairs_in_order(tokens, top_k, experts, size, extra):
+    check_sort(tokens, top_k, experts, size, extra, "cuda")

@@ -3,27 +3,44 @@
 import triton
 import triton.language as tl
 
+from .layout import scale_offsets
 from .registers import and_or, both_halves, fma_pairs, load_word_after, multiply_pairs, rotate_right
 
 
 @triton.jit
 def load_tile(
-    words: tl.tensor, scales: tl.tensor, row: tl.tensor, KIND: tl.constexpr, SCALED: tl.constexpr, CRAMPED: tl.constexpr
-) -> tl.tensor:
-    """bf16 [R, 128] from pointers to words [R, 16] and to scale words [R].
+    weights: tl.tensor, scales: tl.tensor, block: tl.tensor, R: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr,
+    CRAMPED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """bf16 [R, 128], from that block of 64 rows and those below it.
 
-    With SCALED off, int4 gives (code - 8) / 128 and leaves the scale to the caller. CRAMPED keeps nvfp4's second scale
-    word out of shared memory; it is then read from the cache line that the first one brought in.
+    CRAMPED keeps nvfp4's second scale word out of shared memory; it is then read from the cache line that the first
+    one brought in.
     """
-    R: tl.constexpr = words.shape[0]
-    first = tl.load(scales)
+    row = tl.arange(0, R)
+    below = row // 64 * (K // 128)
+    words = weights + block * 1024 + ((below * 1024 + row % 64 * 16)[:, None] + tl.arange(0, 16)[None, :])
+    scales += scale_offsets(block, 0, KIND)
+    # Triton sends the weights through shared memory if a load has fewer elements than there are threads.
+    SPARE: tl.constexpr = 32 * tl.extra.cuda.num_warps() > R
     if KIND == "int4":
-        scale = tl.where(row & 8 == 0, both_halves(first, 0), both_halves(first, 1))[:, None] if SCALED else 0x7E807E80
+        upper = tl.arange(0, R // 16)[:, None, None] * 16 + tl.arange(0, 8)[None, :, None]  # of two that share a word
+        scales += scale_offsets(upper // 64 * (K // 128), upper, KIND) + tl.zeros([4 if SPARE else 2], tl.int32)
+        shared = tl.load(scales)
+        if SPARE:
+            shared, _ = shared.reshape(R // 16, 8, 2, 2).split()
+        shared, _ = shared.split()
+        scale = tl.join(both_halves(shared, 0), both_halves(shared, 1)).permute(0, 2, 1).reshape(R, 1)
         p0, p1, p2, p3 = _int4_pairs(tl.load(words), scale)
     else:
-        second = first
-        if KIND == "nvfp4":
-            second = load_word_after(scales + 1, first) if CRAMPED else tl.load(scales + 1)
+        scales += scale_offsets(below, row, KIND)
+        if SPARE:
+            first, second = tl.load(scales[:, None] + tl.arange(0, 2)[None, :] * (1 if KIND == "nvfp4" else 0)).split()
+        else:
+            first = tl.load(scales)
+            second = first
+            if KIND == "nvfp4":
+                second = load_word_after(scales + 1, first) if CRAMPED else tl.load(scales + 1)
         p0, p1, p2, p3 = e2m1_pairs(
             tl.load(words), first[:, None].broadcast_to(R, 4), second[:, None].broadcast_to(R, 4), KIND
         )

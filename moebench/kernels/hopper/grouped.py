@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..overlap import start_next, wait_for_previous
+from ..overlap import lower_flag_and_start_next, raise_flag, start_next, wait_for_flags, wait_for_previous
 from ..quantize import empty_quantized, fit_e4m3, quantize
-from ..routing import pairs_of, sort_pairs, sum_pairs, unsorted
+from ..routing import pairs_of, runs_at, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
-from .decode import int4_scales, load_tile
-from .layout import is_packed, scale_offsets, stored_row
+from .decode import load_tile
+from .layout import is_packed, stored_row
 from .registers import prefetch, swiglu, wait_for_dot
 
 
@@ -26,7 +26,6 @@ class Tile:
     warps: int = 4
     stages: int = 3
     repeats: int = 1  # row tiles per program, in one pipelined loop; helps when K is short
-    scale_after: int = 0  # int4: up to this width, scale each group's product instead of its weights
     depth: int = 128  # columns per step; quantized formats need 128
     registers: int | None = None  # cap per thread
     splits: int = 1  # down only: programs that share K; helps when tiles are few and K is long
@@ -41,24 +40,29 @@ class Grouped:
     down: Tile
     sort: bool = True  # off: the whole batch must fit one tile
     halvings: int = 0  # how often a part-filled tile may halve its width, down to 16
+    extra: int = 0  # more tokens that an expert's last tile takes in a second dot, sparing a pass over the weights
+    flags: bool = False  # a down tile starts when its own input is whole, unless a quantizer runs in between
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
         pairs, top_k = ids.numel(), ids.shape[1]
         experts, hidden, inner = down.shape
-        tiles = sort_pairs(ids, experts, self.tokens, overlap=True) if self.sort else unsorted(ids, self.tokens)
+        tiles = sort_pairs(ids, experts, self.tokens, True, self.extra) if self.sort else unsorted(ids, self.tokens)
         parts = x.new_empty(pairs * self.down.splits, hidden)
+        direct = not down.quantizer or (self.up.rows == 256 and down.input_group == 128)
+        writers = 2 * inner // (self.up.rows * self.up.repeats)  # of one tile's input to the down projection
+        flags = ids.new_empty(len(tiles.experts), writers) if self.flags and direct else None
 
         def project(source: tuple[Tensor, Tensor | None], target: tuple[Tensor, Tensor | None], gated: bool) -> None:
             weights, tile = (up, self.up) if gated else (down, self.down)
             _, rows, columns = weights.shape
-            if rows % (tile.rows * tile.repeats) or columns % (tile.depth * tile.splits):
+            if tile.rows % 64 or rows % (tile.rows * tile.repeats) or columns % (tile.depth * tile.splits):
                 raise ValueError(f"{tile} does not fit {rows} rows by {columns} columns")
             overlap = self.sort or not gated or weights.quantizer is not None
             _project[(rows // (tile.rows * tile.repeats), len(tiles.experts), tile.splits)](
                 *source, weights.data, weights.scales, weights.row_scales, *target, gates, tiles.experts, tiles.pairs,
-                rows, columns, top_k, triton.next_power_of_2(top_k), weights.kind, gated, self.sort, self.halvings,
-                self.tokens, tile.rows, tile.depth, tile.repeats, tile.scale_after, tile.stages, tile.splits,
-                tile.prefetch, tile.masked, num_warps=tile.warps, maxnreg=tile.registers, launch_pdl=overlap,
+                tiles.filled, flags, writers, rows, columns, top_k, weights.kind, gated, self.halvings, self.tokens,
+                self.extra, tile.rows, tile.depth, tile.repeats, tile.stages, tile.splits, tile.prefetch, tile.masked,
+                num_warps=tile.warps, maxnreg=tile.registers, launch_pdl=overlap,
             )  # fmt: skip
 
         h: tuple[Tensor, Tensor | None]
@@ -67,7 +71,7 @@ class Grouped:
             project((x, None), h, gated=True)
         else:
             codes = quantize(x, up.input_group, "beside" if self.sort else "first")
-            if self.up.rows == 256 and down.input_group == 128:
+            if direct:
                 h = empty_quantized(x, pairs, inner)
                 project(codes, h, gated=True)
             else:
@@ -80,98 +84,101 @@ class Grouped:
 
 @triton.jit
 def _finish(
-    total: tl.tensor,
-    out: tl.tensor,
-    out_scales: tl.tensor,
-    gate_scale: tl.tensor,
-    gate: tl.tensor,
-    pair: tl.tensor,
-    first_row: tl.tensor,
-    N: tl.constexpr,
-    UP: tl.constexpr,
-) -> None:
-    ROWS: tl.constexpr = total.shape[0]
-    WIDTH: tl.constexpr = total.shape[1]
-    if UP:
-        g, u = total.reshape(ROWS // 16, 2, 8, WIDTH).permute(0, 2, 3, 1).reshape(ROWS // 2, WIDTH, 2).split()
-        place = pair[None, :] * (N // 2) + first_row // 2 + tl.arange(0, ROWS // 2)[:, None]
-        h = swiglu(g * gate_scale, u) * gate[None, :]
-        if out_scales is not None:
-            h, scale = fit_e4m3(h, 0)
-            tl.store(out_scales + pair[None, :] * (N // 256) + first_row // 256, scale, pair[None, :] >= 0)
-        tl.store(out + place, h, pair[None, :] >= 0)
-    else:
-        tl.store(out + pair[None, :] * N + first_row + tl.arange(0, ROWS)[:, None], total, pair[None, :] >= 0)
+    totals: tl.tuple, out: tl.tensor, out_scales: tl.tensor, gate_scale: tl.tensor, gates: tl.tuple, runs: tl.tuple,
+    first_row: tl.tensor, N: tl.constexpr, UP: tl.constexpr,
+) -> None:  # fmt: skip
+    ROWS: tl.constexpr = totals[0].shape[0]
+    for run in tl.static_range(len(runs)):
+        total, pair = totals[run], runs[run][None, :]
+        if UP:
+            total = total.reshape(ROWS // 16, 2, 8, pair.shape[1]).permute(0, 2, 3, 1)
+            g, u = total.reshape(ROWS // 2, pair.shape[1], 2).split()
+            h = swiglu(g * gate_scale, u) * gates[run][None, :]
+            if out_scales is not None:
+                h, scale = fit_e4m3(h, 0)
+                tl.store(out_scales + pair * (N // 256) + first_row // 256, scale, pair >= 0)
+            tl.store(out + pair * (N // 2) + first_row // 2 + tl.arange(0, ROWS // 2)[:, None], h, pair >= 0)
+        else:
+            tl.store(out + pair * N + first_row + tl.arange(0, ROWS)[:, None], total, pair >= 0)
+
+
+@triton.jit
+def _load_tokens(source: tl.tensor, pair: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    return tl.load(source, pair[None, :] >= 0, 0.0) if MASKED or pair.shape[0] < 64 else tl.load(source)
+
+
+@triton.jit
+def _source_rows(pair: tl.tensor, TOP_K: tl.constexpr, UP: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+    if not MASKED and pair.shape[0] >= 64:
+        pair = tl.where(pair >= 0, pair, tl.max(pair))
+    return pair // TOP_K if UP else pair
 
 
 @triton.jit
 def _multiply(
     source: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, row_scales: tl.tensor,
-    out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, expert: tl.tensor, pair: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, REPEATS: tl.constexpr, SCALE_AFTER: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
-    PREFETCH: tl.constexpr, MASKED: tl.constexpr,
+    out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, expert: tl.tensor, runs: tl.tuple,
+    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, WAITS: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr,
+    SPLITS: tl.constexpr, PREFETCH: tl.constexpr, MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`runs` are one or two vectors of pairs. Each has its own dot, since a width must be a power of two."""
     STEPS: tl.constexpr = K // DEPTH // SPLITS
     STRIDE: tl.constexpr = ROWS // 2 if UP else ROWS  # from one row tile to the next, where rows are not repacked
-    AFTER: tl.constexpr = KIND == "int4" and pair.shape[0] <= SCALE_AFTER
     row, column = tl.arange(0, ROWS), tl.arange(0, DEPTH)
     first_tile, first_step = tl.program_id(0) * REPEATS, tl.program_id(2) * STEPS if SPLITS > 1 else 0
-    MASK: tl.constexpr = MASKED or pair.shape[0] < 64
-    source_row = pair if MASK else tl.where(pair >= 0, pair, tl.max(pair))
-    source_row = source_row // TOP_K if UP else source_row
-    source += source_row[None, :] * K + column[:, None]
-    gate, gate_scale = tl.load(gates + pair, pair >= 0, 0.0), 1.0
-    if not UP:
+    source_rows = [_source_rows(pair, TOP_K, UP, MASKED) for pair in runs]
+    sources = [source + (own[None, :] * K + column[:, None]) for own in source_rows]
+    gate_scale, up_scale = 1.0, 1.0
+    if UP and is_packed(KIND):
+        gate_scale, up_scale = tl.load(row_scales + 2 * expert), tl.load(row_scales + 2 * expert + 1)
+    weighing = [tl.load(gates + pair, pair >= 0, 0.0) * up_scale for pair in runs]
+    if SPLITS > 1:
+        runs = [tl.where(pair >= 0, pair * SPLITS + tl.program_id(2), -1) for pair in runs]
+    if WAITS:
         if PREFETCH > 0:
             _prefetch(weights, expert, first_tile, first_step, N, K, KIND, ROWS, DEPTH, REPEATS, STEPS, PREFETCH)
-        pair = tl.where(pair >= 0, pair * SPLITS + tl.program_id(2), -1) if SPLITS > 1 else pair
         wait_for_previous()
-    if is_packed(KIND):
-        block = (expert * (N // 64) + row // 64) * (K // 128)
-        weights += (block * 1024 + row % 64 * 16)[:, None] + tl.arange(0, 16)[None, :]
-        scales += scale_offsets(block, row, KIND)
-        if UP:
-            gate_scale = tl.load(row_scales + 2 * expert)
-            gate *= tl.load(row_scales + 2 * expert + 1)
-    else:
+    if not is_packed(KIND):
         stored = stored_row(row, N) if UP else row
         weights += expert.to(tl.int64) * (N * K) + stored[:, None] * K + column[None, :]
         if KIND == "fp8-block":
             scales += (expert * (N // 128) + stored // 128) * (K // 128)
-            source_scales += source_row * (K // 128)
         elif KIND == "fp8-channel":
             row_scales += expert * N + stored
-            x_scale = tl.load(source_scales + source_row, pair >= 0, 0.0)
-    total = tl.zeros([ROWS, pair.shape[0]], tl.float32)
+            x_scales = ()  # type: tl.tuple
+            for run in tl.static_range(len(runs)):
+                x_scales += (tl.load(source_scales + source_rows[run], runs[run] >= 0, 0.0),)
+    totals = [tl.zeros([ROWS, pair.shape[0]], tl.float32) for pair in runs]
     for turn in tl.range(REPEATS * STEPS, num_stages=STAGES):
         tile = first_tile + turn // STEPS if REPEATS > 1 else first_tile
         step = first_step + (turn % STEPS if REPEATS > 1 else turn)
-        x = tl.load(source + step * DEPTH, pair[None, :] >= 0, 0.0) if MASK else tl.load(source + step * DEPTH)
-        if KIND == "dense":
-            total = tl.dot(tl.load(weights + tile * STRIDE * K + step * DEPTH), x, total)
-        elif is_packed(KIND):
-            shift = tile * (ROWS // 64) * (K // 128) + step
-            step_scales = scales + scale_offsets(shift, 0, KIND)
+        if is_packed(KIND):
+            block = (expert * (N // 64) + tile * (ROWS // 64)) * (K // 128) + step
             # Two programs of 128 tokens fill a multiprocessor's shared memory to the last byte.
-            w = load_tile(weights + shift * 1024, step_scales, row, KIND, not AFTER, pair.shape[0] >= 128)
-            if AFTER:
-                total += tl.dot(w, x) * int4_scales(tl.load(step_scales), row)[:, None]
-            else:
-                total = wait_for_dot(tl.dot(w, x, total))
-        else:  # The tensor core sums FP8 products with fewer bits than fp32 has, so each step starts from zero.
+            w = load_tile(weights, scales, block, ROWS, K, KIND, runs[0].shape[0] >= 128)
+        else:
             w = tl.load(weights + tile * STRIDE * K + step * DEPTH)
-            if KIND == "fp8-block":
-                w_scale = tl.load(scales + tile * STRIDE // 128 * (K // 128) + step)
-                x_scale = tl.load(source_scales + step, pair >= 0, 0.0)
-            else:
-                w_scale = tl.load(row_scales + tile * STRIDE)
-            total += tl.dot(w, x) * w_scale[:, None] * x_scale[None, :]
+        summed = ()  # type: tl.tuple
+        for run in tl.static_range(len(runs)):
+            x = _load_tokens(sources[run] + step * DEPTH, runs[run], MASKED)
+            if KIND == "dense":
+                summed += (tl.dot(w, x, totals[run]),)
+            elif is_packed(KIND):
+                summed += (wait_for_dot(tl.dot(w, x, totals[run])),)
+            else:  # The tensor core sums FP8 products with fewer bits than fp32 has, so each step starts from zero.
+                if KIND == "fp8-block":
+                    w_scale = tl.load(scales + tile * STRIDE // 128 * (K // 128) + step)
+                    x_scale = tl.load(source_scales + source_rows[run] * (K // 128) + step, runs[run] >= 0, 0.0)
+                else:
+                    w_scale, x_scale = tl.load(row_scales + tile * STRIDE), x_scales[run]
+                summed += (totals[run] + tl.dot(w, x) * w_scale[:, None] * x_scale[None, :],)
+        totals = summed
         if REPEATS > 1 and turn % STEPS == STEPS - 1:
-            _finish(total, out, out_scales, gate_scale, gate, pair, tile * ROWS, N, UP)
-            total = tl.zeros_like(total)
+            _finish(totals, out, out_scales, gate_scale, weighing, runs, tile * ROWS, N, UP)
+            totals = [tl.zeros_like(total) for total in totals]
     if REPEATS == 1:
-        _finish(total, out, out_scales, gate_scale, gate, pair, first_tile * ROWS, N, UP)
+        _finish(totals, out, out_scales, gate_scale, weighing, runs, first_tile * ROWS, N, UP)
 
 
 @triton.jit
@@ -190,37 +197,49 @@ def _prefetch(
             prefetch(weights + row * K + first_step * DEPTH, RUN * DEPTH * (2 if KIND == "dense" else 1))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["writers"])
 def _project(
     source: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, row_scales: tl.tensor,
     out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, tile_experts: tl.tensor, tile_pairs: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr,
-    SORTED: tl.constexpr, HALVINGS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
-    REPEATS: tl.constexpr, SCALE_AFTER: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
+    tile_filled: tl.tensor, flags: tl.tensor, writers: tl.tensor, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
+    KIND: tl.constexpr, UP: tl.constexpr, HALVINGS: tl.constexpr, WIDTH: tl.constexpr, EXTRA: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
     PREFETCH: tl.constexpr, MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     # The down kernel starts only after this point, so it may read the routing before its own wait.
-    if UP and (SORTED or source_scales is not None):
+    if UP and (tile_filled is not None or source_scales is not None):
         wait_for_previous()
-    start_next()
     tile = tl.program_id(1)
-    expert = tl.load(tile_experts + tile)
-    if SORTED:
-        slots = tile_pairs + tile * WIDTH
-        filled = tl.sum((tl.load(slots + tl.arange(0, WIDTH)) >= 0).to(tl.int32)) if HALVINGS else WIDTH
-        for level in tl.static_range(HALVINGS + 1):
-            pair = tl.load(slots + tl.arange(0, WIDTH >> level))
-            if (expert >= 0) & (filled <= WIDTH >> level) & ((filled > WIDTH >> level + 1) | (level == HALVINGS)):
-                _multiply(
-                    source, source_scales, weights, scales, row_scales, out, out_scales, gates, expert, pair,
-                    N, K, TOP_K, KIND, UP, ROWS, DEPTH, REPEATS, SCALE_AFTER, STAGES, SPLITS, PREFETCH, MASKED,
-                )  # fmt: skip
-    else:  # An expert's first pair does the work of all its pairs.
-        first, pair = pairs_of(expert, tile_experts, tl.num_programs(1), TOP_K, CHOICES, WIDTH)
-        if (expert >= 0) & (first == tile):
+    expert, filled = tl.load(tile_experts + tile), WIDTH
+    if tile_filled is not None:
+        filled = tl.load(tile_filled + tile)
+    if UP and flags is not None:
+        lower_flag_and_start_next(flags + tile * writers + tl.program_id(0))
+    else:
+        start_next()
+    used = expert >= 0
+    if tile_filled is None:  # An expert's first pair does the work of all its pairs.
+        first, pair = pairs_of(expert, tile_experts, tl.num_programs(1), TOP_K, triton.next_power_of_2(TOP_K), WIDTH)
+        used &= first == tile
+    if not UP and flags is not None:
+        wait_for_flags(flags + tile * writers, writers, 2 * K // 64, used)
+    for level in tl.static_range(-1 if EXTRA else 0, HALVINGS + 1):
+        if used & runs_at(level, filled, WIDTH, HALVINGS):
             _multiply(
-                source, source_scales, weights, scales, row_scales, out, out_scales, gates, expert, pair,
-                N, K, TOP_K, KIND, UP, ROWS, DEPTH, REPEATS, SCALE_AFTER, STAGES, SPLITS, PREFETCH, MASKED,
+                source, source_scales, weights, scales, row_scales, out, out_scales, gates, expert,
+                (pair,) if tile_filled is None else _runs(tile_pairs + tile * WIDTH, WIDTH, EXTRA, level),
+                N, K, TOP_K, KIND, UP, not UP and flags is None, ROWS, DEPTH, REPEATS, STAGES, SPLITS,
+                PREFETCH, MASKED,
             )  # fmt: skip
-    if not UP and tile == 0:  # even if no tile has work
+    if UP and flags is not None:
+        raise_flag(flags + tile * writers + tl.program_id(0))
+    if not UP and (tile == tl.num_programs(1) - 1) & (tl.program_id(0) == 0):  # even if no tile has work
         wait_for_previous()
+
+
+@triton.jit
+def _runs(slots: tl.tensor, WIDTH: tl.constexpr, EXTRA: tl.constexpr, LEVEL: tl.constexpr) -> tl.tuple:
+    runs = (tl.load(slots + tl.arange(0, WIDTH >> max(LEVEL, 0))),)  # type: tl.tuple
+    if LEVEL < 0:
+        runs += (tl.load(slots + WIDTH + tl.arange(0, EXTRA)),)
+    return runs

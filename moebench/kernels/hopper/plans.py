@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import gcd
+from typing import TypeVar
 
 import torch
 
@@ -13,8 +14,10 @@ from .prefill import Block, Prefill
 from .single import Single, Slice
 
 Design = Single | Grouped | Prefill
+T = TypeVar("T")
 
 SHORT, LONG = 256, 4096  # K of the down projection
+SMALL = Block(128, 4, 3)  # two fit a multiprocessor
 
 
 def accepts(down: Weights) -> bool:
@@ -34,8 +37,8 @@ def choose(down: Weights, top_k: int, tokens: int) -> Design:
     experts, hidden, inner = down.shape
     single, batched = {
         "dense": (_dense_single, _dense),
-        "fp8-block": (_fp8_single, _fp8),
-        "fp8-channel": (_fp8_single, _fp8_channel),
+        "fp8-block": (_fp8_block_single, _fp8_block),
+        "fp8-channel": (_fp8_channel_single, _fp8_channel),
         "int4": (_int4_single, _packed),
         "mxfp4": (_e2m1_single, _packed),
         "nvfp4": (_e2m1_single, _packed),
@@ -72,87 +75,115 @@ def _fit_block(block: Block, rows: int) -> Block:
     return replace(block, rows=height, repeats=gcd(block.repeats, rows // height))
 
 
+def _by_depth(inner: int, short: T, medium: T, long: T) -> T:
+    return short if inner <= SHORT else medium if inner < LONG else long
+
+
 def _dense_single(hidden: int, inner: int) -> Single | None:
-    up = Slice(2, 8, 2, 7) if hidden % 2048 else Slice(2, 16, 8)
-    return Single(up, Slice(2, 16, 4) if inner <= SHORT else Slice(8, 16, 8))
+    up = Slice(2, 8, 2, 7) if hidden % 2048 else Slice(8, 8, 4) if inner < LONG else Slice(2, 16, 4)
+    return Single(up, _by_depth(inner, Slice(2, 16, 4), Slice(4, 16, 8), Slice(8, 16, 8)))
 
 
 def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
     """`load` is the mean number of tokens per expert."""
     short, long = inner <= SHORT, inner >= LONG
     if load <= 8:
-        down = Tile(64, stages=4, splits=2) if long else Tile(repeats=2 if short else 1)
-        return Grouped(16, Tile(64, stages=3 if load > 1 and not long else 4), down, sort=tokens > 16)
+        few = tokens <= 16
+        up = Tile(64, stages=4) if tokens <= 4 or (short and few) else Tile(128 if long or few else 64)
+        down = _by_depth(inner, Tile(repeats=2 if few else 4), Tile(), Tile(64, stages=4, splits=2))
+        return Grouped(16, up, down, sort=not few, flags=True)
     if load <= 16:
-        return Grouped(32, Tile(64), Tile(64, stages=4, repeats=4), halvings=1)
+        return Grouped(32, Tile(64), Tile(64, stages=4 if long else 3, repeats=4), halvings=1, flags=not long)
+    if load <= 32 and long:
+        return Grouped(64, Tile(64), Tile(64), halvings=1)
     if load <= 32:
-        return Grouped(64, Tile(64), Tile(64) if long else Tile(stages=4, depth=64), halvings=1)
-    if load <= 128 and long:
-        wide = Tile(warps=8, stages=4, depth=64)
-        return Grouped(256, wide, wide, halvings=4)
-    return _dense_prefill(load, inner)
+        return Prefill(64, Block(128, 4, 3, band=1), Block(128, 4, 4), narrow=False, flags=True)
+    first = Block(band=_by_depth(inner, 1, 2, 16))
+    if short:
+        return Prefill(128, first, replace(SMALL, repeats=4), flags=load <= 256)
+    if load <= 144:  # With more tiles an expert, neither the extra tokens nor the flags save much.
+        return Prefill(128, replace(first, band=2), SMALL if long else Block(), extra=16, flags=True)
+    return Prefill(128, first, Block(repeats=1 if long else 2))
 
 
-def _dense_prefill(load: float, inner: int) -> Prefill:
-    short, long = inner <= SHORT, inner >= LONG
-    block = Block(128, 4, 3, repeats=4) if short else Block(repeats=2 if load > 128 and not long else 1)
-    return Prefill(128, Block(band=8 if long else 1 if short else 2), block)
+def _fp8_block_single(hidden: int, inner: int) -> Single | None:
+    up = Slice(4, 8, 2) if hidden % 2048 else Slice(8, 16, 2) if inner < LONG else Slice(8, 32, 4)
+    return Single(up, _by_depth(inner, Slice(8, 16, 4), Slice(8, 16, 4, 2), Slice(8, 16, 8)))
 
 
-def _fp8_single(hidden: int, inner: int) -> Single | None:
-    up = Slice(8, 8, 2, 2) if hidden % 2048 else Slice(8, 16, 4)
-    return Single(up, Slice(8, 16, 4, 2) if SHORT < inner < LONG else Slice(4, 16, 4))
-
-
-def _fp8(tokens: int, load: float, hidden: int, inner: int) -> Design:
-    short, long = inner <= SHORT, inner >= LONG
-    down = Tile(64, stages=4, splits=2) if long else Tile(repeats=4 if short else 1)
-    if load <= 8:
-        return Grouped(16, Tile(64, stages=3 if short and tokens <= 16 else 4), down, sort=tokens > 16)
+def _fp8_block(tokens: int, load: float, hidden: int, inner: int) -> Design:
+    long, band = inner >= LONG, _by_depth(inner, 1, 2, 8)
+    if load <= 8 and tokens > 8:  # enough programs for tiles that quantize in place
+        down = _by_depth(inner, Tile(repeats=4), Tile(), Tile(splits=2))
+        return Grouped(16, Tile(256), down, sort=tokens > 16, flags=True)
     if load <= 16:
-        return Grouped(32, Tile(stages=3), down, halvings=1)
-    band, repeats = 8 if long else 1 if short else 2, 1 if long else 4
+        return _fp8_channel(tokens, load, hidden, inner)
     if load <= 32:
-        return Prefill(64, Block(band=band), Block(128, 4, 4, repeats=repeats), narrow=False)
-    up = Block(stages=3 if load >= 512 else 4, band=band)
-    return Prefill(128, up, Block(stages=4 if long else 3, repeats=repeats))
+        second = _by_depth(inner, replace(SMALL, repeats=4), SMALL, Block(128, 4, 4))
+        return Prefill(64, Block(band=band), second, narrow=False, flags=True)
+    up, second = Block(stages=3 if load >= 512 else 4, band=band), Block() if long else Block(stages=3, repeats=4)
+    return Prefill(128, up, second, flags=load <= (128 if long else 64))
+
+
+def _fp8_channel_single(hidden: int, inner: int) -> Single | None:
+    up = Slice(2 if hidden % 2048 else 4, 8, 2)
+    return Single(up, _by_depth(inner, Slice(8, 8, 1, 2), Slice(4, 16, 4, 2), Slice(8, 16, 4, 2)))
 
 
 def _fp8_channel(tokens: int, load: float, hidden: int, inner: int) -> Design:
-    """Its grouped loop is fp8-block's, and its prefill loop that of 16 bits with twice the columns a step."""
-    return _fp8(tokens, load, hidden, inner) if load <= 32 else _dense_prefill(load, inner)
+    short, long = inner <= SHORT, inner >= LONG
+    down = _by_depth(inner, Tile(repeats=4), Tile(), Tile(64, stages=4, splits=2))
+    if load <= 8:
+        up = Tile(64, stages=_by_depth(inner, 3 if tokens <= 16 else 4, 4, 8))
+        return Grouped(16, up, Tile(splits=2, prefetch=4) if long and tokens > 2 else down, sort=tokens > 16)
+    if load <= 16:
+        return Grouped(32, Tile(), down, halvings=1)
+    if load <= 32 and long:
+        return Grouped(64, Tile(64), Tile(64, prefetch=4), halvings=1)
+    first = replace(SMALL, band=_by_depth(inner, 1, 2, 8))
+    if load <= 32:
+        return Prefill(64, replace(first, band=1), SMALL, narrow=False)
+    if load <= 72 and short:
+        return Prefill(64, first, Block(128, 4, 4, repeats=4), narrow=False, extra=16)
+    if load <= 144 and not short:
+        return Prefill(128, first, SMALL, extra=16)
+    return Prefill(128, Block(band=16 if long else 1), Block() if long else replace(SMALL, repeats=4))
 
 
 def _int4_single(hidden: int, inner: int) -> Single | None:
-    if inner >= LONG:
-        return None
-    up = Slice(8, 8, 2, 7) if hidden % 2048 else Slice(8, 16, 2)
-    return Single(up, Slice(8, 16, 4, 3))
+    up = Slice(4, 8, 1, 7) if hidden % 2048 else Slice(4, 16, 1)
+    return _by_depth(inner, Single(up, Slice(16, 8, 2, 2)), Single(up, Slice(4, 16, 2, 3)), None)
 
 
 def _e2m1_single(hidden: int, inner: int) -> Single | None:
-    """Its scales take more registers than int4's, so seven steps ahead would spill on two warps."""
-    plan = _int4_single(hidden, inner)
-    return replace(plan, up=replace(plan.up, warps=4)) if plan and plan.up.ahead > 1 else plan
+    up = Slice(4, 8, 1) if hidden % 2048 else Slice(4, 4, 1, 2)
+    return _by_depth(inner, Single(up, Slice(8, 8, 1, 2)), Single(up, Slice(4, 16, 2, 3)), None)
 
 
 def _packed(tokens: int, load: float, hidden: int, inner: int) -> Design:
+    """A cap of 128 registers lets four programs share a multiprocessor, and one of 168 three."""
     short, long = inner <= SHORT, inner >= LONG
     if load <= 8:
-        narrow = Tile(stages=4, registers=128)  # four programs per multiprocessor
-        up = narrow if long or tokens > 4 else Tile(64, stages=6 if hidden > 4096 else 4)
+        up = Tile(stages=4, registers=128)
         if long:
-            down = replace(narrow, splits=4 if tokens <= 2 else 2)
-        elif short and tokens > 4:
-            down = replace(narrow, repeats=4)
-        else:
-            down = replace(narrow, stages=3, repeats=2) if short or tokens > 4 else narrow
-        return Grouped(16, up, down, sort=tokens > 16)
-    if load >= 2048:
+            return Grouped(16, up, replace(up, splits=4 if tokens <= 2 else 2), sort=tokens > 16)
+        if tokens <= 8:
+            up = Tile(64, stages=6 if hidden > 4096 else 4)
+        repeats = (2 if short else 1) if tokens <= 16 else 8 if short else 2
+        return Grouped(16, up, Tile(repeats=repeats, registers=128), sort=tokens > 16, flags=tokens > 4)
+    if load >= 4096:
         return Prefill(128, Block(), Block())
-    splits = 4 if long and load <= 128 else 1
-    if load <= 64:
-        medium = Tile(registers=168)  # three programs per multiprocessor
-        down = Tile(repeats=4, registers=168 if load <= 32 else None) if short else medium
-        return Grouped(64, medium, replace(down, splits=splits), halvings=2)
-    return Grouped(128, Tile(), Tile(256, 8, repeats=4) if short else Tile(splits=splits), halvings=3)
+    if load <= 20:
+        width, extra, halvings, up = 32, 0, 1, Tile(registers=128)
+    elif load <= 36:
+        width, extra, halvings, up = 32, 16, 0, Tile(registers=168)
+    elif load <= 52:
+        width, extra, halvings, up = 64, 0, 2, Tile(registers=168)
+    elif load <= 72:
+        width, extra, halvings, up = 64, 16, 1, Tile(masked=False)
+    else:
+        width, extra, halvings, up = 128, 0, 3, Tile(masked=False)
+    down = replace(up, repeats=4 if short else 1, splits=2 if long and load <= 256 else 1)
+    if short and not up.masked:
+        down = replace(down, repeats=8, warps=8, registers=128) if width == 64 else replace(down, repeats=8, stages=2)
+    return Grouped(width, up, down, halvings=halvings, extra=extra, flags=True)
