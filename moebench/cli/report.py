@@ -21,8 +21,7 @@ MOST_DRAWN = 2000  # beyond it, plots show a small share of the rows and take lo
 def report(run: str, out: Path | None, to: str) -> None:
     """Print a stored run or another tool's result file, and draw its report and plots again.
 
-    For such a file, or with --to json or csv, files are written only if --out is given. Beyond 2,000 rows,
-    they are written only with --out or --to html.
+    For such a file, with --to json or csv, or beyond 2,000 rows, files are written only if --out is given.
     """
     from moebench.report.build import is_peer_file, read_document, run_folder
     from moebench.report.render import Report
@@ -32,7 +31,7 @@ def report(run: str, out: Path | None, to: str) -> None:
     if not out and (to in ("json", "csv") or is_peer_file(run)):
         return
     folder = out or run_folder(run)
-    if not out and to != "html" and len(forms.document.rows) > MOST_DRAWN:
+    if not out and len(forms.document.rows) > MOST_DRAWN:
         click.echo(f"Over {MOST_DRAWN:,} rows: to draw the report's files again, add --out {folder}.", err=True)
         return
     try:

@@ -1,9 +1,11 @@
 import math
 from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
 import pytest
+from matplotlib.markers import CARETLEFT, CARETRIGHT
 from matplotlib.text import Text
 from PIL import Image
 from report.awkward import TEXT, full_of
@@ -18,6 +20,7 @@ from report.documents import (
     unmeasured,
 )
 
+from moebench.report.build import read_document
 from moebench.report.render import Report, render
 from moebench.report.sections import section_plots
 
@@ -64,6 +67,16 @@ def test_the_change_plot_draws_each_interval_and_leaves_a_gap_for_a_broken_case(
     assert [tick.get_text() for tick in axes.get_xticklabels()] == ["0", "1", "8"]
     assert axes.get_ylim()[0] < -2 < 5.4 < axes.get_ylim()[1]
     assert "×" in texts(figure)
+
+
+def test_the_serving_plot_marks_an_interval_that_it_cuts_and_a_change_that_has_none():
+    document = read_document(str(Path(__file__).parents[2] / "results" / "h200-vllm-serving"))
+    ttft, tpot = figures(document)["serving"].axes
+    assert [line.get_xdata()[0] for line in ttft.lines if line.get_marker() in (CARETLEFT, CARETRIGHT)] == [
+        *ttft.get_xlim()
+    ]
+    assert not [line for line in tpot.lines if line.get_marker() in (CARETLEFT, CARETRIGHT)]
+    assert [line.get_markerfacecolor() == "none" for line in tpot.lines if line.get_marker() == "o"] == [False, True]
 
 
 def test_cases_that_differ_in_more_than_tokens_share_no_line_or_cell():

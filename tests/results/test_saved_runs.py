@@ -200,6 +200,7 @@ def test_a_large_run_is_drawn_again_only_when_asked(tmp_path, monkeypatch):
     monkeypatch.setattr(import_module("moebench.cli.report"), "MOST_DRAWN", 0)
     folder = save(tmp_path, RUNS[0] | {"records": []})
     assert f"add --out {folder}" in CliRunner().invoke(cli, ["report", str(folder)]).stderr
+    assert "</html>" in CliRunner().invoke(cli, ["report", str(folder), "--to", "html"]).stdout
     assert not list(folder.glob("report.*"))
     assert CliRunner().invoke(cli, ["report", str(folder), "--out", str(folder)]).stderr == ""
     assert (folder / "report.html").exists()

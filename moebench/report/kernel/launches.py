@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from moebench.report.blocks import Column, Table
@@ -50,17 +51,18 @@ def launch_changes(row: Row) -> Table | None:
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
     """C++ signatures without their namespaces and parameters, unless that would make two of them alike."""
-
-    def shortened(name: str) -> str:
-        if not name.startswith("void "):
-            return name
-        function = _NAMESPACE.sub("", name.removeprefix("void ")).partition("(")[0].strip()
-        is_whole = len(function) <= _LONGEST_NAME and function.count("<") == function.count(">")
-        return function if is_whole else f"{function[:_LONGEST_NAME].rstrip(', &')}…"
-
-    short = {name: shortened(name) for name in names}
+    short = {name: _shortened(name) for name in names}
     uses = Counter(short.values())
     return {name: own if uses[own] == 1 else name for name, own in short.items()}
+
+
+@lru_cache(maxsize=1024)
+def _shortened(name: str) -> str:
+    if not name.startswith("void "):
+        return name
+    function = _NAMESPACE.sub("", name.removeprefix("void ")).partition("(")[0].strip()
+    is_whole = len(function) <= _LONGEST_NAME and function.count("<") == function.count(">")
+    return function if is_whole else f"{function[:_LONGEST_NAME].rstrip(', &')}…"
 
 
 def _by_name(launches: Launches) -> dict[str, tuple[float, float]]:

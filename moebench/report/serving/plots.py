@@ -1,6 +1,7 @@
 """The plot of serving rows: TTFT and TPOT side by side, a line a case."""
 
 from matplotlib.axes import Axes
+from matplotlib.markers import CARETLEFT, CARETRIGHT
 
 from moebench.report.document import Document, Row
 from moebench.report.plots.canvas import BAND, COLOURS, MUTED, Plot, Sheet, label, left_out, style
@@ -8,6 +9,7 @@ from moebench.report.text import change, duration, known
 
 _MOST_CASES, _ROW_INCHES = 24, 0.42
 _METRICS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
+_KEY = "Lines are intervals, which an arrow continues; a hollow mark has none. The grey band is the margin. "
 _MARKS = {"slower": (COLOURS[1], ">"), "faster": (COLOURS[0], "<")}
 
 
@@ -19,7 +21,7 @@ def plots(document: Document) -> list[Plot]:
     title = "Change in TTFT and TPOT (left is faster)" if document.is_comparison else "TTFT and TPOT"
     device = [document.environment.device] if document.environment else []
     subtitle = ", ".join([*device, *dict.fromkeys(word for case in cases for word in timed[case])])
-    footer = "Lines are intervals; the grey band is the margin. " if document.is_comparison else "Medians. "
+    footer = _KEY if document.is_comparison else "Medians. "
     height = _ROW_INCHES * len(cases)
     with style():
         sheet = Sheet(title, subtitle, Sheet.TOP + height + 0.75, footer + left_out(len(cases), len(timed)))
@@ -43,11 +45,20 @@ def _changes(axes: Axes, rows: list[Row], margin: float) -> None:
         colour, marker = _MARKS.get(row["verdict"], (MUTED, "o"))
         if known(row["low"]):
             axes.plot([100 * row["low"], 100 * row["high"]], [place, place], color=colour)
-        axes.plot(100 * row["delta"], place, marker, color=colour)
+        axes.plot(
+            100 * row["delta"], place, marker, color=colour, markerfacecolor=colour if known(row["low"]) else "none"
+        )
         axes.text(100 * row["delta"], place - 0.16, change(row["delta"], 1), ha="center", size=8)
     reach = max(2 * margin, 1, *(100 * abs(row["delta"]) for row in rows if known(row["delta"])))
     low, high = axes.get_xlim()
-    axes.set_xlim(max(min(low, -1.3 * reach), -6 * reach), min(max(high, 1.3 * reach), 6 * reach))
+    low, high = axes.set_xlim(max(min(low, -1.3 * reach), -6 * reach), min(max(high, 1.3 * reach), 6 * reach))
+    for place, row in ((place, row) for place, row in enumerate(rows) if known(row["low"])):
+        for end, arrow, beyond in (
+            (low, CARETLEFT, 100 * row["low"] < low),
+            (high, CARETRIGHT, 100 * row["high"] > high),
+        ):
+            if beyond:
+                axes.plot(end, place, marker=arrow, color=MUTED, markersize=6, clip_on=False)
 
 
 def _times(axes: Axes, times: list[float | None]) -> None:
