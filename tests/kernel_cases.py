@@ -265,8 +265,8 @@ def shaped_down(format, experts, hidden, inner):
     return replace(small_down(format), shape=(experts, hidden, inner), row_scales=torch.empty(0, hidden))
 
 
-def compiled(format, shape, tokens, target, extras="plain"):
+def compiled(format, shape, tokens, target, extras="plain", plan=None):
     """Each launch's name, shared memory and assembly."""
-    kernels = compile_layer(blank(format, shape, target, extras), tokens)
+    kernels = compile_layer(blank(format, shape, target, extras), tokens, plan)
     language = "ptx" if target.backend == "cuda" else "amdgcn"
     return [(kernel.name, kernel.metadata.shared, kernel.asm[language]) for kernel in kernels]

@@ -3,8 +3,11 @@
 from kernel_cases import HOPPER_FORMATS, PACKED, Case, portable
 
 from moebench.kernels.hopper.grouped import Grouped, Tile
+from moebench.kernels.hopper.prefill import Block, Prefill
 
-UNMASKED = Grouped(64, Tile(masked=False), Tile(masked=False, prefetch=4))  # only the tuner chooses these
+# Only the tuner chooses these two.
+UNMASKED = Grouped(64, Tile(masked=False), Tile(masked=False, prefetch=4))
+EXTRA = Prefill(128, Block(), Block(), extra=16, flags=True)
 ODD = [
     *(Case(format, 1536, 640, 20, 4, 1, "hopper-single") for format in (*HOPPER_FORMATS, "fp16")),
     *(Case(format, 1408, 384, 20, 6, 3, "hopper-grouped") for format in HOPPER_FORMATS),
@@ -69,7 +72,8 @@ REPLAYED = [
     # Tiles with extra tokens, and more programs than fit the card, so that some wait for flags while others run.
     *(Case(format, 2048, 768, 128, 8, tokens, "hopper-grouped") for format in PACKED for tokens in (64, 570, 1100)),
     *(Case(format, 2048, 768, 128, 8, 64, "hopper-grouped") for format in ("bf16", "fp8-block")),
-    *(Case(format, 2048, 768, 128, 8, 2048, "hopper-prefill") for format in ("bf16", "fp8-block", "fp8-channel")),
+    Case("bf16", 2048, 768, 128, 8, 2048, "hopper-grouped"),
+    *(Case(format, 2048, 768, 128, 8, 2048, "hopper-prefill", plan=EXTRA) for format in HOPPER_FORMATS[:3]),
     Case("int4-g32-asym", 2048, 768, 32, 8, 200, "portable-tiled"),
     Case("int4-g128", 2048, 768, 32, 8, 1024, "portable-tiled"),
     portable("fp8-tensor-dynamic", 2048, 768, 32, 8, 8),

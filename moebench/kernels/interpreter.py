@@ -68,8 +68,19 @@ def install() -> None:
         "tanh": np.tanh,
     }
 
+    in_vain: list[object] = [None]
+
+    def look_at_flags(flags: Any, look: object) -> Any:
+        """Nothing else runs meanwhile, so a program that looks again would wait for ever."""
+        if look == in_vain[0]:
+            raise RuntimeError("a program waits for a flag that was never raised")
+        in_vain[0] = None if (flags == 1).all() else look
+        return (flags == 1).astype(np.int32)
+
     def inline_asm(builder: Any, text: str, constraints: str, operands: list[Any], *options: Any) -> Any:
         data = instructions[text.split(".")[0]](*(operand.data for operand in operands))
+        if text.startswith("ld.acquire"):
+            data = look_at_flags(data, (builder.grid_idx, operands[0].data.tobytes()))
         result = TensorHandle(data, tl.float32 if data.dtype == np.float32 else tl.int32)
         return SimpleNamespace(get_result=lambda index: result)
 

@@ -2,6 +2,7 @@ import re
 
 import pytest
 from kernel_cases import compiled
+from kernel_gpu_cases import EXTRA
 
 from moebench.kernels import Target
 
@@ -33,6 +34,12 @@ PORTABLE = [
 ]
 
 
+def left_running(text):
+    """Whether a dot that is fed from registers may outlast the next wait, after which they are overwritten."""
+    waits = re.findall(r"wgmma\.mma_async\S* \{[^}]*\}, \{.*?wgmma\.wait_group\S* (\d+)", text, re.DOTALL)
+    return any(pending != "0" for pending in waits)
+
+
 @pytest.mark.parametrize(("name", "format", "extras", "tokens"), PORTABLE)
 def test_portable_path_fits(compiling, name, format, extras, tokens):
     target, kibibytes = TARGETS[name]
@@ -59,5 +66,13 @@ def test_hopper_path_fits(compiling, format, tokens, launches):
     assert len(kernels) == launches
     assert max(shared for _, shared, _ in kernels) <= 227 * 1024
     assert all("wgmma" in text for kernel, _, text in kernels if kernel in ("_project", "_gemm"))
+    assert not any(left_running(text) for _, _, text in kernels)
     if tokens == 1:  # A step's weights would take 2 KiB or more if they went through shared memory.
         assert max(shared for _, shared, _ in kernels) < 1024
+
+
+def test_flags_are_lowered_before_the_next_launch_and_awaited_before_tma_reads(compiling):
+    _, (*_, up), (*_, down), _ = compiling(compiled, "bf16", QWEN, 2048, Target("cuda", 90), "plain", EXTRA)
+    assert re.search(r"relaxed\S*exch.*launch_dependents.*wgmma.*release\S*exch", up, re.DOTALL)
+    assert re.search(r"ld\.acquire.*fence\.proxy\.async\.global.*cp\.async\.bulk", down, re.DOTALL)
+    assert not left_running(up)

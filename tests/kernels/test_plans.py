@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import HOPPER_FORMATS, blank, seeded, shaped_down
@@ -15,6 +16,7 @@ from moebench.formats.facts import NAMES
 from moebench.kernels import FusedMoE, Target, tables
 from moebench.kernels.hopper import plans
 from moebench.kernels.hopper.grouped import Grouped, Tile
+from moebench.kernels.hopper.prefill import Block, Prefill
 from moebench.kernels.hopper.single import Single
 
 HOPPER = Target("cuda", 90)
@@ -146,6 +148,23 @@ def test_choice_is_json_and_names_emulation(arch):
 def test_wrong_input_shapes_are_named():
     with pytest.raises(ValueError, match=r"gates and ids \[M, 2\], but got \[4, 256\], \[4, 3\], \[4, 3\]"):
         blank("bf16", (256, 128, 8, 2), HOPPER)(torch.empty(4, 256), torch.empty(4, 3), torch.empty(4, 3))
+
+
+@pytest.mark.parametrize(
+    ("format", "plan", "cause"),
+    [
+        ("bf16", Grouped(16, Tile(splits=2), Tile(), sort=False), "only the down projection splits"),
+        ("bf16", Grouped(16, Tile(32), Tile(), sort=False), "does not fit"),
+        ("int4-g128", Grouped(16, Tile(depth=64), Tile(), sort=False), "depth of 128"),
+        ("bf16", Grouped(16, Tile(), Tile(), extra=32), "32 extra tokens"),
+        ("fp8-block", Prefill(64, Block(128), Block()), "needs 256 rows"),
+    ],
+)
+def test_a_plan_that_would_compute_something_else_is_refused(monkeypatch, format, plan, cause):
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *arguments, **options: None)
+    layer, x = blank(format, (256, 128, 8, 2), HOPPER), torch.empty(4, 256, device="meta")
+    with pytest.raises(ValueError, match=cause):
+        plan(x, x[:, :2], x[:, :2].int(), layer.up, layer.down, x)
 
 
 def test_skips_without_a_gpu(monkeypatch):

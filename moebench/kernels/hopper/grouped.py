@@ -57,6 +57,8 @@ class Grouped:
             _, rows, columns = weights.shape
             if tile.rows % 64 or rows % (tile.rows * tile.repeats) or columns % (tile.depth * tile.splits):
                 raise ValueError(f"{tile} does not fit {rows} rows by {columns} columns")
+            if (gated and tile.splits > 1) or (weights.kind != "dense" and tile.depth != 128):
+                raise ValueError(f"{tile}: only the down projection splits, and quantized formats need a depth of 128")
             overlap = self.sort or not gated or weights.quantizer is not None
             _project[(rows // (tile.rows * tile.repeats), len(tiles.experts), tile.splits)](
                 *source, weights.data, weights.scales, weights.row_scales, *target, gates, tiles.experts, tiles.pairs,

@@ -101,8 +101,11 @@ def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
     first = Block(band=_by_depth(inner, 1, 2, 16))
     if short:
         return Prefill(128, first, replace(SMALL, repeats=4), flags=load <= 256)
+    if load <= 96:
+        return Prefill(128, replace(first, band=2), Block(), flags=True)
     if load <= 144:  # With more tiles an expert, neither the extra tokens nor the flags save much.
-        return Prefill(128, replace(first, band=2), SMALL if long else Block(), extra=16, flags=True)
+        tile = Tile(depth=64, masked=False)
+        return Grouped(128, replace(tile, rows=256, warps=8, stages=4), tile, halvings=2, extra=16, flags=True)
     return Prefill(128, first, Block(repeats=1 if long else 2))
 
 
@@ -131,7 +134,7 @@ def _fp8_channel_single(hidden: int, inner: int) -> Single | None:
 
 
 def _fp8_channel(tokens: int, load: float, hidden: int, inner: int) -> Design:
-    short, long = inner <= SHORT, inner >= LONG
+    long = inner >= LONG
     down = _by_depth(inner, Tile(repeats=4), Tile(), Tile(64, stages=4, splits=2))
     if load <= 8:
         up = Tile(64, stages=_by_depth(inner, 3 if tokens <= 16 else 4, 4, 8))
@@ -140,13 +143,8 @@ def _fp8_channel(tokens: int, load: float, hidden: int, inner: int) -> Design:
         return Grouped(32, Tile(), down, halvings=1)
     if load <= 32 and long:
         return Grouped(64, Tile(64), Tile(64, prefetch=4), halvings=1)
-    first = replace(SMALL, band=_by_depth(inner, 1, 2, 8))
     if load <= 32:
-        return Prefill(64, replace(first, band=1), SMALL, narrow=False)
-    if load <= 72 and short:
-        return Prefill(64, first, Block(128, 4, 4, repeats=4), narrow=False, extra=16)
-    if load <= 144 and not short:
-        return Prefill(128, first, SMALL, extra=16)
+        return Prefill(64, replace(SMALL, band=1), SMALL, narrow=False)
     return Prefill(128, Block(band=16 if long else 1), Block() if long else replace(SMALL, repeats=4))
 
 

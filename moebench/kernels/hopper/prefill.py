@@ -18,7 +18,7 @@ from ..routing import runs_at, sort_pairs, sum_pairs
 from ..weights import Weights
 from .decode import load_tile
 from .layout import is_packed, stored_row
-from .registers import pin, swiglu
+from .registers import pin, swiglu, wait_for_dot
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class Prefill:
             _, rows, columns = weights.shape
             if block.rows % 128 or rows % (block.rows * block.repeats):
                 raise ValueError(f"{block} does not fit {rows} rows")
+            if weights.kind == "fp8-block" and block.rows not in ((256,) if gated else (128, 256)):
+                raise ValueError(f"{block}: fp8-block needs 256 rows on the way up, and 128 or 256 on the way down")
             scales = weights.scales if weights.kind == "fp8-block" else weights.row_scales
             _gemm[(block.band, rows // (block.rows * block.repeats), triton.cdiv(count, block.band))](
                 *source, weight_tiles, scales, *target, gates, tiles.experts, tiles.pairs, tiles.filled, flags,
@@ -119,6 +121,7 @@ def _multiply_dense(
             total = tl.dot(x, w.T, total)
             if EXTRA:
                 turned = tl.dot(w, tl.load(source + more[2] * K + column + start, more[1] >= 0, 0.0).T, turned)
+                turned = wait_for_dot(turned) if UP else turned  # A reshaped left operand comes from registers.
         _finish_dense(total * row_scale, out, run, gate_scale, up_scale, across, N, UP)
         if EXTRA:
             _finish_dense(turned.T * row_scale, out, more, gate_scale, up_scale, across, N, UP)
