@@ -16,7 +16,7 @@ from ..quantize import empty_quantized, fit_e4m3, quantize
 from ..routing import pairs_of, runs_at, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
 from .decode import load_tile
-from .layout import is_packed, stored_row
+from .layout import is_packed, load_factors, stored_row
 from .registers import prefetch, swiglu, wait_for_dot
 
 
@@ -133,7 +133,7 @@ def _multiply(
     sources = [source + (own[None, :] * K + column[:, None]) for own in source_rows]
     gate_scale, up_scale = 1.0, 1.0
     if UP and is_packed(KIND):
-        gate_scale, up_scale = tl.load(row_scales + 2 * expert), tl.load(row_scales + 2 * expert + 1)
+        gate_scale, up_scale = load_factors(row_scales, expert)
     weighing = [tl.load(gates + pair, pair >= 0, 0.0) * up_scale for pair in runs]
     if SPLITS > 1:
         runs = [tl.where(pair >= 0, pair * SPLITS + tl.program_id(2), -1) for pair in runs]

@@ -129,6 +129,12 @@ def scale_offsets(block: tl.tensor, row: tl.tensor, KIND: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def load_factors(row_scales: tl.tensor, expert: tl.tensor) -> tl.tuple:
+    """Those that `repack` leaves for the results of gate and of up."""
+    return tl.load(row_scales + 2 * expert), tl.load(row_scales + 2 * expert + 1)
+
+
+@triton.jit
 def stored_row(row: tl.tensor, N: tl.constexpr) -> tl.tensor:
     """Where a row of those that alternate by 8 lies when all gate rows come first."""
     return row // 16 * 8 + row % 8 + row // 8 % 2 * (N // 2)

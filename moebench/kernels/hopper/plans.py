@@ -98,15 +98,14 @@ def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
         return Grouped(64, Tile(64), Tile(64), halvings=1)
     if load <= 32:
         return Prefill(64, Block(128, 4, 3, band=1), Block(128, 4, 4), narrow=False, flags=True)
-    first = Block(band=_by_depth(inner, 1, 2, 16))
     if short:
-        return Prefill(128, first, replace(SMALL, repeats=4), flags=load <= 256)
+        return Prefill(128, Block(band=1), replace(SMALL, repeats=4), flags=load <= 256)
     if load <= 96:
-        return Prefill(128, replace(first, band=2), Block(), flags=True)
+        return Prefill(128, Block(band=2), Block(), flags=True)
     if load <= 144:  # With more tiles an expert, neither the extra tokens nor the flags save much.
         tile = Tile(depth=64, masked=False)
         return Grouped(128, replace(tile, rows=256, warps=8, stages=4), tile, halvings=2, extra=16, flags=True)
-    return Prefill(128, first, Block(repeats=1 if long else 2))
+    return Prefill(128, Block(band=16), Block()) if long else Prefill(128, Block(band=2), Block(repeats=2))
 
 
 def _fp8_block_single(hidden: int, inner: int) -> Single | None:

@@ -17,7 +17,7 @@ from ..quantize import empty_quantized, fit_e4m3, quantize
 from ..routing import runs_at, sort_pairs, sum_pairs
 from ..weights import Weights
 from .decode import load_tile
-from .layout import is_packed, stored_row
+from .layout import is_packed, load_factors, stored_row
 from .registers import pin, swiglu, wait_for_dot
 
 
@@ -93,11 +93,13 @@ def _multiply_dense(
     DEPTH: tl.constexpr = 128 if KIND == "fp8-channel" else 64
     column = tl.arange(0, DEPTH)[None, :]
     run = _run(first_slot, tile_pairs, source_scales, gates, TOP_K, KIND, UP, TOKENS)
+    _, pair, source_row, _, _ = run
     if EXTRA:
         more = _run(first_slot + TOKENS, tile_pairs, source_scales, gates, TOP_K, KIND, UP, EXTRA)
+        _, more_pair, more_row, _, _ = more
     gate_scale, up_scale = 1.0, 1.0
     if UP and KIND == "expanded":
-        gate_scale, up_scale = tl.load(row_scales + 2 * expert), tl.load(row_scales + 2 * expert + 1)
+        gate_scale, up_scale = load_factors(row_scales, expert)
     for repeat in tl.range(REPEATS, flatten=REPEATS > 1):
         across = tl.program_id(1) * REPEATS + repeat
         if KIND == "fp8-channel":
@@ -113,14 +115,14 @@ def _multiply_dense(
             turned = tl.zeros([ROWS, EXTRA], tl.float32)
         for start in range(0, K, DEPTH):
             if UP:  # Hopper's TMA cannot gather rows, so tokens come through pointers.
-                x = tl.load(source + run[2] * K + column + start, run[1] >= 0, 0.0)
+                x = tl.load(source + source_row * K + column + start, pair >= 0, 0.0)
                 w = weights.load([2 * expert, across * (ROWS // 2), start]).reshape(ROWS, DEPTH)
             else:
                 x = source_tiles.load([first_slot, start])
                 w = weights.load([expert * N + across * ROWS, start])
             total = tl.dot(x, w.T, total)
             if EXTRA:
-                turned = tl.dot(w, tl.load(source + more[2] * K + column + start, more[1] >= 0, 0.0).T, turned)
+                turned = tl.dot(w, tl.load(source + more_row * K + column + start, more_pair >= 0, 0.0).T, turned)
                 turned = wait_for_dot(turned) if UP else turned  # A reshaped left operand comes from registers.
         _finish_dense(total * row_scale, out, run, gate_scale, up_scale, across, N, UP)
         if EXTRA:

@@ -1,5 +1,7 @@
 """The plot of serving rows: TTFT and TPOT side by side, a line a case."""
 
+from typing import Any
+
 from matplotlib.axes import Axes
 from matplotlib.markers import CARETLEFT, CARETRIGHT
 
@@ -10,6 +12,7 @@ from moebench.report.text import change, duration, known
 _MOST_CASES, _ROW_INCHES = 24, 0.42
 _METRICS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
 _KEY = "Lines are intervals, which an arrow continues; a hollow mark has none. The grey band is the margin. "
+_ARROW: dict[str, Any] = {"color": MUTED, "markersize": 6, "clip_on": False}
 _MARKS = {"slower": (COLOURS[1], ">"), "faster": (COLOURS[0], "<")}
 
 
@@ -52,13 +55,11 @@ def _changes(axes: Axes, rows: list[Row], margin: float) -> None:
     reach = max(2 * margin, 1, *(100 * abs(row["delta"]) for row in rows if known(row["delta"])))
     low, high = axes.get_xlim()
     low, high = axes.set_xlim(max(min(low, -1.3 * reach), -6 * reach), min(max(high, 1.3 * reach), 6 * reach))
-    for place, row in ((place, row) for place, row in enumerate(rows) if known(row["low"])):
-        for end, arrow, beyond in (
-            (low, CARETLEFT, 100 * row["low"] < low),
-            (high, CARETRIGHT, 100 * row["high"] > high),
-        ):
-            if beyond:
-                axes.plot(end, place, marker=arrow, color=MUTED, markersize=6, clip_on=False)
+    for place, row in enumerate(rows):
+        if known(row["low"]) and 100 * row["low"] < low:
+            axes.plot(low, place, marker=CARETLEFT, **_ARROW)
+        if known(row["high"]) and 100 * row["high"] > high:
+            axes.plot(high, place, marker=CARETRIGHT, **_ARROW)
 
 
 def _times(axes: Axes, times: list[float | None]) -> None:
