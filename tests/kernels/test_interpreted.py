@@ -20,7 +20,8 @@ from moebench.kernels.hopper.single import Single, Slice
 # The interpreter's cost is per program, so most Hopper cases name larger tiles than the rules would.
 SINGLE = Single(Slice(128, 1), Slice(128, 2, ahead=2))
 SPLIT = Grouped(16, Tile(128, repeats=2), Tile(64, repeats=2, splits=2, prefetch=4), sort=False)
-HALVED = Grouped(32, Tile(256), Tile(), halvings=1, extra=16, flags=True)
+HALVED = Grouped(64, Tile(256), Tile(), halvings=2)
+OVERFULL = Grouped(32, Tile(256), Tile(), halvings=1, extra=16, flags=True)
 WIDE = Grouped(128, Tile(masked=False), Tile(masked=False))
 FLAGGED = Grouped(16, Tile(64), Tile(64), sort=False, flags=True)
 PREFILL = Prefill(64, Block(band=2), Block(repeats=2, band=2), flags=True)
@@ -32,6 +33,7 @@ HOPPER = [
         Case(format, 256, 256, 4, 3, 1, "hopper-single", plan=SINGLE),
         Case(format, 256, 256, 3, 3, 3, "hopper-grouped", plan=SPLIT),
         Case(format, 256, 256, 3, 1, 110, "hopper-grouped", plan=HALVED),
+        Case(format, 256, 256, 3, 1, 111, "hopper-grouped", plan=OVERFULL),
         Case(format, 512, 256, 2, 1, 110, "hopper-prefill", plan=PREFILL),
     )
 ] + [
@@ -39,7 +41,7 @@ HOPPER = [
     Case("fp8-channel", 128, 128, 2, 2, 9, "hopper-grouped", plan=WIDE),
     Case("int4-g128", 256, 128, 2, 2, 3, "hopper-grouped", plan=FLAGGED),
     *(Case(format, 256, 128, 2, 2, 75, "hopper-prefill", 0, plan=EXTRA) for format in HOPPER_FORMATS[:4]),
-    *(Case(format, 256, 128, 2, 2, 41, "hopper-grouped", 0, plan=HALVED) for format in HOPPER_FORMATS[:4]),
+    *(Case(format, 256, 128, 2, 2, 41, "hopper-grouped", 0, plan=OVERFULL) for format in HOPPER_FORMATS[:4]),
     Case("fp8-channel", 384, 128, 2, 1, 80, "hopper-prefill"),
     Case("fp16", 128, 128, 4, 3, 5, "hopper-grouped"),
     Case("fp16", 128, 128, 2, 1, 80, "hopper-prefill"),
