@@ -1,5 +1,6 @@
 """The error limits must pass right kernels and fail faulty ones."""
 
+import os
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -15,7 +16,7 @@ from moebench.formats.seeded import seeded_experts
 from moebench.formats.weights import Matrix
 from moebench.layer.reference import reference
 
-SEEDS = 4
+SEEDS = int(os.environ.get("MOEBENCH_TEST_SEEDS", 4))
 
 
 @cache
@@ -55,7 +56,7 @@ def trial(name, seed):
 @pytest.mark.parametrize("name", NAMES)
 def test_right_kernels_pass_at_any_token_count(name):
     # Only quantized activations can fall on either side of a rounding step, which takes more draws to meet.
-    for seed in range(SEEDS if format_named(name).activations else 2):
+    for seed in range(SEEDS if format_named(name).activations else SEEDS // 2):
         experts = layer(name, seed)
         limit, inputs = error_limit(experts.format.activations), draw(experts, 16, 2, seed)
         expected = reference(experts, *inputs, experts.format.activations)
