@@ -5,7 +5,7 @@
 shipped   18 sizes from scratch within 5 minutes, ending within 2% of the file that vLLM ships
 no-file   the gain over vLLM's default on a shape that has no file
 
-Each figure comes from an `ab` of its own without a budget, so that it rests on as many pairs as it needs.
+The times cover the whole command, and each figure is from its closing comparison, on draws that the search never saw.
 """
 
 import argparse
@@ -39,13 +39,11 @@ def step(name: str, arguments: argparse.Namespace) -> bool:
     keys, options, has_file = STEPS[name]
     last = {text.partition("=")[0]: text for text in ("backend=vllm-triton", *keys, *arguments.set)}
     settings = [word for text in last.values() for word in ("--set", text)]
-    shared = ["tuning", *settings, "--python", arguments.python]
-    tuned, compared = arguments.out.resolve() / name, arguments.out / f"{name}-ab"
+    settings += ["--python", arguments.python] if arguments.python else []
     began = time.monotonic()
-    moebench("tune", *shared, *options, "--budget", arguments.budget, "--out", tuned)
+    rows = moebench("tune", *settings, *options, "--budget", arguments.budget, "--out", arguments.out / name)
     seconds = time.monotonic() - began
-    rows = moebench("ab", *shared, "--pr-env", f"VLLM_TUNED_CONFIG_FOLDER={tuned / 'configs'}", "--out", compared)
-    firsts = [records[0].sides[BASE] for records in store.read_run(compared).records.values()]
+    firsts = [records[0].sides[BASE] for records in store.read_run(arguments.out / name).records.values()]
     if any(bool(first.tuned_file) != has_file for first in firsts) or any(row["delta"] is None for row in rows):
         print(f"{name}: void. It needs every case timed, on a shape that has {'a' if has_file else 'no'} file here.")
         return False
@@ -63,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path, help="a new folder for the runs")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
-    parser.add_argument("--python", default=sys.executable, help="vLLM's interpreter")
+    parser.add_argument("--python", help="vLLM's interpreter, if not this one")
     parser.add_argument("--budget", type=float, default=270, help="seconds; the last checks may overrun it")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as another model")
     arguments = parser.parse_args()

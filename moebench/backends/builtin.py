@@ -33,11 +33,17 @@ def load(variant: str | None) -> Builder:
 
     def build(experts: Experts, setting: Setting) -> Layer:
         layer = TritonLayer(FusedMoE(*kernel_projections(experts), setting.top_k, target), experts.format.name)
-        if os.environ.get(FOLDER_VARIABLE):  # otherwise the kernels may be those of a commit that knew no tables
-            layer.reread_table()
+        layer.reread_table()
         return layer
 
     return build
+
+
+def shipped_tables() -> Path:
+    """They lie beside the kernels that they were tuned on, so each side of a comparison has its own."""
+    from moebench import kernels
+
+    return Path(kernels.__file__).parent / "tuned"
 
 
 def kernel_projections(experts: Experts) -> tuple["Weights", "Weights"]:
@@ -113,8 +119,10 @@ class TritonLayer(Layer):
         folder = os.environ.get(FOLDER_VARIABLE)
         if folder and not Path(folder).is_dir():
             raise InputError(f"{FOLDER_VARIABLE} is {folder}, which is no folder. Give an absolute path, or unset it.")
-        file = Path(folder, self.table_name()) if folder else None
-        self._file = file if file and file.exists() else None
+        files = (Path(place, self.table_name()) for place in (folder, shipped_tables()) if place)
+        self._file = next((file for file in files if file.exists()), None)
+        if not (self._file or self._entries):  # the kernels may be those of a commit that knew no tables
+            return
         content = read_json(self._file, limit_mib=4) if self._file else {}
         try:
             self._entries = {int(size): content[size] for size in sorted(dict(content), key=int)}

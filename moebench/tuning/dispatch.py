@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +14,7 @@ from moebench.tuning.entries import Entry, Log, Tuned
 from moebench.tuning.folder import Journal
 from moebench.tuning.search import Say, not_tuned, search_target
 from moebench.tuning.target import Target, targets_of
+from moebench.tuning.workshop import Workshop
 
 
 def search_all(
@@ -25,9 +27,10 @@ def search_all(
         return max(0.0, deadline - time.monotonic()) / turns
 
     if isinstance(executor, Bench):
-        for place, target in enumerate(targets):
-            entries = journal.of(target.name)
-            results[target.name] = _search(executor, target, entries, share(len(targets) - place), journal.add, say)
+        with _workshop_at(executor) as workshop:
+            for place, target in enumerate(targets):
+                log = Log(journal.of(target.name), journal.add, executor.card)
+                results[target.name] = _search(executor, workshop, target, log, share(len(targets) - place), say)
         return results
     pool, waiting, taken = executor.pool, list(targets), dict[Card, Target]()
 
@@ -60,15 +63,21 @@ def search_all(
 
 def _search_at_station(target: Target, entries: list[Entry], seconds: float, station: Station) -> Tuned:
     station.under_way([target.name])
-    return _search(station.bench, target, entries, seconds, lambda entry: station.send(("entry", entry)), station.say)
+    log = Log(entries, lambda entry: station.send(("entry", entry)), station.bench.card)
+    with _workshop_at(station.bench) as workshop:
+        return _search(station.bench, workshop, target, log, seconds, station.say)
 
 
-def _search(
-    bench: Bench, target: Target, entries: list[Entry], seconds: float, record: Callable[[Entry], None], say: Say
-) -> Tuned:
+@contextmanager
+def _workshop_at(bench: Bench) -> Iterator[Workshop]:
     assert bench.machine
     bench.clear()
+    with ExitStack() as held:
+        yield Workshop(bench.sides[0], bench.machine, held)
+
+
+def _search(bench: Bench, workshop: Workshop, target: Target, log: Log, seconds: float, say: Say) -> Tuned:
     cases = bench.prepare(target.cases, lambda _: None)  # a checkpoint's folder is only known beside the card
     if not (local := targets_of(cases, target.from_scratch)):
         return not_tuned(target.name, f"skipped: {cases[0].sides[bench.sides[0].name].skip}")
-    return search_target(bench.sides[0], bench.machine, local[0], Log(entries, record, bench.card), seconds, say)
+    return search_target(workshop, local[0], log, seconds, say)

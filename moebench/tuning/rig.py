@@ -1,22 +1,20 @@
 """The workers of one search. A candidate goes into a table, is read as a finished one would be, and runs as a case."""
 
 import json
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from moebench.backends.tuned import FOLDER_VARIABLES, Config
 from moebench.results.records import Outcome
-from moebench.runner import sizing, strays
+from moebench.runner import sizing
 from moebench.runner.machine import Machine
 from moebench.runner.pacing import Pacer
 from moebench.runner.process import Message, WorkerProcess
-from moebench.runner.seat import Seat
+from moebench.runner.seat import LEAST_START_SECONDS, Seat
 from moebench.runner.side import Side, process_environment
 from moebench.runner.telemetry import open_monitor
 from moebench.runner.wave import Crew
@@ -41,12 +39,19 @@ class Unusable(Exception):
 class TuningSeat(Seat):
     """Triton never unloads a kernel, so memory stays bounded only because a seat replaces a worker that has grown."""
 
-    def __init__(self, side: Side, machine: Machine, target: Target, scratch: Path) -> None:
-        super().__init__(side, target.backend, machine, WorkerProcess, leads=False)
-        self._target, self._times = target, False
-        self._group = [self._case(size) for size in target.sizes]
+    def __init__(self, side: Side, backend: str, machine: Machine, scratch: Path) -> None:
+        super().__init__(side, backend, machine, WorkerProcess, leads=False)
         self._folder, self._file = Path(tempfile.mkdtemp(dir=scratch)), ""
-        self._variable = FOLDER_VARIABLES[target.backend]
+        self._variable = FOLDER_VARIABLES[backend]
+
+    def turn_to(self, target: Target) -> None:
+        """Frees the last target's weights, so that all seats have room for the next."""
+        if self.alive:
+            self.facts, self._seconds_left = {"status": "ok"}, LEAST_START_SECONDS
+            self._step(do="unload")
+        self._forget_candidate()
+        self._target, self._times, self._file = target, False, ""
+        self._group = [self._case(size) for size in target.sizes]
 
     @property
     def alive(self) -> bool:
@@ -58,8 +63,7 @@ class TuningSeat(Seat):
 
     def begin(self, job: Job, stage: Stage, patience: float | None = None) -> None:
         """Raises Unusable if the worker does not get as far as the candidate."""
-        if self._file:  # or loading the weights again would read the last candidate
-            (self._folder / self._file).unlink(missing_ok=True)
+        self._forget_candidate()
         self.leads = False
         self.open(self._case(job[0]))
         self.load(self._group, None if self._times else 1)
@@ -83,6 +87,11 @@ class TuningSeat(Seat):
         if str(self.facts.get("reason")).startswith(_NEVER_LAUNCHED):
             self._held = self._group  # so the weights need not be loaded again
         return self.outcome()
+
+    def _forget_candidate(self) -> None:
+        """Or the next load of weights would read it."""
+        if self._file:
+            (self._folder / self._file).unlink(missing_ok=True)
 
     def _use(self, config: Config | None) -> None:
         """An empty table hides the one in force."""
@@ -188,24 +197,6 @@ class Rig:
         facts = {"status": outcome.status, "reason": outcome.reason, "samples_us": outcome.samples_us}
         where = {"target": self._target.name, "stage": stage, "tokens": job[0], "config": job[1]}
         return Trial.model_validate(where | facts | {"seconds": round(seconds, 3)})
-
-
-@contextmanager
-def open_rig(side: Side, machine: Machine, target: Target) -> Iterator[Rig]:
-    with ExitStack() as held:
-        scratch = strays.scratch_folder()
-        held.callback(shutil.rmtree, scratch, ignore_errors=True)
-        (scratch / "sketches").mkdir()
-        # The losers' kernels take gigabytes, and nothing will ask for them again.
-        side = replace(side, variables=side.variables | {"TRITON_CACHE_DIR": str(scratch / "triton")})
-        seats = [TuningSeat(side, machine, target, scratch) for _ in range(workers(machine, target))]
-        yield Rig(held.enter_context(Crew([*seats])), seats, machine, target, str(scratch / "sketches"))
-
-
-def workers(machine: Machine, target: Target) -> int:
-    """The interpreter compiles nothing."""
-    cases = (target.settings | {"tokens": tokens} for tokens in (*target.sizes, 2 * target.sizes[-1]))
-    return sizing.most_workers(cases, machine) if machine.first.gpu else 1
 
 
 def _tasks(jobs: Sequence[Job]) -> Iterator[list[Job]]:

@@ -11,16 +11,15 @@ from moebench.backends.tuned import Config
 from moebench.errors import InputError
 from moebench.report.text import counted
 from moebench.runner import sizing
-from moebench.runner.machine import Machine
-from moebench.runner.side import Side
 from moebench.tuning import strategy
 from moebench.tuning.builtin_space import BuiltinSpace
 from moebench.tuning.entries import Log, Survey, Tuned, key_of
 from moebench.tuning.referee import Referee, Ruling
-from moebench.tuning.rig import Job, Rig, Unusable, open_rig
+from moebench.tuning.rig import Job, Rig, Unusable
 from moebench.tuning.space import Space
 from moebench.tuning.target import Target
 from moebench.tuning.vllm_space import VllmSpace
+from moebench.tuning.workshop import Workshop
 
 FIRST_WIDTH, WIDEST = 2, 6  # candidates for each size in one round
 REFEREE_TRIALS = 24  # what a size's duel, soak and edges cost, in trials
@@ -28,15 +27,14 @@ MOST_REFEREE_SHARE = 0.5
 Say = Callable[[str], None]
 
 
-def search_target(side: Side, machine: Machine, target: Target, log: Log, seconds: float, say: Say) -> Tuned:
+def search_target(workshop: Workshop, target: Target, log: Log, seconds: float, say: Say) -> Tuned:
     """Goes on from the log. Winners are confirmed and checked even if that takes more than `seconds`."""
-    misfits = {size: sizing.too_big(target.settings | {"tokens": size}, machine, 1) for size in target.sizes}
+    misfits = {size: sizing.too_big(target.settings | {"tokens": size}, workshop.machine, 1) for size in target.sizes}
     target = replace(target, sizes=tuple(size for size, misfit in misfits.items() if not misfit))
     if not target.sizes:
         return not_tuned(target.name, f"skipped: {misfits[min(misfits)]}")
     try:
-        with open_rig(side, machine, target) as rig:
-            return search_on(rig, target, log, seconds, say)
+        return search_on(workshop.rig(target), target, log, seconds, say)
     except Unusable as reason:
         return not_tuned(target.name, str(reason))
 

@@ -17,20 +17,30 @@ from moebench.runner.side import Side
 from moebench.scenario.source import open_scenario
 from moebench.tuning import rig as rigs
 from moebench.tuning.target import targets_of
+from moebench.tuning.workshop import Workshop
 
 pytestmark = pytest.mark.xdist_group("tuning")
 
 
 @pytest.fixture
-def rig(python, tmp_path):
+def target(python, tmp_path):
     write(tmp_path, {"s.yaml": f"{SMALL}tokens: 8\ntiming: eager\nbackend: triton\n"})
-    (target,) = targets_of(Order([open_scenario("s.yaml")], (), {BASE: {}}, []).cases(True), False)
+    return targets_of(Order([open_scenario("s.yaml")], (), {BASE: {}}, []).cases(True), False)[0]
+
+
+@pytest.fixture
+def workshop(python, tmp_path):
     side = Side(SideRecord(name=BASE), python, tmp_path, {"FAULTS": "1"})
     with ExitStack() as held:
         machine = replace(probe(start_workers([side], held)), host_bytes=2**33, free_bytes=2**36)
-        rig = held.enter_context(rigs.open_rig(side, machine, target))
-        rig.survey()
-        yield rig
+        yield Workshop(side, machine, held)
+
+
+@pytest.fixture
+def rig(workshop, target):
+    rig = workshop.rig(target)
+    rig.survey()
+    return rig
 
 
 def once(rig, config):
@@ -67,6 +77,15 @@ def test_compiling_reports_the_candidates_that_fail(rig):
     jobs = [(8, config) for config in (BEST, BEST | {"depth": 32}, None, BEST | {"warps": 4})]
     assert [trial.config for trial in rig.compile(jobs, math.inf)] == [BEST | {"depth": 32}]
     assert rig.compile(jobs, deadline=0) == []
+
+
+def test_the_next_target_gets_the_same_workers_with_its_own_weights_and_no_old_candidate(workshop, rig, target):
+    before = workers(rig)
+    assert once(rig, BEST).samples_us == [100]
+    other = workshop.rig(replace(target, settings=target.settings | {"experts": 5}))
+    assert ",E=5," in other.survey().file
+    assert once(other, None).samples_us == [144]
+    assert workers(other) == before
 
 
 def test_a_worker_that_keeps_growing_is_replaced(rig, monkeypatch):
