@@ -18,6 +18,7 @@ from moebench.formats.facts import RULES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
 from moebench.kernels import Quantizer, Target, find_target, layer
 from moebench.kernels.hopper import layout
+from moebench.kernels.hopper.panels import arrange
 from moebench.kernels.hopper.prefill import _expanded
 from moebench.kernels.offline import blank_layer, compile_layer
 from moebench.kernels.portable.activations import quantize_input
@@ -77,7 +78,7 @@ def build(case, device):
     experts = seeded(case.format, case.experts, case.hidden, case.inner, case.extras, device)
     forced = case.kernel.startswith("portable") and case.hidden % 128 == case.inner % 128 == 0
     with mock.patch.dict(os.environ, MOEBENCH_PORTABLE=str(int(forced))):
-        built = builtin.load(None)(experts, Setting(case.top_k, case.tokens))
+        built = builtin.load(None)(experts.clone(), Setting(case.top_k, case.tokens))
     if case.emulate:
         built.kernels.target = Target("cuda", 80)
     if case.plan:
@@ -184,8 +185,11 @@ def check_decoding(format, device):
     assert layout.holds(projections[1], 1)
     for matrix, weights, count in zip((w1, w2), projections, (2, 1), strict=True):
         packed, factors = layout._repack(weights, count)
-        decoded = _expanded(packed, gated=count == 2).unflatten(1, (count, -1)) * factors[..., None, None]
-        assert torch.equal(decoded.flatten(1, 2).cpu(), matrix.to_dense(torch.bfloat16).float())
+        expected = matrix.to_dense(torch.bfloat16)
+        factors = factors.cpu().bfloat16().repeat_interleave(expected[0].numel() // count, 1).view(expected.shape)
+        arrange(expected, count)
+        arrange(factors, count)
+        assert torch.equal(_expanded(packed).cpu().float() * factors, expected.float())
 
 
 def check_quantizer(device):

@@ -5,8 +5,7 @@ from kernel_cases import HOPPER_FORMATS, PACKED, Case, portable
 from moebench.kernels.hopper.grouped import Grouped, Tile
 from moebench.kernels.hopper.prefill import Block, Prefill
 
-# Only the tuner chooses these two.
-UNMASKED = Grouped(64, Tile(masked=False), Tile(masked=False, prefetch=4))
+UNMASKED = Grouped(64, Tile(masked=False), Tile(masked=False))
 EXTRA = Prefill(128, Block(), Block(), extra=16, flags=True)
 ODD = [
     *(Case(format, 1536, 640, 20, 4, 1, "hopper-single") for format in (*HOPPER_FORMATS, "fp16")),
@@ -72,7 +71,9 @@ REPLAYED = [
     # Tiles with extra tokens, and more programs than fit the card, so that some wait for flags while others run.
     *(Case(format, 2048, 768, 128, 8, tokens, "hopper-grouped") for format in PACKED for tokens in (64, 570, 1100)),
     *(Case(format, 2048, 768, 128, 8, 64, "hopper-grouped") for format in ("bf16", "fp8-block")),
-    Case("bf16", 2048, 768, 128, 8, 2048, "hopper-grouped"),
+    # The tokens stay in registers, and programs share K.
+    *(Case(format, 2048, 256, 32, 8, 1024, "hopper-prefill") for format in ("bf16", "fp16")),
+    Case("bf16", 1024, 4096, 8, 2, 512, "hopper-prefill"),
     *(Case(format, 2048, 768, 128, 8, 2048, "hopper-prefill", plan=EXTRA) for format in HOPPER_FORMATS[:3]),
     Case("int4-g32-asym", 2048, 768, 32, 8, 200, "portable-tiled"),
     Case("int4-g128", 2048, 768, 32, 8, 1024, "portable-tiled"),

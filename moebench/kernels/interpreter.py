@@ -53,9 +53,15 @@ def install() -> None:
         halves = (widen(np.ascontiguousarray(word).view(np.uint16), "bf16") for word in words)
         return shrink(operation(*halves), "bf16").view(np.int32)
 
-    instructions: dict[str, Any] = {
-        "": lambda value: value,
-        "cp": lambda addresses, size: np.zeros(addresses.shape, np.int32),
+    def store_words(addresses: Any, wanted: Any, *words: Any) -> Any:
+        for address, run in zip(addresses[wanted >= 0], np.stack(words, -1)[wanted >= 0], strict=True):
+            ctypes.memmove(int(address), run.ctypes.data, run.nbytes)
+        return np.zeros(addresses.shape, np.int32)
+
+    instructions: dict[str, Any] = {  # by whole name, or by its first part
+        "{": store_words,
+        "cvt.rn.bf16x2.f32": lambda *pair: shrink(np.stack(pair, -1), "bf16").view(np.int32)[..., 0],
+        "cvt.rn.f16x2.f32": lambda *pair: np.stack(pair, -1).astype(np.float16).view(np.int32)[..., 0],
         "fma": lambda *words: on_halves(lambda left, right, added: left * right + added, *words),
         "mov": lambda halves: halves.repeat(2, -1).view(np.int32),
         "mul": lambda *words: on_halves(np.multiply, *words),
@@ -78,7 +84,10 @@ def install() -> None:
         return (flags == 1).astype(np.int32)
 
     def inline_asm(builder: Any, text: str, constraints: str, operands: list[Any], *options: Any) -> Any:
-        data = instructions[text.split(".")[0]](*(operand.data for operand in operands))
+        if not text:
+            return SimpleNamespace(get_result=lambda index: operands[0])
+        instruction = instructions.get(text.split()[0]) or instructions[text.split(".")[0]]
+        data = instruction(*(operand.data for operand in operands))
         if text.startswith("ld.acquire"):
             data = look_at_flags(data, (builder.grid_idx, operands[0].data.tobytes()))
         result = TensorHandle(data, tl.float32 if data.dtype == np.float32 else tl.int32)

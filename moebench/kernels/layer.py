@@ -23,6 +23,7 @@ MAX_ELEMENTS = 2**30
 
 class FusedMoE:
     def __init__(self, up: Weights, down: Weights, top_k: int, target: Target) -> None:
+        """Takes over the weights, which it may rearrange in place."""
         forced = os.environ.get("MOEBENCH_PORTABLE", "0") not in ("", "0")
         accepted = "other" not in (up.kind, down.kind) and hopper_plans.accepts(down)
         self.path = "portable"
@@ -71,6 +72,9 @@ class FusedMoE:
         plan: Any = self._table[min(self._table, key=lambda size: abs(size - tokens))] if self._table else None
         if plan and not getattr(plan, "sort", True) and tokens > plan.tokens:
             plan = replace(plan, sort=True)  # only a batch that fits one tile can do without
+        splits = getattr(getattr(plan, "down", None), "splits", 1)
+        if tokens * self.top_k * splits * self.down.shape[1] > 2 * MAX_ELEMENTS:
+            return None  # its partial results would pass 32-bit offsets
         return plan  # type: ignore[no-any-return]
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor) -> Tensor:

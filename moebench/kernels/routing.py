@@ -42,13 +42,17 @@ def unsorted(ids: Tensor, size: int) -> Tiles:
     return Tiles(ids.view(-1), ids)
 
 
-def sum_pairs(parts: Tensor, ids: Tensor, out: Tensor, overlap: bool) -> None:
-    """Adds parts [pairs * splits, H] in a fixed order. The rows of pairs without an expert are never read."""
+def sum_pairs(parts: Tensor, ids: Tensor, out: Tensor, overlap: bool, swapped: bool = False) -> None:
+    """Adds parts [pairs * splits, H] in a fixed order. The rows of pairs without an expert are never read.
+
+    `swapped` parts have their columns in the order of `store_as_held`.
+    """
     tokens, hidden = out.shape
     block = min(triton.next_power_of_2(hidden), 1024)
     _sum[(triton.cdiv(hidden, block), tokens)](
-        parts, ids, out, hidden, ids.shape[1], len(parts) // ids.numel(), block, overlap, **launch_options(overlap)
-    )
+        parts, ids, out, hidden, ids.shape[1], len(parts) // ids.numel(), block, overlap, swapped,
+        **launch_options(overlap),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -128,6 +132,7 @@ def _sum(
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
+    SWAPPED: tl.constexpr,
 ) -> None:
     token = tl.program_id(1).to(tl.int64)
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -141,4 +146,7 @@ def _sum(
     for part in tl.static_range(TOP_K * SPLITS):
         row = token * (TOP_K * SPLITS) + part
         total += tl.load(parts + row * HIDDEN + column, inside & routed[part // SPLITS], 0.0).to(tl.float32)
-    tl.store(out + token * HIDDEN + column, total, inside)
+    result = total.to(out.dtype.element_ty)
+    if SWAPPED:
+        result = result.reshape(BLOCK // 32, 4, 4, 2).permute(0, 2, 1, 3).reshape(BLOCK)
+    tl.store(out + token * HIDDEN + column, result, inside)

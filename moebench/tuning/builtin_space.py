@@ -24,18 +24,18 @@ PLAN_AXES: dict[str, Axes] = {
         "sort": (False, True),
     },
 }
-_PIPELINED: Axes = {"stages": (2, 3, 4, 6, 8), "warps": (4, 8), "repeats": (1, 2, 4, 8), "registers": (128, 168, None)}
+_PIPELINED: Axes = {
+    "rows": (64, 128, 256),
+    "stages": (2, 3, 4, 6, 8),
+    "warps": (4, 8),
+    "repeats": (1, 2, 4, 8, 16),
+    "registers": (128, 168, None),
+    "splits": (1, 2, 4),
+}
 PART_AXES: dict[str, Axes] = {  # each projection has its own
     "single": {"rows": (2, 4, 8, 16), "groups": (4, 8, 16, 32), "warps": (1, 2, 4, 8), "ahead": (1, 2, 3, 4, 7)},
-    "grouped": {
-        "rows": (64, 128, 256),
-        **_PIPELINED,
-        "splits": (1, 2, 4),
-        "depth": (64, 128),
-        "prefetch": (0, 4, 16),
-        "masked": (False, True),
-    },
-    "prefill": {"rows": (128, 256), **_PIPELINED, "band": (1, 2, 8, 16)},
+    "grouped": {**_PIPELINED, "depth": (64, 128), "masked": (False, True)},
+    "prefill": {**_PIPELINED, "band": (1, 2, 8, 16), "whole": (False, True)},
     "tiled": {},
 }
 TILE = {
@@ -46,10 +46,9 @@ TILE = {
     "depth": 128,
     "registers": None,
     "splits": 1,
-    "prefetch": 0,
     "masked": True,
 }
-BLOCK = {"rows": 256, "warps": 8, "stages": 4, "repeats": 1, "band": 2, "registers": None}
+BLOCK = {"rows": 256, "warps": 8, "stages": 4, "repeats": 1, "band": 2, "registers": None, "splits": 1, "whole": False}
 ELEMENT_BYTES = {  # of an input and of a weight, by the kinds of `kernels/weights.py`
     "dense": (2, 2),
     "fp8-block": (1, 1),
@@ -59,6 +58,7 @@ ELEMENT_BYTES = {  # of an input and of a weight, by the kinds of `kernels/weigh
     "nvfp4": (2, 0.5),
     "other": (1, 0.5),  # at least
 }
+SHORT = 256  # up to this many columns, a step can take them all
 LONG = 4096  # a down projection with this many columns gains from splitting them, and a shorter one from repeats
 
 
@@ -89,6 +89,9 @@ class BuiltinSpace(Space):
             _plan(prefill | {"tokens": 128, "narrow": True}, BLOCK | band, BLOCK | repeats),
             _plan(prefill | {"tokens": 64, "narrow": False}, BLOCK | band, short),
         ]
+        if self.inner <= SHORT:
+            whole = short | {"rows": 64, "repeats": 16, "whole": True}
+            prefills.append(_plan(prefill | {"tokens": 128, "narrow": True}, BLOCK | band, whole))
         part = {"rows": 8, "groups": 16, "warps": 4, "ahead": 1}
         return [_plan({"design": "single"}, part, part), *(prefills + seeds if load > 64 else seeds + prefills[::-1])]
 
@@ -142,16 +145,18 @@ class BuiltinSpace(Space):
             runs = columns // 128 * (1 if up else self.top_k)
             part["groups"] = gcd(part["groups"], runs)
             return part | {"ahead": min(part["ahead"], runs // part["groups"])}
-        if config["design"] == "prefill" and up and self._kind == "fp8-block":
-            part["rows"] = 256  # a whole group of the result, which is quantized in place
+        if config["design"] == "prefill":
+            part["whole"] = part["whole"] and not up and columns <= SHORT and not self._kind.startswith("fp8")
+            part["splits"] = 1 if up or part["whole"] else gcd(part["splits"], columns // 128)
+            if self._kind == "fp8-block":  # On the way up, a whole group of the result is quantized in place.
+                part["rows"] = 256 if up else max(128, part["rows"])
         part["rows"] = gcd(part["rows"], rows)
         part["repeats"] = gcd(part["repeats"], rows // part["rows"])
         if config["design"] == "grouped":
             part["depth"] = part["depth"] if self._kind == "dense" else 128
             part["splits"] = 1 if up else gcd(part["splits"], columns // part["depth"])
-            part["prefetch"] = 0 if up or config["flags"] else part["prefetch"]
             part["masked"] = part["masked"] or config["tokens"] < 64
-        depth = part.get("depth", 128 if self._kind.startswith("fp8") else 64)
+        depth = columns if part.get("whole") else part.get("depth", 128 if self._kind.startswith("fp8") else 64)
         width = config["tokens"] + config["extra"]
         fits = self._fits(width, part["rows"], depth, part["warps"], part["stages"], part["registers"])
         return part if fits else None

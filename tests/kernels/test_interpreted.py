@@ -19,13 +19,15 @@ from moebench.kernels.hopper.single import Single, Slice
 
 # The interpreter's cost is per program, so most Hopper cases name larger tiles than the rules would.
 SINGLE = Single(Slice(128, 1), Slice(128, 2, ahead=2))
-SPLIT = Grouped(16, Tile(128, repeats=2), Tile(64, repeats=2, splits=2, prefetch=4), sort=False)
+SPLIT = Grouped(16, Tile(128, repeats=2), Tile(64, repeats=2, splits=2), sort=False)
 HALVED = Grouped(64, Tile(256), Tile(), halvings=2)
 OVERFULL = Grouped(32, Tile(256), Tile(), halvings=1, extra=16, flags=True)
 WIDE = Grouped(128, Tile(masked=False), Tile(masked=False))
 FLAGGED = Grouped(16, Tile(64), Tile(64), sort=False, flags=True)
 PREFILL = Prefill(64, Block(band=2), Block(repeats=2, band=2), flags=True)
 EXTRA = Prefill(64, Block(band=1), Block(band=1), extra=16)
+SHARED = Prefill(64, Block(band=1), Block(128, splits=2, repeats=3, band=1), extra=16)
+WHOLE = Prefill(64, Block(128, band=1), Block(64, repeats=3, band=1, whole=True), extra=16)
 HOPPER = [
     case
     for format in HOPPER_FORMATS
@@ -37,6 +39,13 @@ HOPPER = [
         Case(format, 512, 256, 2, 1, 110, "hopper-prefill", plan=PREFILL),
     )
 ] + [
+    # Rows of several panels, which on the way down are only 128 high.
+    *(
+        Case(format, 384, 512, 2, 2, tokens, f"hopper-{type(plan).__name__.lower()}", 0, plan=plan)
+        for format in HOPPER_FORMATS[:4]
+        for tokens, plan in ((1, SINGLE), (2, Grouped(16, Tile(256), Tile(64, repeats=2, splits=2))), (70, SHARED))
+    ),
+    Case("bf16", 384, 256, 2, 2, 70, "hopper-prefill", 0, plan=WHOLE),
     Case("nvfp4-a16", 128, 128, 2, 2, 9, "hopper-grouped", plan=WIDE),
     Case("fp8-channel", 128, 128, 2, 2, 9, "hopper-grouped", plan=WIDE),
     Case("int4-g128", 256, 128, 2, 2, 3, "hopper-grouped", plan=FLAGGED),

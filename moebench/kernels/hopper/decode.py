@@ -50,13 +50,6 @@ def load_tile(
 
 
 @triton.jit
-def int4_scales(scale_words: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """fp32, and 128 times the true ones."""
-    stored = tl.where(row & 8 == 0, scale_words << 16, scale_words & -0x10000).to(tl.float32, bitcast=True)
-    return stored * 2.0**-126
-
-
-@triton.jit
 def _int4_pairs(words: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """bf16 reads its low 8 bits as a whole number times 2^-133, so one FMA gives (code - 8) * scale, rounded once."""
     sixteenth = multiply_pairs(scale, 0x3D803D80)  # for the upper nibble

@@ -16,8 +16,9 @@ from ..quantize import empty_quantized, fit_e4m3, quantize
 from ..routing import pairs_of, runs_at, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
 from .decode import load_tile
-from .layout import is_packed, load_factors, stored_row
-from .registers import prefetch, swiglu, wait_for_dot
+from .layout import is_packed, load_factors
+from .panels import given_row, offset_of, tile_offsets
+from .registers import swiglu, wait_for_dot
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,6 @@ class Tile:
     depth: int = 128  # columns per step; quantized formats need 128
     registers: int | None = None  # cap per thread
     splits: int = 1  # down only: programs that share K; helps when tiles are few and K is long
-    prefetch: int = 0  # down only: steps whose weights are drawn into L2 while the launch before still runs
     masked: bool = True  # off: from 64 tokens on, padding reads a real token, which takes fewer instructions
 
 
@@ -63,7 +63,7 @@ class Grouped:
             _project[(rows // (tile.rows * tile.repeats), len(tiles.experts), tile.splits)](
                 *source, weights.data, weights.scales, weights.row_scales, *target, gates, tiles.experts, tiles.pairs,
                 tiles.filled, flags, writers, rows, columns, top_k, weights.kind, gated, self.halvings, self.tokens,
-                self.extra, tile.rows, tile.depth, tile.repeats, tile.stages, tile.splits, tile.prefetch, tile.masked,
+                self.extra, tile.rows, tile.depth, tile.repeats, tile.stages, tile.splits, tile.masked,
                 num_warps=tile.warps, maxnreg=tile.registers, launch_pdl=overlap,
             )  # fmt: skip
 
@@ -122,11 +122,12 @@ def _multiply(
     out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, expert: tl.tensor, runs: tl.tuple,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, WAITS: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr,
-    SPLITS: tl.constexpr, PREFETCH: tl.constexpr, MASKED: tl.constexpr,
+    SPLITS: tl.constexpr, MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     """`runs` are one or two vectors of pairs. Each has its own dot, since a width must be a power of two."""
     STEPS: tl.constexpr = K // DEPTH // SPLITS
-    STRIDE: tl.constexpr = ROWS // 2 if UP else ROWS  # from one row tile to the next, where rows are not repacked
+    STRIDE: tl.constexpr = ROWS // 2 if UP else ROWS  # from one row tile to the next, among the scales of 8-bit weights
+    BYTES: tl.constexpr = 2 if KIND == "dense" else 1
     row, column = tl.arange(0, ROWS), tl.arange(0, DEPTH)
     first_tile, first_step = tl.program_id(0) * REPEATS, tl.program_id(2) * STEPS if SPLITS > 1 else 0
     source_rows = [_source_rows(pair, TOP_K, UP, MASKED) for pair in runs]
@@ -138,16 +139,14 @@ def _multiply(
     if SPLITS > 1:
         runs = [tl.where(pair >= 0, pair * SPLITS + tl.program_id(2), -1) for pair in runs]
     if WAITS:
-        if PREFETCH > 0:
-            _prefetch(weights, expert, first_tile, first_step, N, K, KIND, ROWS, DEPTH, REPEATS, STEPS, PREFETCH)
         wait_for_previous()
     if not is_packed(KIND):
-        stored = stored_row(row, N) if UP else row
-        weights += expert.to(tl.int64) * (N * K) + stored[:, None] * K + column[None, :]
+        given = given_row(row, N) if UP else row
+        weights += expert.to(tl.int64) * (N * K) + tile_offsets(ROWS, DEPTH, N, K, BYTES)
         if KIND == "fp8-block":
-            scales += (expert * (N // 128) + stored // 128) * (K // 128)
+            scales += (expert * (N // 128) + given // 128) * (K // 128)
         elif KIND == "fp8-channel":
-            row_scales += expert * N + stored
+            row_scales += expert * N + given
             x_scales = ()  # type: tl.tuple
             for run in tl.static_range(len(runs)):
                 x_scales += (tl.load(source_scales + source_rows[run], runs[run] >= 0, 0.0),)
@@ -160,7 +159,8 @@ def _multiply(
             # Two programs of 128 tokens fill a multiprocessor's shared memory to the last byte.
             w = load_tile(weights, scales, block, ROWS, K, KIND, runs[0].shape[0] >= 128)
         else:
-            w = tl.load(weights + tile * STRIDE * K + step * DEPTH)
+            corner = offset_of(tl.cast(tile * ROWS, tl.uint32), tl.cast(step * DEPTH, tl.uint32), N, K, BYTES)
+            w = tl.load(weights + (corner // 64).to(tl.int32) * 64)  # or Triton loses the alignment
         summed = ()  # type: tl.tuple
         for run in tl.static_range(len(runs)):
             x = _load_tokens(sources[run] + step * DEPTH, runs[run], MASKED)
@@ -183,22 +183,6 @@ def _multiply(
         _finish(totals, out, out_scales, gate_scale, weighing, runs, first_tile * ROWS, N, UP)
 
 
-@triton.jit
-def _prefetch(
-    weights: tl.tensor, expert: tl.tensor, first_tile: tl.tensor, first_step: tl.tensor, N: tl.constexpr,
-    K: tl.constexpr, KIND: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, REPEATS: tl.constexpr,
-    STEPS: tl.constexpr, TURNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """The down weights of a program's first turns, as one run of bytes for each row."""
-    RUN: tl.constexpr = min(TURNS, STEPS)
-    for repeat in tl.static_range(min(TURNS // RUN, REPEATS)):
-        row = expert.to(tl.int64) * N + (first_tile + repeat) * ROWS + tl.arange(0, ROWS)
-        if is_packed(KIND):
-            prefetch(weights + (row // 64 * (K // 128) + first_step) * 1024 + row % 64 * (RUN * 16), RUN * 64)
-        else:
-            prefetch(weights + row * K + first_step * DEPTH, RUN * DEPTH * (2 if KIND == "dense" else 1))
-
-
 @triton.jit(do_not_specialize=["writers"])
 def _project(
     source: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, row_scales: tl.tensor,
@@ -206,7 +190,7 @@ def _project(
     tile_filled: tl.tensor, flags: tl.tensor, writers: tl.tensor, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
     KIND: tl.constexpr, UP: tl.constexpr, HALVINGS: tl.constexpr, WIDTH: tl.constexpr, EXTRA: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
-    PREFETCH: tl.constexpr, MASKED: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     # The down kernel starts only after this point, so it may read the routing before its own wait.
     if UP and (tile_filled is not None or source_scales is not None):
@@ -230,8 +214,7 @@ def _project(
             _multiply(
                 source, source_scales, weights, scales, row_scales, out, out_scales, gates, expert,
                 (pair,) if tile_filled is None else _runs(tile_pairs + tile * WIDTH, WIDTH, EXTRA, level),
-                N, K, TOP_K, KIND, UP, not UP and flags is None, ROWS, DEPTH, REPEATS, STAGES, SPLITS,
-                PREFETCH, MASKED,
+                N, K, TOP_K, KIND, UP, not UP and flags is None, ROWS, DEPTH, REPEATS, STAGES, SPLITS, MASKED,
             )  # fmt: skip
     if UP and flags is not None:
         raise_flag(flags + tile * writers + tl.program_id(0))

@@ -1,9 +1,8 @@
-"""How 4-bit weights are stored for Hopper. Other formats stay as they come.
+"""How 4-bit weights are stored for Hopper. panels.py has the other formats.
 
 A matrix [E, N, K] becomes int32 [E, N/64, K/128, 64 rows, 16 words]. Word 4c + q of a row holds columns
 32q + 8p + 2c + e (p < 4, e < 2), as half e of pair p. Those are the columns that lane c of a quad feeds to the
-tensor core, so one 16-byte load unpacks with no shuffle. Gate and up rows alternate in runs of 8, which puts both
-inputs of SwiGLU in one thread.
+tensor core, so one 16-byte load unpacks with no shuffle. Gate and up rows alternate in runs of 8, as in panels.
 
 A code is masked into the lowest values of bf16, where it reads as 2^126 or 2^133 times too small, and its stored
 scale is that much too large. Where a scale would overflow so, all those of its projection are first divided by a
@@ -18,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..weights import Weights
+from .panels import arrange
 
 EXCESS = {"int4": 133, "mxfp4": 126, "nvfp4": 126}  # of a stored scale, as a power of two
 # Where the four bits of each e2m1 code lie, from its mantissa to its sign, for the low half of each pair. The high
@@ -38,6 +38,9 @@ def holds(weights: Weights, projections: int) -> bool:
 def repack(up: Weights, down: Weights) -> tuple[Weights, Weights]:
     """The down projection's factor moves to the up rows, through which its input passes linearly."""
     if down.kind not in EXCESS:
+        if not down.data.is_meta:
+            arrange(up.data, 2)
+            arrange(down.data, 1)
         return up, down
     (up, factors), (down, down_factors) = _repack(up, 2), _repack(down, 1)
     if not factors.is_meta:
@@ -132,9 +135,3 @@ def scale_offsets(block: tl.tensor, row: tl.tensor, KIND: tl.constexpr) -> tl.te
 def load_factors(row_scales: tl.tensor, expert: tl.tensor) -> tl.tuple:
     """Those that `repack` leaves for the results of gate and of up."""
     return tl.load(row_scales + 2 * expert), tl.load(row_scales + 2 * expert + 1)
-
-
-@triton.jit
-def stored_row(row: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """Where a row of those that alternate by 8 lies when all gate rows come first."""
-    return row // 16 * 8 + row % 8 + row // 8 % 2 * (N // 2)

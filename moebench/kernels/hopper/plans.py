@@ -10,13 +10,15 @@ from ..quantize import LONGEST_GROUP
 from ..weights import Weights
 from .grouped import Grouped, Tile
 from .layout import is_packed
+from .panels import SHORT
 from .prefill import Block, Prefill
 from .single import Single, Slice
 
 Design = Single | Grouped | Prefill
 T = TypeVar("T")
 
-SHORT, LONG = 256, 4096  # K of the down projection
+LONG = 4096  # K of the down projection
+FEW_WEIGHTS = 60e6  # of one token. Beyond this, a GEMV that scales by groups is slower than the tensor cores.
 SMALL = Block(128, 4, 3)  # two fit a multiprocessor
 
 
@@ -43,9 +45,10 @@ def choose(down: Weights, top_k: int, tokens: int) -> Design:
         "mxfp4": (_e2m1_single, _packed),
         "nvfp4": (_e2m1_single, _packed),
     }[down.kind]
+    streams = down.kind in ("dense", "fp8-channel") or 3 * hidden * inner * top_k <= FEW_WEIGHTS
     # Below four groups a step, most of a GEMV's threads would idle.
-    if tokens == 1 and hidden % 512 == 0 and inner * top_k % 512 == 0 and (plan := single(hidden, inner)):
-        return fit(plan, hidden, inner, top_k)
+    if tokens == 1 and streams and hidden % 512 == 0 and inner * top_k % 512 == 0:
+        return fit(single(hidden, inner), hidden, inner, top_k)
     return fit(batched(tokens, tokens * top_k / experts, hidden, inner), hidden, inner, top_k)
 
 
@@ -54,7 +57,7 @@ def fit(plan: Design, hidden: int, inner: int, top_k: int) -> Design:
         return Single(_fit_slice(plan.up, hidden), _fit_slice(plan.down, inner * top_k))
     if isinstance(plan, Grouped):
         return replace(plan, up=_fit_tile(plan.up, 2 * inner, hidden), down=_fit_tile(plan.down, hidden, inner))
-    return replace(plan, up=_fit_block(plan.up, 2 * inner), down=_fit_block(plan.down, hidden))
+    return replace(plan, up=_fit_block(plan.up, 2 * inner, hidden), down=_fit_block(plan.down, hidden, inner))
 
 
 def _fit_slice(part: Slice, columns: int) -> Slice:
@@ -70,18 +73,20 @@ def _fit_tile(tile: Tile, rows: int, columns: int) -> Tile:
     )
 
 
-def _fit_block(block: Block, rows: int) -> Block:
+def _fit_block(block: Block, rows: int, columns: int) -> Block:
     height = gcd(block.rows, rows)
-    return replace(block, rows=height, repeats=gcd(block.repeats, rows // height))
+    return replace(
+        block, rows=height, repeats=gcd(block.repeats, rows // height), splits=gcd(block.splits, columns // 128)
+    )
 
 
 def _by_depth(inner: int, short: T, medium: T, long: T) -> T:
     return short if inner <= SHORT else medium if inner < LONG else long
 
 
-def _dense_single(hidden: int, inner: int) -> Single | None:
+def _dense_single(hidden: int, inner: int) -> Single:
     up = Slice(2, 8, 2, 7) if hidden % 2048 else Slice(8, 8, 4) if inner < LONG else Slice(2, 16, 4)
-    return Single(up, _by_depth(inner, Slice(2, 16, 4), Slice(4, 16, 8), Slice(8, 16, 8)))
+    return Single(up, _by_depth(inner, Slice(2, 16, 4), Slice(4, 16, 8), Slice(4, 16, 4)))
 
 
 def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
@@ -89,7 +94,7 @@ def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
     short, long = inner <= SHORT, inner >= LONG
     if load <= 8:
         few = tokens <= 16
-        up = Tile(64, stages=4) if tokens <= 4 or (short and few) else Tile(128 if long or few else 64)
+        up = Tile(64, stages=4) if tokens <= 4 or (short and few) else Tile(depth=64, stages=4 if few else 3)
         down = _by_depth(inner, Tile(repeats=2 if few else 4), Tile(), Tile(64, stages=4, splits=2))
         return Grouped(16, up, down, sort=not few, flags=True)
     if load <= 16:
@@ -99,18 +104,18 @@ def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
     if load <= 32:
         return Prefill(64, Block(128, 4, 3, band=1), Block(128, 4, 4), narrow=False, flags=True)
     if short:
-        return Prefill(128, Block(band=1), replace(SMALL, repeats=4), flags=load <= 256)
+        second = replace(SMALL, repeats=4, band=1) if load <= 128 else Block(64, 4, 3, repeats=16, whole=True)
+        return Prefill(128, Block(band=1), second, flags=load <= 256)
     if load <= 96:
         return Prefill(128, Block(band=2), Block(), flags=True)
     if load <= 144:  # With more tiles an expert, neither the extra tokens nor the flags save much.
-        tile = Tile(depth=64, masked=False)
-        return Grouped(128, replace(tile, rows=256, warps=8, stages=4), tile, halvings=2, extra=16, flags=True)
+        return Prefill(128, Block(band=2), Block(band=1, splits=2) if long else Block(band=4), extra=16, flags=True)
     return Prefill(128, Block(band=16), Block()) if long else Prefill(128, Block(band=2), Block(repeats=2))
 
 
-def _fp8_block_single(hidden: int, inner: int) -> Single | None:
-    up = Slice(4, 8, 2) if hidden % 2048 else Slice(8, 16, 2) if inner < LONG else Slice(8, 32, 4)
-    return Single(up, _by_depth(inner, Slice(8, 16, 4), Slice(8, 16, 4, 2), Slice(8, 16, 8)))
+def _fp8_block_single(hidden: int, inner: int) -> Single:
+    up = Slice(4, 8, 2) if hidden % 2048 else Slice(8, 16, 2)
+    return Single(up, Slice(8, 16, 4, 1 if inner <= SHORT else 2))
 
 
 def _fp8_block(tokens: int, load: float, hidden: int, inner: int) -> Design:
@@ -127,7 +132,7 @@ def _fp8_block(tokens: int, load: float, hidden: int, inner: int) -> Design:
     return Prefill(128, up, second, flags=load <= (128 if long else 64))
 
 
-def _fp8_channel_single(hidden: int, inner: int) -> Single | None:
+def _fp8_channel_single(hidden: int, inner: int) -> Single:
     up = Slice(2 if hidden % 2048 else 4, 8, 2)
     return Single(up, _by_depth(inner, Slice(8, 8, 1, 2), Slice(4, 16, 4, 2), Slice(8, 16, 4, 2)))
 
@@ -137,24 +142,24 @@ def _fp8_channel(tokens: int, load: float, hidden: int, inner: int) -> Design:
     down = _by_depth(inner, Tile(repeats=4), Tile(), Tile(64, stages=4, splits=2))
     if load <= 8:
         up = Tile(64, stages=_by_depth(inner, 3 if tokens <= 16 else 4, 4, 8))
-        return Grouped(16, up, Tile(splits=2, prefetch=4) if long and tokens > 2 else down, sort=tokens > 16)
+        return Grouped(16, up, Tile(splits=2) if long and tokens > 2 else down, sort=tokens > 16)
     if load <= 16:
         return Grouped(32, Tile(), down, halvings=1)
     if load <= 32 and long:
-        return Grouped(64, Tile(64), Tile(64, prefetch=4), halvings=1)
+        return Grouped(64, Tile(64), Tile(64), halvings=1)
     if load <= 32:
         return Prefill(64, replace(SMALL, band=1), SMALL, narrow=False)
     return Prefill(128, Block(band=16 if long else 1), Block() if long else replace(SMALL, repeats=4))
 
 
-def _int4_single(hidden: int, inner: int) -> Single | None:
+def _int4_single(hidden: int, inner: int) -> Single:
     up = Slice(4, 8, 1, 7) if hidden % 2048 else Slice(4, 16, 1)
-    return _by_depth(inner, Single(up, Slice(16, 8, 2, 2)), Single(up, Slice(4, 16, 2, 3)), None)
+    return Single(up, Slice(16, 8, 2, 2) if inner <= SHORT else Slice(4, 16, 2, 3))
 
 
-def _e2m1_single(hidden: int, inner: int) -> Single | None:
+def _e2m1_single(hidden: int, inner: int) -> Single:
     up = Slice(4, 8, 1) if hidden % 2048 else Slice(4, 4, 1, 2)
-    return _by_depth(inner, Single(up, Slice(8, 8, 1, 2)), Single(up, Slice(4, 16, 2, 3)), None)
+    return Single(up, Slice(8, 8, 1, 2) if inner <= SHORT else Slice(4, 16, 2, 3))
 
 
 def _packed(tokens: int, load: float, hidden: int, inner: int) -> Design:

@@ -17,8 +17,9 @@ from ..quantize import empty_quantized, fit_e4m3, quantize
 from ..routing import runs_at, sort_pairs, sum_pairs
 from ..weights import Weights
 from .decode import load_tile
-from .layout import is_packed, load_factors, stored_row
-from .registers import pin, swiglu, wait_for_dot
+from .layout import is_packed, load_factors
+from .panels import SHORT, given_row, line_of, offset_of, panel_columns, tile_offsets
+from .registers import in_registers, pin, store_as_held, swiglu
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,22 @@ class Block:
     repeats: int = 1  # row blocks per program, in one pipelined loop; helps when K is short
     band: int = 8  # token tiles that share a pass over the weights
     registers: int | None = None  # cap per thread
+    splits: int = 1  # down only: programs that share K; helps when tiles are few and K is long
+    whole: bool = False  # down only, for a short K in 16 bits: a step takes all of it, and the tokens stay in registers
+
+    def depth(self, columns: int, element_bytes: int) -> int:
+        return columns if self.whole else 128 // element_bytes
+
+    def check(self, weights: Weights, gated: bool) -> None:
+        _, rows, columns = weights.shape
+        if self.rows % 64 or rows % (self.rows * self.repeats) or columns % (128 * self.splits):
+            raise ValueError(f"{self} does not fit {rows} rows by {columns} columns")
+        if weights.kind == "fp8-block" and self.rows not in ((256,) if gated else (128, 256)):
+            raise ValueError(f"{self}: fp8-block needs 256 rows on the way up, and 128 or 256 on the way down")
+        if gated and (self.whole or self.splits > 1):
+            raise ValueError(f"{self}: only the down projection splits K or takes it whole")
+        if self.whole and (columns > SHORT or self.splits > 1 or weights.quantizer):
+            raise ValueError(f"{self}: a whole K must be unsplit, in 16 bits and at most {SHORT} long")
 
 
 @dataclass(frozen=True)
@@ -42,33 +59,27 @@ class Prefill:
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
         experts, hidden, inner = down.shape
-        w_up, w_down = _expanded(up, gated=True), _expanded(down, gated=False)
+        w_up, w_down = _expanded(up), _expanded(down)
         extra = 0 if down.kind == "fp8-block" else self.extra
         tiles = sort_pairs(ids, experts, self.tokens, True, extra)
         count, slots = len(tiles.experts), tiles.pairs.numel()
-        parts = x.new_empty(ids.numel(), hidden)
+        parts = x.new_empty(ids.numel() * self.down.splits, hidden)
         writers = 2 * inner // (self.up.rows * self.up.repeats)  # of one tile's input to the down projection
         flagged = self.flags and down.kind != "fp8-channel"
         flags = ids.new_empty(count + self.up.band + self.down.band, writers) if flagged else None
-        describe, depth = TensorDescriptor.from_tensor, 128 // w_up.element_size()
-        if down.kind == "fp8-block":
-            up_tiles, down_tiles = (describe(w.flatten(0, 1), [128, depth]) for w in (w_up, w_down))
-        else:
-            up_tiles = describe(w_up.view(-1, inner, hidden), [2, self.up.rows // 2, depth])
-            down_tiles = describe(w_down.view(-1, inner), [self.down.rows, depth])
+        describe, size = TensorDescriptor.from_tensor, w_up.element_size()
 
         def project(source: tuple[Any, ...], target: tuple[Tensor, Tensor | None], gated: bool) -> None:
-            weights, weight_tiles, block = (up, up_tiles, self.up) if gated else (down, down_tiles, self.down)
+            weights, panels, block = (up, w_up, self.up) if gated else (down, w_down, self.down)
             _, rows, columns = weights.shape
-            if block.rows % 128 or rows % (block.rows * block.repeats):
-                raise ValueError(f"{block} does not fit {rows} rows")
-            if weights.kind == "fp8-block" and block.rows not in ((256,) if gated else (128, 256)):
-                raise ValueError(f"{block}: fp8-block needs 256 rows on the way up, and 128 or 256 on the way down")
+            block.check(weights, gated)
+            tile = [128 if weights.kind == "fp8-block" else block.rows, block.depth(columns, size)]
+            weight_tiles = describe(panels.view(-1, panel_columns(columns, size)), tile)
             scales = weights.scales if weights.kind == "fp8-block" else weights.row_scales
-            _gemm[(block.band, rows // (block.rows * block.repeats), triton.cdiv(count, block.band))](
+            _gemm[(block.band, rows // (block.rows * block.repeats) * block.splits, triton.cdiv(count, block.band))](
                 *source, weight_tiles, scales, *target, gates, tiles.experts, tiles.pairs, tiles.filled, flags,
                 writers, count, rows, columns, ids.shape[1], "expanded" if is_packed(weights.kind) else weights.kind,
-                gated, self.narrow, self.tokens, extra, block.rows, block.repeats, block.stages,
+                gated, self.narrow, self.tokens, extra, block.rows, block.repeats, block.stages, block.splits,
                 num_warps=block.warps, num_stages=block.stages, maxnreg=block.registers, launch_pdl=True,
             )  # fmt: skip
 
@@ -77,9 +88,18 @@ class Prefill:
         project((codes, None, None, x_scales), (h, h_scales), gated=True)
         if down.kind == "fp8-channel":
             h, h_scales = quantize(h, inner, "after", tiles)
+        depth = self.down.depth(inner, size)
         h_full, h_half = (describe(h, [height, depth]) for height in (self.tokens, self.tokens // 2))
         project((h, h_full, h_half, h_scales), (parts, None), gated=False)
-        sum_pairs(parts, ids, out, overlap=True)
+        sum_pairs(parts, ids, out, overlap=True, swapped=down.kind != "fp8-block")
+
+
+@triton.jit
+def _load_weights(weights: tl.tensor, row: tl.tensor, column: tl.tensor, N: tl.constexpr, K: tl.constexpr) -> tl.tensor:
+    """`row` counts through all experts."""
+    WIDTH: tl.constexpr = panel_columns(K, weights.dtype.primitive_bitwidth // 8)
+    row, column = tl.cast(row, tl.uint32), tl.cast(column, tl.uint32)
+    return weights.load([line_of(row, column, N, K, WIDTH).to(tl.int32), (column % WIDTH).to(tl.int32)])
 
 
 @triton.jit
@@ -87,11 +107,12 @@ def _multiply_dense(
     source: tl.tensor, source_tiles: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, row_scales: tl.tensor,
     out: tl.tensor, gates: tl.tensor, tile_pairs: tl.tensor, expert: tl.tensor, first_slot: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr,
-    EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr,
+    EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One dot over all of K. No scale here varies along K, so each waits for the epilogue."""
-    DEPTH: tl.constexpr = 128 if KIND == "fp8-channel" else 64
-    column = tl.arange(0, DEPTH)[None, :]
+    DEPTH: tl.constexpr = weights.block_shape[1]
+    WHOLE: tl.constexpr = not UP and DEPTH == K and KIND != "fp8-channel"
+    column, first_column = tl.arange(0, DEPTH)[None, :], tl.program_id(1) % SPLITS * (K // SPLITS)
     run = _run(first_slot, tile_pairs, source_scales, gates, TOP_K, KIND, UP, TOKENS)
     _, pair, source_row, _, _ = run
     if EXTRA:
@@ -100,33 +121,31 @@ def _multiply_dense(
     gate_scale, up_scale = 1.0, 1.0
     if UP and KIND == "expanded":
         gate_scale, up_scale = load_factors(row_scales, expert)
-    for repeat in tl.range(REPEATS, flatten=REPEATS > 1):
-        across = tl.program_id(1) * REPEATS + repeat
+    if WHOLE:
+        held = in_registers(source_tiles.load([first_slot, 0]))
+    for repeat in tl.range(REPEATS, flatten=REPEATS > 1 and not WHOLE):
+        first_row = (tl.program_id(1) // SPLITS * REPEATS + repeat) * ROWS
         if KIND == "fp8-channel":
-            row = tl.arange(0, ROWS)
-            row = (
-                across * (ROWS // 2) + row % (ROWS // 2) + row // (ROWS // 2) * (N // 2) if UP else across * ROWS + row
-            )
-            row_scale = tl.load(row_scales + expert * N + row)[None, :]
+            row = first_row + tl.arange(0, ROWS)
+            row_scale = tl.load(row_scales + expert * N + (given_row(row, N) if UP else row))[None, :]
         else:
             row_scale = 1.0
         total = tl.zeros([TOKENS, ROWS], tl.float32)
         if EXTRA:  # The left operand needs 64 rows, so these few tokens are the right one.
             turned = tl.zeros([ROWS, EXTRA], tl.float32)
-        for start in range(0, K, DEPTH):
+        for step in range(0, K // SPLITS, DEPTH):
+            start = first_column + step
             if UP:  # Hopper's TMA cannot gather rows, so tokens come through pointers.
                 x = tl.load(source + source_row * K + column + start, pair >= 0, 0.0)
-                w = weights.load([2 * expert, across * (ROWS // 2), start]).reshape(ROWS, DEPTH)
             else:
-                x = source_tiles.load([first_slot, start])
-                w = weights.load([expert * N + across * ROWS, start])
+                x = held if WHOLE else source_tiles.load([first_slot, start])
+            w = _load_weights(weights, expert * N + first_row, start, N, K)
             total = tl.dot(x, w.T, total)
             if EXTRA:
                 turned = tl.dot(w, tl.load(source + more_row * K + column + start, more_pair >= 0, 0.0).T, turned)
-                turned = wait_for_dot(turned) if UP else turned  # A reshaped left operand comes from registers.
-        _finish_dense(total * row_scale, out, run, gate_scale, up_scale, across, N, UP)
+        _finish_dense(total * row_scale, out, run, gate_scale, up_scale, first_row, N, UP, SPLITS)
         if EXTRA:
-            _finish_dense(turned.T * row_scale, out, more, gate_scale, up_scale, across, N, UP)
+            _finish_dense(turned.T * row_scale, out, more, gate_scale, up_scale, first_row, N, UP, SPLITS)
 
 
 @triton.jit
@@ -146,19 +165,28 @@ def _run(
 
 
 @triton.jit
+def _gate_and_up(total: tl.tensor) -> tl.tuple:
+    T: tl.constexpr = total.shape[0]
+    return total.reshape(T, total.shape[1] // 16, 2, 8).permute(0, 1, 3, 2).reshape(T, total.shape[1] // 2, 2).split()
+
+
+@triton.jit
+def _part_of(pair: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    return pair * SPLITS + tl.program_id(1) % SPLITS
+
+
+@triton.jit
 def _finish_dense(
-    total: tl.tensor, out: tl.tensor, run: tl.tuple, gate_scale: tl.tensor, up_scale: tl.tensor, across: tl.tensor,
-    N: tl.constexpr, UP: tl.constexpr,
+    total: tl.tensor, out: tl.tensor, run: tl.tuple, gate_scale: tl.tensor, up_scale: tl.tensor, first_row: tl.tensor,
+    N: tl.constexpr, UP: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    HALF: tl.constexpr = total.shape[1] // 2
     slot, pair, _, before, after = run
-    column = tl.arange(0, HALF)[None, :]
-    left, right = (total * before).reshape(total.shape[0], 2, HALF).permute(0, 2, 1).split()
     if UP:
-        tl.store(out + slot * (N // 2) + across * HALF + column, swiglu(left * gate_scale, right) * (after * up_scale))
-    else:  # in halves, to leave shared memory to the pipeline
-        tl.store(out + pair * N + 2 * across * HALF + column, left, pair >= 0)
-        tl.store(out + pair * N + (2 * across + 1) * HALF + column, right, pair >= 0)
+        gate, up = _gate_and_up(total * before)
+        column = first_row // 2 + tl.arange(0, gate.shape[1])[None, :]
+        tl.store(out + slot * (N // 2) + column, swiglu(gate * gate_scale, up) * (after * up_scale))
+    else:
+        store_as_held(out + (_part_of(pair, SPLITS) * N + first_row), total * before, pair)
 
 
 @triton.jit
@@ -166,52 +194,62 @@ def _multiply_fp8(
     source: tl.tensor, source_tiles: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor,
     out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, tile_pairs: tl.tensor, expert: tl.tensor,
     first_slot: tl.tensor, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, UP: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each dot covers one block of weights, so its scale is one number per token, and two take turns in registers."""
-    STEPS: tl.constexpr = K // 128
-    APART: tl.constexpr = N // 256 if UP else 1  # blocks from the left dot's weights to the right one's
+    """Each dot covers 128 rows by one block's columns, and two take turns in registers.
+
+    On the way up, both have rows of the same two blocks of scales, gate's and up's. On the way down, each has its own.
+    """
+    BLOCKS: tl.constexpr = K // 128
+    STEPS: tl.constexpr = BLOCKS // SPLITS
+    APART: tl.constexpr = N // 256 if UP else 1  # from the first of the two blocks to the second
     slot, column = first_slot + tl.arange(0, TOKENS)[:, None], tl.arange(0, 128)[None, :]
     pair = tl.load(tile_pairs + slot)
     if UP:
         x_tile = source + pair // TOP_K * K + column
-        source_scales += (tl.maximum(pair, 0) // TOP_K * STEPS).reshape(TOKENS)
+        source_scales += (tl.maximum(pair, 0) // TOP_K * BLOCKS).reshape(TOKENS)
     else:
-        source_scales += (first_slot + tl.arange(0, TOKENS)) * STEPS
+        source_scales += (first_slot + tl.arange(0, TOKENS)) * BLOCKS
+    first_tile, first_step = tl.program_id(1) // SPLITS * REPEATS, tl.program_id(1) % SPLITS * STEPS
     left, right = tl.zeros([TOKENS, 128], tl.float32), tl.zeros([TOKENS, 128], tl.float32)
     for turn in tl.range(REPEATS * STEPS, num_stages=STAGES):
-        across = tl.program_id(1) * REPEATS + turn // STEPS if REPEATS > 1 else tl.program_id(1)
-        step = turn % STEPS if REPEATS > 1 else turn
-        block = expert * (N // 128) + across * (1 if UP else ROWS // 128)
+        across = first_tile + turn // STEPS if REPEATS > 1 else first_tile
+        step = first_step + (turn % STEPS if REPEATS > 1 else turn)
+        block, row = expert * (N // 128) + across * (1 if UP else ROWS // 128), expert * N + across * ROWS
         x = tl.load(x_tile + step * 128, pair >= 0, 0.0) if UP else source_tiles.load([first_slot, step * 128])
         x_scale = tl.load(source_scales + step)
-        scale = x_scale * tl.load(scales + block * STEPS + step)
-        left += tl.dot(x, weights.load([block * 128, step * 128]).T) * scale[:, None]
+        scale = (x_scale * tl.load(scales + block * BLOCKS + step))[:, None]
+        other = scales + (block + APART) * BLOCKS + step
+        if UP:
+            scale = tl.where(column & 8 == 0, scale, (x_scale * tl.load(other))[:, None])
+        left += tl.dot(x, _load_weights(weights, row, step * 128, N, K).T) * scale
         if ROWS == 256:
             left = pin(left)
-            scale = x_scale * tl.load(scales + (block + APART) * STEPS + step)
-            right += tl.dot(x, weights.load([(block + APART) * 128, step * 128]).T) * scale[:, None]
-        if REPEATS > 1 and step == STEPS - 1:
-            _finish_fp8(left, right, out, out_scales, gates, slot, pair, across, N, UP, ROWS)
+            scale = scale if UP else (x_scale * tl.load(other))[:, None]
+            right += tl.dot(x, _load_weights(weights, row + 128, step * 128, N, K).T) * scale
+        if REPEATS > 1 and turn % STEPS == STEPS - 1:
+            _finish_fp8(left, right, out, out_scales, gates, slot, pair, across, N, UP, ROWS, SPLITS)
             left, right = tl.zeros_like(left), tl.zeros_like(right)
     if REPEATS == 1:
-        _finish_fp8(left, right, out, out_scales, gates, slot, pair, tl.program_id(1), N, UP, ROWS)
+        _finish_fp8(left, right, out, out_scales, gates, slot, pair, first_tile, N, UP, ROWS, SPLITS)
 
 
 @triton.jit
 def _finish_fp8(
     left: tl.tensor, right: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, slot: tl.tensor,
-    pair: tl.tensor, across: tl.tensor, N: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr,
+    pair: tl.tensor, across: tl.tensor, N: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, 128)[None, :]
     if UP:
-        h, scale = fit_e4m3(swiglu(left, right), 1)
+        gate, up = _gate_and_up(tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 256))
+        h, scale = fit_e4m3(swiglu(gate, up), 1)
         tl.store(out + slot * (N // 2) + across * 128 + column, h)
         tl.store(out_scales + slot * (N // 256) + across, scale * tl.load(gates + pair, pair >= 0, 0.0))
-    else:
-        tl.store(out + pair * N + across * ROWS + column, left, pair >= 0)
+    else:  # `store_as_held` would spill here.
+        out += _part_of(pair, SPLITS) * N + across * ROWS + column
+        tl.store(out, left, pair >= 0)
         if ROWS == 256:
-            tl.store(out + pair * N + across * ROWS + 128 + column, right, pair >= 0)
+            tl.store(out + 128, right, pair >= 0)
 
 
 @triton.jit(do_not_specialize=["writers", "tiles"])
@@ -221,6 +259,7 @@ def _gemm(
     tile_pairs: tl.tensor, tile_filled: tl.tensor, flags: tl.tensor, writers: tl.tensor, tiles: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, NARROW: tl.constexpr,
     TOKENS: tl.constexpr, EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`full` and `half` describe the down projection's source, in tiles of each height."""
     # The down kernel starts only after this point, so it may read the routing before its own wait.
@@ -242,13 +281,13 @@ def _gemm(
             if KIND == "fp8-block":
                 _multiply_fp8(
                     source, half if level > 0 else full, source_scales, weights, scales, out, out_scales, gates,
-                    tile_pairs, expert, tile * TOKENS, N, K, TOP_K, UP, TOKENS >> level, ROWS, REPEATS, STAGES,
+                    tile_pairs, expert, tile * TOKENS, N, K, TOP_K, UP, TOKENS >> level, ROWS, REPEATS, STAGES, SPLITS,
                 )  # fmt: skip
             else:
                 _multiply_dense(
                     source, half if level > 0 else full, source_scales, weights, scales, out, gates, tile_pairs,
                     expert, tile * TOKENS, N, K, TOP_K, KIND, UP, TOKENS // 2 if level > 0 else TOKENS,
-                    EXTRA if level < 0 else 0, ROWS, REPEATS,
+                    EXTRA if level < 0 else 0, ROWS, REPEATS, SPLITS,
                 )  # fmt: skip
     if UP and flags is not None:
         raise_flag(flags + tile * writers + tl.program_id(1))
@@ -256,22 +295,20 @@ def _gemm(
         wait_for_previous()
 
 
-def _expanded(weights: Weights, gated: bool) -> Tensor:
+def _expanded(weights: Weights) -> Tensor:
+    """Panels."""
     if not is_packed(weights.kind):
         return weights.data
     out = weights.data.new_empty(weights.shape, dtype=torch.bfloat16)
-    _expand[(out.numel() // (64 * 128),)](weights.data, weights.scales, out, *weights.shape[1:], weights.kind, gated)
+    _expand[(out.numel() // (64 * 128),)](weights.data, weights.scales, out, *weights.shape[1:], weights.kind)
     return out
 
 
 @triton.jit
 def _expand(
-    weights: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr,
-    GATED: tl.constexpr,
-) -> None:  # fmt: skip
-    block, row = tl.program_id(0), tl.arange(0, 64)
+    weights: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr
+) -> None:
+    block = tl.program_id(0)
     w = load_tile(weights, scales, block, 64, K, KIND, False)
-    row += block // (K // 128) * 64
-    if GATED:
-        row = row // N * N + stored_row(row % N, N)
-    tl.store(out + row[:, None].to(tl.int64) * K + block % (K // 128) * 128 + tl.arange(0, 128)[None, :], w)
+    corner = offset_of(block.to(tl.int64) // (K // 128) * 64, block % (K // 128) * 128, N, K, 2)
+    tl.store(out + corner // 64 * 64 + tile_offsets(64, 128, N, K, 2), w)

@@ -79,7 +79,27 @@ def load_word_after(pointers: tl.tensor, loaded: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor, BYTES: tl.constexpr) -> None:
-    """Starts to bring that many bytes from each pointer into L2. Both must be multiples of 16."""
-    text: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; // $0"
-    tl.inline_asm_elementwise(text, "=r,l,r", [pointers, BYTES], tl.int32, False, 1)
+def in_registers(values: tl.tensor) -> tl.tensor:
+    """Emits nothing, but a dot then reads these 16-bit values from registers, and not from shared memory."""
+    return tl.inline_asm_elementwise("", "=r,0", [values], values.dtype, True, 2)
+
+
+@triton.jit
+def store_as_held(rows: tl.tensor, values: tl.tensor, wanted: tl.tensor) -> None:
+    """Writes a dot's result [T, n] from pointers [T, 1] on, where `wanted` is not negative.
+
+    A thread holds columns 8j + 2c + e for one c. They go to 8c + 2j + e within each run of 32, 16 bytes at once and
+    with no trip through shared memory. That swap is its own inverse.
+    """
+    T: tl.constexpr = values.shape[0]
+    RUNS: tl.constexpr = values.shape[1] // 32
+    low, high = values.reshape(T, 16 * RUNS, 2).split()
+    half: tl.constexpr = "f16" if rows.dtype.element_ty == tl.float16 else "bf16"
+    words = tl.inline_asm_elementwise(f"cvt.rn.{half}x2.f32 $0, $2, $1;", "=r,f,f", [low, high], tl.int32, True, 1)
+    even, odd = words.reshape(T, RUNS, 4, 4).permute(0, 1, 3, 2).reshape(T, RUNS, 4, 2, 2).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    places = rows[:, :, None] + 8 * tl.arange(0, 4)[None, None, :] + 32 * tl.arange(0, RUNS)[None, :, None]
+    operands = places, wanted[:, :, None], first, second, third, fourth
+    text: tl.constexpr = "{.reg .pred p; setp.ge.s32 p, $2, 0; @p st.global.v4.b32 [$1], {$3, $4, $5, $6};} // $0"
+    tl.inline_asm_elementwise(text, "=r,l,r,r,r,r,r", operands, tl.int32, False, 1)

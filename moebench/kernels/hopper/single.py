@@ -14,8 +14,9 @@ from torch import Tensor
 from ..overlap import start_next, wait_for_previous
 from ..quantize import fit_e4m3, quantize
 from ..weights import Weights
-from .decode import e2m1_pairs, int4_scales
+from .decode import e2m1_pairs
 from .layout import is_packed, scale_offsets
+from .panels import line_of, offset_of, panel_columns
 from .registers import load_word, swiglu, widen_e4m3
 
 
@@ -56,6 +57,7 @@ def _fetch(
     scales: tl.tensor,
     ids: tl.tensor,
     row: tl.tensor,
+    given: tl.tensor,
     step: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -64,7 +66,7 @@ def _fetch(
 ) -> tl.tensor:
     """One step's weights, which are zero for an id of -1, and two words of scales, of which a format may use fewer.
 
-    Unsigned indices keep the divisions cheap.
+    `given` is the row among the scales of 8-bit weights. Unsigned indices keep the divisions cheap.
     """
     WORDS: tl.constexpr = 16 if is_packed(KIND) else 128 if KIND == "dense" else 32  # loads per 128 columns
     VECTOR: tl.constexpr = 8 if KIND == "dense" else 4
@@ -80,11 +82,15 @@ def _fetch(
         column = tl.max_contiguous(tl.multiple_of(across * 1024 + lane % 16, [1, VECTOR]), [1, VECTOR])
         w = tl.load(weights + column + (row // 64 * PER_EXPERT * 1024 + row % 64 * 16), routed, 0)
     else:
+        BYTES: tl.constexpr = 2 if KIND == "dense" else 1
+        WIDTH: tl.constexpr = panel_columns(K, BYTES)
+        PER_WORD: tl.constexpr = 128 // WORDS
         if KIND != "dense":
             weights = weights.to(tl.pointer_type(tl.int32))
-        column = expert.to(tl.int64) * (N * PER_EXPERT * WORDS) + (group % PER_EXPERT * WORDS + lane % WORDS)
+        within = offset_of(0, group % PER_EXPERT * 128 + lane % WORDS * PER_WORD, N, K, BYTES) // PER_WORD
+        column = expert.to(tl.int64) * (N * PER_EXPERT * WORDS) + within
         column = tl.max_contiguous(tl.multiple_of(column, [1, VECTOR]), [1, VECTOR])
-        w = tl.load(weights + column + row * (PER_EXPERT * WORDS), routed, 0)
+        w = tl.load(weights + column + line_of(row, 0, N, K, WIDTH) * (WIDTH // PER_WORD), routed, 0)
     first = w
     if KIND != "dense":
         if KIND != "int4":  # one for each thread's four words
@@ -94,9 +100,9 @@ def _fetch(
         if is_packed(KIND):
             scales += scale_offsets((expert * (N // 64) + row // 64) * PER_EXPERT + group % PER_EXPERT, row, KIND)
         elif KIND == "fp8-block":
-            scales += (expert * (N // 128) + row // 128) * PER_EXPERT + group % PER_EXPERT
+            scales += (expert * (N // 128) + given // 128) * PER_EXPERT + group % PER_EXPERT
         else:
-            scales += expert * N + row + group * 0
+            scales += expert * N + given + group * 0
         first = load_word(scales, True)
     return w, first, load_word(scales + 1, True) if KIND == "nvfp4" else first
 
@@ -153,7 +159,8 @@ def _products(
                 low, high = _widen_bf16(pairs[p])
                 total = total + low * even + high * odd
         if KIND == "int4":
-            total = (total * 2.0**42 - x_sum * 2.0**-4) * int4_scales(first, row)
+            low, high = _widen_bf16(first)
+            total = (total * 2.0**42 - x_sum * 2.0**-4) * (tl.where(row & 8 == 0, low, high) * 2.0**-126)
     else:
         scale = first.to(tl.float32, bitcast=True)
         if KIND == "fp8-block":  # Every program quantizes the input for itself, which saves two launches.
@@ -201,9 +208,10 @@ def _gemv(
     start_next()
     target = tl.program_id(1)  # a pair on the way up, a token on the way down
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.uint32)[:, None]
+    given = row
     if UP:
         inner, is_up = row // 2, row % 2
-        row = inner // 8 * 16 + is_up * 8 + inner % 8 if is_packed(KIND) else inner + is_up * (N // 2)
+        row, given = inner // 8 * 16 + is_up * 8 + inner % 8, inner + is_up * (N // 2)
         ids += target
         first_input, expert = target // TOP_K, tl.load(ids)
         weight, gate_scale = tl.load(gates + target), 1.0
@@ -219,14 +227,14 @@ def _gemv(
         source_scales += first_input
     early = ()  # type: tl.tuple
     for step in tl.static_range(AHEAD):
-        early += (_fetch(weights, scales, ids, row, step, N, K, KIND, GROUPS),)
+        early += (_fetch(weights, scales, ids, row, given, step, N, K, KIND, GROUPS),)
     if not UP or KIND == "fp8-channel":
         wait_for_previous()
     total = _products(early[0], source, source_scales, row, 0, K, KIND)
     for step in tl.static_range(1, AHEAD):
         total += _products(early[step], source, source_scales, row, step, K, KIND)
     for later in range(AHEAD, STEPS):
-        fetched = _fetch(weights, scales, ids, row, later, N, K, KIND, GROUPS)
+        fetched = _fetch(weights, scales, ids, row, given, later, N, K, KIND, GROUPS)
         total += _products(fetched, source, source_scales, row, later, K, KIND)
     if UP:
         gate, up = tl.sum(total, 1).reshape(ROWS // 2, 2).split()
