@@ -17,7 +17,7 @@ import moebench
 
 AIMS = {"bf16": 1.25, "fp8-block": 1.4, "fp8-channel": 1.4, "int4-g128": 1.9, "mxfp4-a16": 1.9, "nvfp4-a16": 1.9}
 TUNED = ("qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3")
-UNTUNED = ("olmoe-1b-7b", "glm-4.5-air")
+UNTUNED = ("olmoe-1b-7b", "qwen3.5-35b-a3b")
 TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
 
 

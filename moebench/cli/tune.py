@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from moebench.runner.sides import Version
 
 DEFAULT_SCENARIO = "tuning"
-SEARCH_SHARE = 0.7  # of a budget; the comparison has the rest
+SEARCH_SHARE = 0.6  # of a budget; the comparison has the rest
 
 
 @click.command(short_help="Search tile sizes, and compare old against new.")

@@ -158,6 +158,8 @@ def test_wrong_input_shapes_are_named():
         ("int4-g128", Grouped(16, Tile(depth=64), Tile(), sort=False), "depth of 128"),
         ("bf16", Grouped(16, Tile(), Tile(), extra=32), "32 extra tokens"),
         ("fp8-block", Prefill(64, Block(128), Block()), "needs 256 rows"),
+        ("fp8-channel", Prefill(64, Block(), Block(whole=True)), "in 16 bits"),
+        ("bf16", Prefill(64, Block(splits=2), Block()), "only the down projection"),
     ],
 )
 def test_a_plan_that_would_compute_something_else_is_refused(monkeypatch, format, plan, cause):
@@ -197,6 +199,26 @@ def test_the_nearest_entry_of_a_table_wins_and_sorts_a_batch_that_outgrows_its_t
     layer = with_table(json.dumps({"64": None, "16": tables.entry_of(plan)}))
     assert [layer.kernels.plan(size) for size in (1, 40, 41)] == [plan, replace(plan, sort=True), rule(41)]
     assert layer.choice(1).tuned_file.endswith("hopper,H=256,I=128,E=8,top_k=2,format=bf16,device_name=CPU.json")
+
+
+def test_a_shipped_table_serves_unless_the_users_folder_has_one(with_table, tmp_path, monkeypatch):
+    plan, shipped = Grouped(16, Tile(256, 8), Tile()), tmp_path / "shipped"
+    layer = with_table("{}")
+    rule = layer.kernels.plan(8)
+    shipped.mkdir()
+    (shipped / layer.table_name()).write_text(json.dumps({"8": tables.entry_of(plan)}))
+    monkeypatch.setattr(builtin, "shipped_tables", lambda: shipped)
+    assert with_table("{}").kernels.plan(8) == rule != plan
+    (tmp_path / layer.table_name()).unlink()
+    layer.reread_table()
+    assert (layer.kernels.plan(8), layer.choice(8).tuned_file) == (plan, str(shipped / layer.table_name()))
+
+
+def test_an_entry_whose_partial_results_would_pass_32_bit_offsets_is_left_to_the_rule():
+    layer, plan = blank("bf16", (4096, 512, 16, 8), HOPPER), Prefill(128, Block(), Block(splits=4))
+    rule = layer.plan(16385)
+    layer.use_table({1: tables.entry_of(plan)})
+    assert (layer.plan(16384), layer.plan(16385)) == (plan, rule)
 
 
 @pytest.mark.parametrize(
