@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from formats.draws import VARIANTS
+from triton.runtime import interpreter
 
 from moebench.backends import builtin
 from moebench.backends.base import Setting
@@ -79,6 +80,7 @@ def build(case, device):
     forced = case.kernel.startswith("portable") and case.hidden % 128 == case.inner % 128 == 0
     with mock.patch.dict(os.environ, MOEBENCH_PORTABLE=str(int(forced))):
         built = builtin.load(None)(experts.clone(), Setting(case.top_k, case.tokens))
+    built.kernels.use_table({})  # a shipped table would take the rule's place
     if case.emulate:
         built.kernels.target = Target("cuda", 80)
     if case.plan:
@@ -190,6 +192,22 @@ def check_decoding(format, device):
         arrange(expected, count)
         arrange(factors, count)
         assert torch.equal(_expanded(packed).cpu().float() * factors, expected.float())
+
+
+def check_watched_flags(case):
+    """No race shows in the interpreter, but it can tell whether a down tile watches every writer of its input."""
+    find_target()
+    builder, watched = interpreter.InterpreterBuilder, set()
+    plain = builder.create_inline_asm
+
+    def watching(self, text, constraints, operands, *options):
+        if text.startswith("ld.acquire"):
+            watched.add(len(set(operands[0].data.tolist())))
+        return plain(self, text, constraints, operands, *options)
+
+    with mock.patch.object(builder, "create_inline_asm", watching):
+        check(case, "cpu")
+    assert watched == {2 * case.inner // case.plan.up.rows}
 
 
 def check_quantizer(device):

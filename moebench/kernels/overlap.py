@@ -40,9 +40,12 @@ def raise_flag(flag: tl.tensor) -> None:
 
 
 @triton.jit
-def wait_for_flags(flags: tl.tensor, count: tl.tensor, MOST: tl.constexpr, needed: tl.tensor) -> None:
-    """The first look does not depend on `needed`, which may still be on its way from memory."""
-    flags += tl.minimum(tl.arange(0, triton.next_power_of_2(MOST)), count - 1)
+def wait_for_flags(flags: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, needed: tl.tensor) -> None:
+    """For the `count` programs that computed ROWS rows, at least 64 each.
+
+    The first look does not depend on `needed`, which may still be on its way from memory.
+    """
+    flags += tl.minimum(tl.arange(0, triton.next_power_of_2(ROWS // 64)), count - 1)
     raised = 0
     while raised == 0:
         seen = tl.inline_asm_elementwise("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", [flags], tl.int32, False, 1)

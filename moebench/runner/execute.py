@@ -158,8 +158,12 @@ def _kernel_digest(side: Side, cases: list[Planned]) -> str:
     """Covers the kernels that git does not."""
     backends = {lane.backends.get(side.name, "") for lane in lanes_of(_of_side(cases, side), [side])}
     files = [Path(backend.rpartition(":")[0]) for backend in sorted(backends)]
-    files += sorted((side.harness / "kernels").rglob("*.py")) if "triton" in backends else []
+    files += _sources(side.harness / "kernels") if "triton" in backends else []
     return digest([file.read_bytes() for file in files if file.is_file()])
+
+
+def _sources(folder: Path) -> list[Path]:
+    return sorted([*folder.rglob("*.py"), *folder.rglob("*.json")])
 
 
 def _of_side(cases: list[Planned], side: Side) -> list[Planned]:

@@ -158,13 +158,19 @@ class BuiltinSpace(Space):
             part["masked"] = part["masked"] or config["tokens"] < 64
         depth = columns if part.get("whole") else part.get("depth", 128 if self._kind.startswith("fp8") else 64)
         width = config["tokens"] + config["extra"]
-        fits = self._fits(width, part["rows"], depth, part["warps"], part["stages"], part["registers"])
+        held = bool(part.get("whole"))
+        fits = self._fits(width, part["rows"], depth, part["warps"], part["stages"], part["registers"], held)
         return part if fits else None
 
-    def _fits(self, tokens: int, rows: int, depth: int, warps: int, stages: int, cap: int | None = None) -> bool:
-        """By lower bounds, so that nothing that fits is lost. The compiler refuses the rest."""
+    def _fits(
+        self, tokens: int, rows: int, depth: int, warps: int, stages: int, cap: int | None = None, held: bool = False
+    ) -> bool:
+        """By lower bounds, so that nothing that fits is lost. The compiler refuses the rest.
+
+        Tokens that are `held` in registers take no shared memory.
+        """
         input_bytes, weight_bytes = ELEMENT_BYTES[self._kind]
-        shared = max(1, stages - 1) * depth * (tokens * input_bytes + rows * weight_bytes)
+        shared = max(1, stages - 1) * depth * ((0 if held else tokens * input_bytes) + rows * weight_bytes)
         registers = tokens * rows / (warps * (64 if self.amd else 32))  # of the sums alone
         return shared <= self.shared_bytes and registers < (cap or MOST_REGISTERS)
 

@@ -1,4 +1,4 @@
-"""The workers of one search. A candidate goes into a table, is read as a finished one would be, and runs as a case."""
+"""A search's workers. A candidate goes into a table, is read as a finished one would be, and runs as a case."""
 
 import json
 import tempfile
@@ -51,6 +51,7 @@ class TuningSeat(Seat):
             self._step(do="unload")
         self._forget_candidate()
         self._target, self._times, self._file = target, False, ""
+        self._import_failure = None  # it may have been the crowd's fault
         self._group = [self._case(size) for size in target.sizes]
 
     @property

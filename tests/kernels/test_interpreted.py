@@ -9,6 +9,7 @@ from kernel_cases import (
     check_quantizer,
     check_rule,
     check_sort,
+    check_watched_flags,
     portable,
 )
 
@@ -119,6 +120,13 @@ def test_matches_the_reference(interpreted, case):
 @pytest.mark.parametrize("case", EMPTY, ids=str)
 def test_no_routed_pair_gives_zeros(interpreted, case):
     interpreted(check, case, "cpu")
+
+
+@pytest.mark.parametrize("plan", [FLAGGED, Prefill(64, Block(64, band=1), Block(128, band=1), flags=True)])
+def test_a_down_tile_waits_for_all_the_smallest_tiles_that_write_its_input(interpreted, plan):
+    interpreted(
+        check_watched_flags, Case("bf16", 128, 128, 2, 2, 3, f"hopper-{type(plan).__name__.lower()}", plan=plan)
+    )
 
 
 def test_every_checkpoint(interpreted, shared_data):

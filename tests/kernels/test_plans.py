@@ -156,6 +156,9 @@ def test_wrong_input_shapes_are_named():
         ("bf16", Grouped(16, Tile(splits=2), Tile(), sort=False), "only the down projection splits"),
         ("bf16", Grouped(16, Tile(32), Tile(), sort=False), "does not fit"),
         ("int4-g128", Grouped(16, Tile(depth=64), Tile(), sort=False), "depth of 128"),
+        ("bf16", Grouped(16, Tile(depth=32), Tile(), sort=False), "depth of 128"),
+        ("bf16", Grouped(16, Tile(512), Tile(), sort=False), "does not fit"),
+        ("bf16", Prefill(64, Block(512), Block()), "does not fit"),
         ("bf16", Grouped(16, Tile(), Tile(), extra=32), "32 extra tokens"),
         ("fp8-block", Prefill(64, Block(128), Block()), "needs 256 rows"),
         ("fp8-channel", Prefill(64, Block(), Block(whole=True)), "in 16 bits"),
@@ -164,7 +167,7 @@ def test_wrong_input_shapes_are_named():
 )
 def test_a_plan_that_would_compute_something_else_is_refused(monkeypatch, format, plan, cause):
     monkeypatch.setattr(triton.JITFunction, "run", lambda *arguments, **options: None)
-    layer, x = blank(format, (256, 128, 8, 2), HOPPER), torch.empty(4, 256, device="meta")
+    layer, x = blank(format, (256, 256, 8, 2), HOPPER), torch.empty(4, 256, device="meta")
     with pytest.raises(ValueError, match=cause):
         plan(x, x[:, :2], x[:, :2].int(), layer.up, layer.down, x)
 

@@ -88,6 +88,14 @@ def test_the_next_target_gets_the_same_workers_with_its_own_weights_and_no_old_c
     assert workers(other) == before
 
 
+def test_an_import_that_failed_is_tried_again_for_the_next_target(workshop, rig, target):
+    rig._timer.retire()
+    rig._timer._import_failure = {"status": "timeout", "reason": "importing took too long"}
+    with pytest.raises(rigs.Unusable):
+        rig.survey()
+    assert workshop.rig(target).survey().file
+
+
 def test_a_worker_that_keeps_growing_is_replaced(rig, monkeypatch):
     sizes, before = itertools.count(2**30, 2**30), workers(rig)
     monkeypatch.setattr(WorkerProcess, "resident_bytes", property(lambda worker: next(sizes)))

@@ -17,7 +17,7 @@ from ..routing import pairs_of, runs_at, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
 from .decode import load_tile
 from .layout import is_packed, load_factors
-from .panels import given_row, offset_of, tile_offsets
+from .panels import HEIGHTS, given_row, offset_of, tile_offsets
 from .registers import swiglu, wait_for_dot
 
 
@@ -55,10 +55,12 @@ class Grouped:
         def project(source: tuple[Tensor, Tensor | None], target: tuple[Tensor, Tensor | None], gated: bool) -> None:
             weights, tile = (up, self.up) if gated else (down, self.down)
             _, rows, columns = weights.shape
-            if tile.rows % 64 or rows % (tile.rows * tile.repeats) or columns % (tile.depth * tile.splits):
+            if tile.rows not in HEIGHTS or rows % (tile.rows * tile.repeats) or columns % (tile.depth * tile.splits):
                 raise ValueError(f"{tile} does not fit {rows} rows by {columns} columns")
-            if (gated and tile.splits > 1) or (weights.kind != "dense" and tile.depth != 128):
-                raise ValueError(f"{tile}: only the down projection splits, and quantized formats need a depth of 128")
+            if gated and tile.splits > 1:
+                raise ValueError(f"{tile}: only the down projection splits")
+            if tile.depth not in ((64, 128) if weights.kind == "dense" else (128,)):
+                raise ValueError(f"{tile} needs a depth of 128, or in 16-bit formats of 64")
             overlap = self.sort or not gated or weights.quantizer is not None
             _project[(rows // (tile.rows * tile.repeats), len(tiles.experts), tile.splits)](
                 *source, weights.data, weights.scales, weights.row_scales, *target, gates, tiles.experts, tiles.pairs,
@@ -208,7 +210,7 @@ def _project(
         first, pair = pairs_of(expert, tile_experts, tl.num_programs(1), TOP_K, triton.next_power_of_2(TOP_K), WIDTH)
         used &= first == tile
     if not UP and flags is not None:
-        wait_for_flags(flags + tile * writers, writers, 2 * K // 64, used)
+        wait_for_flags(flags + tile * writers, writers, 2 * K, used)
     for level in tl.static_range(-1 if EXTRA else 0, HALVINGS + 1):
         if used & runs_at(level, filled, WIDTH, HALVINGS):
             _multiply(

@@ -1,4 +1,4 @@
-"""How 8-bit and 16-bit weights are stored for Hopper: in panels of 256 rows by 128 bytes, each one run of memory.
+"""How 8-bit and 16-bit weights are stored for Hopper: in panels 128 bytes wide, each one run of memory.
 
 A step of a tile then reads whole pages of DRAM, where row after row would take 128 bytes from each. A row of panels
 follows the last, and rows of up to SHORT columns are not cut. Gate and up rows alternate in runs of 8, which puts both
@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 SHORT = 256  # the longest side of a TMA load
+HEIGHTS = (64, 128, 256)  # of a tile, which must lie within one row of panels
 COPIED_BYTES = 2**28
 
 

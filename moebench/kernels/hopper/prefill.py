@@ -18,7 +18,7 @@ from ..routing import runs_at, sort_pairs, sum_pairs
 from ..weights import Weights
 from .decode import load_tile
 from .layout import is_packed, load_factors
-from .panels import SHORT, given_row, line_of, offset_of, panel_columns, tile_offsets
+from .panels import HEIGHTS, SHORT, given_row, line_of, offset_of, panel_columns, tile_offsets
 from .registers import in_registers, pin, store_as_held, swiglu
 
 
@@ -38,7 +38,7 @@ class Block:
 
     def check(self, weights: Weights, gated: bool) -> None:
         _, rows, columns = weights.shape
-        if self.rows % 64 or rows % (self.rows * self.repeats) or columns % (128 * self.splits):
+        if self.rows not in HEIGHTS or rows % (self.rows * self.repeats) or columns % (128 * self.splits):
             raise ValueError(f"{self} does not fit {rows} rows by {columns} columns")
         if weights.kind == "fp8-block" and self.rows not in ((256,) if gated else (128, 256)):
             raise ValueError(f"{self}: fp8-block needs 256 rows on the way up, and 128 or 256 on the way down")
@@ -272,7 +272,7 @@ def _gemm(
     else:
         start_next()
     if not UP and flags is not None:
-        wait_for_flags(flags + tile * writers, writers, 2 * K // 128, filled > 0)
+        wait_for_flags(flags + tile * writers, writers, 2 * K, filled > 0)
         show_to_tma()
     if not UP and flags is None and filled > 0:
         wait_for_previous()
