@@ -21,7 +21,7 @@ from moebench.runner.grouping import lanes_of
 from moebench.runner.ledger import Ledger, Progress, StoppingRule
 from moebench.runner.machine import may_have_gpu
 from moebench.runner.resume import check_resumable
-from moebench.runner.side import Side
+from moebench.runner.side import Side, sources_in
 from moebench.scenario.plan import Planned, plan_cases
 from moebench.scenario.reader import parse_assignments
 from moebench.scenario.source import Scenario
@@ -158,12 +158,8 @@ def _kernel_digest(side: Side, cases: list[Planned]) -> str:
     """Covers the kernels that git does not."""
     backends = {lane.backends.get(side.name, "") for lane in lanes_of(_of_side(cases, side), [side])}
     files = [Path(backend.rpartition(":")[0]) for backend in sorted(backends)]
-    files += _sources(side.harness / "kernels") if "triton" in backends else []
+    files += sources_in(side.harness / "kernels") if "triton" in backends else []
     return digest([file.read_bytes() for file in files if file.is_file()])
-
-
-def _sources(folder: Path) -> list[Path]:
-    return sorted([*folder.rglob("*.py"), *folder.rglob("*.json")])
 
 
 def _of_side(cases: list[Planned], side: Side) -> list[Planned]:

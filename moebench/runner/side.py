@@ -95,3 +95,8 @@ def own_caches(side: str, place: Path, python: str, per_checkout: Path, held: Ex
         # A remembered winner would hide the autotuner's own variance from the replicates.
         "TRITON_CACHE_AUTOTUNING": "0",
     }
+
+
+def sources_in(folder: Path) -> list[Path]:
+    """What decides how a part of moebench behaves: its code, and the kernels' tuned tables."""
+    return sorted([*folder.rglob("*.py"), *folder.rglob("*.json")])

@@ -14,7 +14,7 @@ from moebench.runner import strays
 from moebench.runner.cache import cached, digest, held_folder
 from moebench.runner.checkout import Checkouts, native_sources
 from moebench.runner.git import Repository, Snapshot
-from moebench.runner.side import HARNESS, Side, own_caches, process_environment
+from moebench.runner.side import HARNESS, Side, own_caches, process_environment, sources_in
 from moebench.scenario.reader import Given
 from moebench.scenario.sweep import Values
 
@@ -143,7 +143,7 @@ def _record(name: str, request: Request) -> SideRecord:
 
 def _frozen_harness(held: ExitStack) -> Path:
     """A copy, for a user who edits moebench itself while it runs."""
-    sources = [(str(file.relative_to(HARNESS)), file.read_bytes()) for file in sorted(HARNESS.rglob("*.py"))]
+    sources = [(str(file.relative_to(HARNESS)), file.read_bytes()) for file in sources_in(HARNESS)]
 
     def fill(folder: Path) -> None:
         shutil.copytree(HARNESS, folder / "moebench", ignore=shutil.ignore_patterns("__pycache__"))
