@@ -17,7 +17,7 @@ from moebench.kernels import FusedMoE, Target, tables
 from moebench.kernels.hopper import plans
 from moebench.kernels.hopper.grouped import Grouped, Tile
 from moebench.kernels.hopper.prefill import Block, Prefill
-from moebench.kernels.hopper.single import Single
+from moebench.kernels.hopper.single import Single, Slice
 
 HOPPER = Target("cuda", 90)
 sizes = st.integers(1, 64).map(lambda groups: 128 * groups)
@@ -158,6 +158,7 @@ def test_wrong_input_shapes_are_named():
         ("int4-g128", Grouped(16, Tile(depth=64), Tile(), sort=False), "depth of 128"),
         ("bf16", Grouped(16, Tile(depth=32), Tile(), sort=False), "depth of 128"),
         ("bf16", Grouped(16, Tile(512), Tile(), sort=False), "does not fit"),
+        ("bf16", Single(Slice(512, 1), Slice(8, 1)), "does not fit"),
         ("bf16", Prefill(64, Block(512), Block()), "does not fit"),
         ("bf16", Grouped(16, Tile(), Tile(), extra=32), "32 extra tokens"),
         ("fp8-block", Prefill(64, Block(128), Block()), "needs 256 rows"),

@@ -16,7 +16,7 @@ from ..quantize import fit_e4m3, quantize
 from ..weights import Weights
 from .decode import e2m1_pairs
 from .layout import is_packed, scale_offsets
-from .panels import line_of, offset_of, panel_columns
+from .panels import offset_of, panel_columns
 from .registers import load_word, swiglu, widen_e4m3
 
 
@@ -39,8 +39,8 @@ class Single:
         for source, weights, target, part, gated in ((x, up, h, self.up, True), (h, down, out, self.down, False)):
             _, rows, columns = weights.shape
             steps, rest = divmod(columns // 128 * (1 if gated else top_k), part.groups)
-            if rest or part.ahead > steps:
-                raise ValueError(f"{part} does not fit {columns} columns")
+            if rest or part.ahead > steps or 128 % part.rows:
+                raise ValueError(f"{part} does not fit {rows} rows by {columns} columns")
             # A scale that spans a row takes a launch of its own.
             whole = weights.kind == "fp8-channel"
             operand = quantize(source, columns, "first" if gated else "after") if whole else (source, None)
@@ -56,8 +56,7 @@ def _fetch(
     weights: tl.tensor,
     scales: tl.tensor,
     ids: tl.tensor,
-    row: tl.tensor,
-    given: tl.tensor,
+    rows: tl.tuple,
     step: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -66,8 +65,11 @@ def _fetch(
 ) -> tl.tensor:
     """One step's weights, which are zero for an id of -1, and two words of scales, of which a format may use fewer.
 
-    `given` is the row among the scales of 8-bit weights. Unsigned indices keep the divisions cheap.
+    `rows` are the first, the distances from it, which fold into the loads, and the rows among the scales of 8-bit
+    weights. Unsigned indices keep the divisions cheap.
     """
+    first_row, below, given = rows
+    row = first_row + below
     WORDS: tl.constexpr = 16 if is_packed(KIND) else 128 if KIND == "dense" else 32  # loads per 128 columns
     VECTOR: tl.constexpr = 8 if KIND == "dense" else 4
     PER_EXPERT: tl.constexpr = K // 128
@@ -83,14 +85,13 @@ def _fetch(
         w = tl.load(weights + column + (row // 64 * PER_EXPERT * 1024 + row % 64 * 16), routed, 0)
     else:
         BYTES: tl.constexpr = 2 if KIND == "dense" else 1
-        WIDTH: tl.constexpr = panel_columns(K, BYTES)
         PER_WORD: tl.constexpr = 128 // WORDS
         if KIND != "dense":
             weights = weights.to(tl.pointer_type(tl.int32))
-        within = offset_of(0, group % PER_EXPERT * 128 + lane % WORDS * PER_WORD, N, K, BYTES) // PER_WORD
+        within = offset_of(first_row, group % PER_EXPERT * 128 + lane % WORDS * PER_WORD, N, K, BYTES) // PER_WORD
         column = expert.to(tl.int64) * (N * PER_EXPERT * WORDS) + within
         column = tl.max_contiguous(tl.multiple_of(column, [1, VECTOR]), [1, VECTOR])
-        w = tl.load(weights + column + line_of(row, 0, N, K, WIDTH) * (WIDTH // PER_WORD), routed, 0)
+        w = tl.load(weights + column + below * (panel_columns(K, BYTES) // PER_WORD), routed, 0)
     first = w
     if KIND != "dense":
         if KIND != "int4":  # one for each thread's four words
@@ -181,6 +182,11 @@ def _products(
 
 
 @triton.jit
+def _stored_row(row: tl.tensor) -> tl.tensor:
+    return row // 16 * 16 + row % 2 * 8 + row // 2 % 8
+
+
+@triton.jit
 def _widen_bf16(pairs: tl.tensor) -> tl.tensor:
     return (pairs << 16).to(tl.float32, bitcast=True), (pairs & -0x10000).to(tl.float32, bitcast=True)
 
@@ -207,11 +213,11 @@ def _gemv(
 ) -> None:
     start_next()
     target = tl.program_id(1)  # a pair on the way up, a token on the way down
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.uint32)[:, None]
-    given = row
-    if UP:
-        inner, is_up = row // 2, row % 2
-        row, given = inner // 8 * 16 + is_up * 8 + inner % 8, inner + is_up * (N // 2)
+    first_row, below = (tl.program_id(0) * ROWS).to(tl.uint32), tl.arange(0, ROWS).to(tl.uint32)[:, None]
+    given = first_row + below
+    if UP:  # Rows count gate, up, gate, up here, and are stored in runs of 8.
+        given = given // 2 + given % 2 * (N // 2)
+        first_row, below = _stored_row(first_row), _stored_row(below)
         ids += target
         first_input, expert = target // TOP_K, tl.load(ids)
         weight, gate_scale = tl.load(gates + target), 1.0
@@ -221,20 +227,21 @@ def _gemv(
     else:
         ids += target * TOP_K
         first_input = target * TOP_K
+    row, rows = first_row + below, (first_row, below, given)
     source += first_input * K
     if KIND == "fp8-channel":
         scales = row_scales
         source_scales += first_input
     early = ()  # type: tl.tuple
     for step in tl.static_range(AHEAD):
-        early += (_fetch(weights, scales, ids, row, given, step, N, K, KIND, GROUPS),)
+        early += (_fetch(weights, scales, ids, rows, step, N, K, KIND, GROUPS),)
     if not UP or KIND == "fp8-channel":
         wait_for_previous()
     total = _products(early[0], source, source_scales, row, 0, K, KIND)
     for step in tl.static_range(1, AHEAD):
         total += _products(early[step], source, source_scales, row, step, K, KIND)
     for later in range(AHEAD, STEPS):
-        fetched = _fetch(weights, scales, ids, row, given, later, N, K, KIND, GROUPS)
+        fetched = _fetch(weights, scales, ids, rows, later, N, K, KIND, GROUPS)
         total += _products(fetched, source, source_scales, row, later, K, KIND)
     if UP:
         gate, up = tl.sum(total, 1).reshape(ROWS // 2, 2).split()
