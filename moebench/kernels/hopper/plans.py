@@ -18,7 +18,7 @@ Design = Single | Grouped | Prefill
 T = TypeVar("T")
 
 LONG = 4096  # K of the down projection
-FEW_WEIGHTS = 60e6  # of one token. Beyond this, a GEMV that scales by groups is slower than the tensor cores.
+FEW_WEIGHTS = 60e6  # of one token. Beyond this, a GEMV that scales by groups is mostly slower than the tensor cores.
 SMALL = Block(128, 4, 3)  # two fit a multiprocessor
 
 
@@ -45,7 +45,8 @@ def choose(down: Weights, top_k: int, tokens: int) -> Design:
         "mxfp4": (_e2m1_single, _packed),
         "nvfp4": (_e2m1_single, _packed),
     }[down.kind]
-    streams = down.kind in ("dense", "fp8-channel") or 3 * hidden * inner * top_k <= FEW_WEIGHTS
+    cheap = down.kind in ("dense", "fp8-channel") or (down.kind == "fp8-block" and inner >= LONG)
+    streams = cheap or 3 * hidden * inner * top_k <= FEW_WEIGHTS
     # Below four groups a step, most of a GEMV's threads would idle.
     if tokens == 1 and streams and hidden % 512 == 0 and inner * top_k % 512 == 0:
         return fit(single(hidden, inner), hidden, inner, top_k)
@@ -85,8 +86,8 @@ def _by_depth(inner: int, short: T, medium: T, long: T) -> T:
 
 
 def _dense_single(hidden: int, inner: int) -> Single:
-    up = Slice(2, 8, 2, 7) if hidden % 2048 else Slice(8, 8, 4) if inner < LONG else Slice(2, 16, 4)
-    return Single(up, _by_depth(inner, Slice(2, 16, 4), Slice(4, 16, 8), Slice(4, 16, 4)))
+    up = Slice(2, 8, 4) if hidden % 2048 else Slice(4, 4, 1, 2) if inner < LONG else Slice(2, 8, 1)
+    return Single(up, _by_depth(inner, Slice(4, 8, 1), Slice(2, 16, 4, 2), Slice(4, 16, 8, 2)))
 
 
 def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
@@ -94,28 +95,32 @@ def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
     short, long = inner <= SHORT, inner >= LONG
     if load <= 8:
         few = tokens <= 16
-        up = Tile(64, stages=4) if tokens <= 4 or (short and few) else Tile(depth=64, stages=4 if few else 3)
+        up = Tile(128 if few or short else 256, depth=64, stages=4 if few else 3)
+        up = Tile(64, stages=4) if tokens <= 4 or (short and few) else up
         down = _by_depth(inner, Tile(repeats=2 if few else 4), Tile(), Tile(64, stages=4, splits=2))
         return Grouped(16, up, down, sort=not few, flags=True)
     if load <= 16:
-        return Grouped(32, Tile(64), Tile(64, stages=4 if long else 3, repeats=4), halvings=1, flags=not long)
+        up, down = Tile(64, stages=2 if short else 3), Tile(64, stages=4 if long else 3, repeats=4)
+        return Grouped(32, up, down, halvings=1, flags=not long)
     if load <= 32 and long:
         return Grouped(64, Tile(64), Tile(64), halvings=1)
     if load <= 32:
-        return Prefill(64, Block(128, 4, 3, band=1), Block(128, 4, 4), narrow=False, flags=True)
+        return Prefill(64, Block(128, 4, 2, band=1), Block(128, 4, 4), narrow=False, flags=True)
     if short:
         second = replace(SMALL, repeats=4, band=1) if load <= 128 else Block(64, 4, 3, repeats=16, whole=True)
-        return Prefill(128, Block(band=1), second, flags=load <= 256)
+        return Prefill(128, Block(stages=3, band=1), second, flags=load <= 256)
     if load <= 96:
         return Prefill(128, Block(band=2), Block(), flags=True)
     if load <= 144:  # With more tiles an expert, neither the extra tokens nor the flags save much.
         return Prefill(128, Block(band=2), Block(band=1, splits=2) if long else Block(band=4), extra=16, flags=True)
-    return Prefill(128, Block(band=16), Block()) if long else Prefill(128, Block(band=2), Block(repeats=2))
+    if long:
+        return Prefill(128, Block(band=16), Block(), narrow=load < 2048)
+    return Prefill(128, Block(band=1), Block(repeats=2, band=2))
 
 
 def _fp8_block_single(hidden: int, inner: int) -> Single:
-    up = Slice(4, 8, 2) if hidden % 2048 else Slice(8, 16, 2)
-    return Single(up, Slice(8, 16, 4, 1 if inner <= SHORT else 2))
+    up = Slice(4, 8, 2) if hidden % 2048 else Slice(8, 16, 2) if inner < LONG else Slice(8, 32, 4)
+    return Single(up, _by_depth(inner, Slice(8, 16, 4), Slice(8, 16, 4, 2), Slice(8, 16, 8)))
 
 
 def _fp8_block(tokens: int, load: float, hidden: int, inner: int) -> Design:
@@ -123,17 +128,20 @@ def _fp8_block(tokens: int, load: float, hidden: int, inner: int) -> Design:
     if load <= 8 and tokens > 8:  # enough programs for tiles that quantize in place
         down = _by_depth(inner, Tile(repeats=4), Tile(), Tile(splits=2))
         return Grouped(16, Tile(256), down, sort=tokens > 16, flags=True)
-    if load <= 16:
+    if load <= 8:
         return _fp8_channel(tokens, load, hidden, inner)
+    if load <= 16:
+        return Grouped(32, Tile(256), _by_depth(inner, Tile(repeats=4), Tile(), Tile(splits=2)), halvings=1)
     if load <= 32:
         second = _by_depth(inner, replace(SMALL, repeats=4), SMALL, Block(128, 4, 4))
-        return Prefill(64, Block(band=band), second, narrow=False, flags=True)
-    up, second = Block(stages=3 if load >= 512 else 4, band=band), Block() if long else Block(stages=3, repeats=4)
+        return Prefill(64, Block(band=min(band, 2)), second, narrow=False, flags=True)
+    up = Block(stages=3 if load >= 512 else 4, band=band)
+    second = Block(stages=3, repeats=4) if not long else Block(band=1, splits=2) if load <= 128 else Block()
     return Prefill(128, up, second, flags=load <= (128 if long else 64))
 
 
 def _fp8_channel_single(hidden: int, inner: int) -> Single:
-    up = Slice(2 if hidden % 2048 else 4, 8, 2)
+    up = Slice(2, 8, 2) if hidden % 2048 else Slice(4, 4, 1) if inner < LONG else Slice(4, 8, 2)
     return Single(up, _by_depth(inner, Slice(8, 8, 1, 2), Slice(4, 16, 4, 2), Slice(8, 16, 4, 2)))
 
 
@@ -144,12 +152,15 @@ def _fp8_channel(tokens: int, load: float, hidden: int, inner: int) -> Design:
         up = Tile(64, stages=_by_depth(inner, 3 if tokens <= 16 else 4, 4, 8))
         return Grouped(16, up, Tile(splits=2) if long and tokens > 2 else down, sort=tokens > 16)
     if load <= 16:
-        return Grouped(32, Tile(), down, halvings=1)
+        return Grouped(32, Tile(stages=2 if inner <= SHORT else 3), down, halvings=1)
     if load <= 32 and long:
         return Grouped(64, Tile(64), Tile(64), halvings=1)
     if load <= 32:
         return Prefill(64, replace(SMALL, band=1), SMALL, narrow=False)
-    return Prefill(128, Block(band=16 if long else 1), Block() if long else replace(SMALL, repeats=4))
+    if 96 < load <= 144 and inner > SHORT:
+        return Prefill(128, Block(band=2), Block(band=1 if long else 4), extra=16)
+    first = Block(repeats=2 if load >= 512 else 1, band=16 if long else 1)
+    return Prefill(128, first, Block() if long else replace(SMALL, repeats=4))
 
 
 def _int4_single(hidden: int, inner: int) -> Single:

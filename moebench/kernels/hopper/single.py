@@ -144,8 +144,8 @@ def _products(
     COLUMNS: tl.constexpr = LANES * (8 if is_packed(KIND) else 1 if KIND == "dense" else 4)
     lane = tl.arange(0, LANES)[None, :]
     source += step * COLUMNS
-    if KIND == "dense":
-        total = w.to(tl.float32) * tl.load(source + lane).to(tl.float32)
+    if KIND == "dense":  # One sum for each load leaves the registers to more programs.
+        total = tl.sum((w.to(tl.float32) * tl.load(source + lane).to(tl.float32)).reshape(ROWS, LANES // 8, 8), 2)
     elif is_packed(KIND):
         x_words = source.to(tl.pointer_type(tl.int32)) + (lane >> 4) * 64 + (lane & 3) * 16 + (lane >> 2 & 3)
         total, x_sum = tl.zeros(w.shape, tl.float32), tl.zeros(lane.shape, tl.float32)
