@@ -4,6 +4,7 @@
     moebench run benchmarks/kernel_targets.yaml --out OUT && python benchmarks/versus_vllm.py OUT
 
 Each point is held against the fastest of vLLM's correct kernels there. It fails if an aim is missed or not measured.
+The aims are judged without any idle time that vLLM's worker had between launches.
 """
 
 import json
@@ -19,6 +20,23 @@ AIMS = {"bf16": 1.25, "fp8-block": 1.4, "fp8-channel": 1.4, "int4-g128": 1.9, "m
 TUNED = ("qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3")
 UNTUNED = ("olmoe-1b-7b", "qwen3.5-35b-a3b")
 TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
+
+
+def idle_per_launch(rows: pd.DataFrame) -> pd.Series:
+    """By backend, in microseconds. A call of one token usually takes as long as its launches do in the profile."""
+    one = rows[(rows.status == "ok") & (rows.tokens == 1)]
+    return ((one.time_us - _summed(one, "time_us")) / _summed(one, "count")).groupby(one.backend).median()
+
+
+def without_idling(rows: pd.DataFrame) -> pd.DataFrame:
+    """Only vLLM's times are lowered."""
+    idle = rows.backend.map(idle_per_launch(rows)).clip(lower=0).where(rows.backend != "triton").fillna(0)
+    time_us = rows.time_us - idle * _summed(rows, "count")
+    return rows.assign(time_us=time_us, roofline_share=rows.floor_us / time_us)
+
+
+def _summed(rows: pd.DataFrame, key: str) -> pd.Series:
+    return rows.launches.map(lambda launches: sum(launch[key] for launch in launches), na_action="ignore")
 
 
 def comparison(rows: pd.DataFrame, format: str, models: tuple[str, ...], variant: str = "swiglu") -> dict[str, float]:
@@ -59,7 +77,9 @@ def main(run: Path) -> None:
     print(f"{(rows.status == 'ok').sum()} of {len(rows)} cases are correct")
     kernels = rows.groupby(["format", "variant", "backend", "kernel"]).error.agg(cases="size", largest_error="max")
     print(kernels.round(4).to_string(), end="\n\n")
-    table = against_aims(rows)
+    print("Idle microseconds per launch:", idle_per_launch(rows).round(2).to_dict(), end="\n\n")
+    table = against_aims(without_idling(rows))
+    table.insert(0, "as timed", against_aims(rows)["speed-up"])
     print(table.round(3).to_string(na_rep="-"), end="\n\n")
 
     records = pd.DataFrame(map(json.loads, (run / "records.jsonl").read_text().splitlines()))

@@ -218,6 +218,22 @@ def test_a_shipped_table_serves_unless_the_users_folder_has_one(with_table, tmp_
     assert (layer.kernels.plan(8), layer.choice(8).tuned_file) == (plan, str(shipped / layer.table_name()))
 
 
+def test_every_shipped_entry_is_a_plan_that_fits_its_layer_as_it_stands():
+    files = sorted(builtin.shipped_tables().glob("*.json"))
+    assert files
+    for file in files:
+        keys = dict(part.split("=") for part in file.stem.split(",")[1:])
+        hidden, inner, experts, top_k = (int(keys[key]) for key in ("H", "I", "E", "top_k"))
+        layer = builtin.TritonLayer(blank(keys["format"], (hidden, inner, experts, top_k), HOPPER), keys["format"])
+        assert layer.table_name() == file.name.replace(keys["device_name"], "CPU")
+        entries = list(filter(None, json.loads(file.read_text()).values()))
+        assert entries
+        for entry in entries:
+            plan = tables.plan_of(entry, "hopper", HOPPER)
+            assert tables.entry_of(plan) == entry
+            assert isinstance(plan, Single) or plans.fit(plan, hidden, inner, top_k) == plan
+
+
 def test_an_entry_whose_partial_results_would_pass_32_bit_offsets_is_left_to_the_rule():
     layer, plan = blank("bf16", (4096, 512, 16, 8), HOPPER), Prefill(128, Block(), Block(splits=4))
     rule = layer.plan(16385)
