@@ -60,6 +60,7 @@ def checkout(tmp_path_factory):
     repo = tmp_path_factory.mktemp("manual")
     git(repo, "tag", "v1.2", commit(repo, {"my_kernel.py": "", ".gitignore": ".venv"}))
     commit(repo, {})
+    (repo / "benchmarks").symlink_to(ROOT / "benchmarks")
     (repo / ".venv/bin").mkdir(parents=True)
     (repo / ".venv/bin/python").symlink_to(sys.executable)
     return repo

@@ -164,7 +164,7 @@ def test_a_case_that_takes_cards_down_costs_two_and_no_other_case(cards):
 def test_a_search_that_takes_cards_down_costs_two_and_no_other_target(monkeypatch):
     cards, searched = [ThreadCard(number, 0) for number in range(1, 5)], []
 
-    def search(bench, target, *_):
+    def search(bench, workshop, target, *_):
         if target.name == "deadly":
             next(card for card in cards if card.bench is bench)._station.send(("killed", None))
         searched.append(target.name)
