@@ -23,6 +23,7 @@ def test_the_wheel_runs_a_shipped_scenario_from_any_folder(tmp_path):
     empty.mkdir()
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--target", site]
     subprocess.run([*install, *tmp_path.glob("*.whl")], check=True)
+    assert list(site.glob("moebench/kernels/tuned/*.json"))
     variables = {"PYTHONPATH": str(site)}
     where = [sys.executable, "-c", "from moebench.scenario.source import SHIPPED; print(SHIPPED)"]
     assert subprocess.check_output(where, cwd=empty, env=os.environ | variables, text=True).startswith(str(site))
