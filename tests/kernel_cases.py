@@ -210,6 +210,17 @@ def check_watched_flags(case):
     assert watched == {2 * case.inner // case.plan.up.rows}
 
 
+def check_quantizing_in_place(case, device):
+    """The last writer of a tile must give the very codes and scales of the launch that it replaces."""
+    experts, built = build(case, device)
+    inputs = draw(case, experts)
+    with poisoned():
+        in_place = built(*inputs)
+        built.kernels.plan = lambda tokens: replace(case.plan, flags=False)
+        assert torch.equal(in_place, built(*inputs))
+    assert_right(in_place, experts, inputs)
+
+
 def check_quantizer(device):
     """bf16 inputs make many exact ties, and the ramp reaches e4m3's subnormals."""
     find_target()
@@ -259,7 +270,8 @@ def check_sort(tokens, top_k, experts, size, extra, device):
     generator = torch.Generator().manual_seed(tokens)
     ids = (torch.rand(tokens, 2 * experts, generator=generator).topk(top_k).indices.int() - experts).clamp_min(-1)
     with poisoned():
-        tiles = sort_pairs(ids.to(device), experts, size, False, extra)
+        tiles = sort_pairs(ids.to(device), experts, size, False, extra, counted=True)
+    assert not tiles.finished.any()
     assert -1 <= tiles.experts.min() <= tiles.experts.max() < experts
     for expert in range(experts):
         pairs = (ids.flatten() == expert).nonzero().flatten().tolist()

@@ -7,6 +7,15 @@ from moebench.kernels.hopper.prefill import Block, Prefill
 
 UNMASKED = Grouped(64, Tile(masked=False), Tile(masked=False))
 EXTRA = Prefill(128, Block(), Block(), extra=16, flags=True)
+COUNTED = Grouped(32, Tile(64), Tile(), halvings=1, extra=16, flags=True)
+WHOLE = Prefill(128, Block(band=1), Block(64, 4, 3, repeats=16, whole=True), flags=True)
+# The last writer of a tile quantizes it. Rows have one, three or seven pieces, and tiles up to 224 writers.
+IN_PLACE = [
+    *(Case("fp8-channel", 2048, 768, 128, 8, tokens, "hopper-grouped", plan=COUNTED) for tokens in (32, 700)),
+    Case("fp8-channel", 1024, 7168, 8, 2, 128, "hopper-grouped", plan=COUNTED),
+    Case("fp8-channel", 1024, 7168, 8, 2, 2048, "hopper-prefill", plan=EXTRA),
+    Case("fp8-channel", 2048, 256, 128, 8, 4096, "hopper-prefill", plan=WHOLE),
+]
 ODD = [
     *(Case(format, 1536, 640, 20, 4, 1, "hopper-single") for format in (*HOPPER_FORMATS, "fp16")),
     *(Case(format, 1408, 384, 20, 6, 3, "hopper-grouped") for format in HOPPER_FORMATS),
@@ -75,6 +84,7 @@ REPLAYED = [
     *(Case(format, 2048, 256, 32, 8, 1024, "hopper-prefill") for format in ("bf16", "fp16")),
     Case("bf16", 1024, 4096, 8, 2, 512, "hopper-prefill"),
     *(Case(format, 2048, 768, 128, 8, 2048, "hopper-prefill", plan=EXTRA) for format in HOPPER_FORMATS[:3]),
+    *IN_PLACE,
     Case("int4-g32-asym", 2048, 768, 32, 8, 200, "portable-tiled"),
     Case("int4-g128", 2048, 768, 32, 8, 1024, "portable-tiled"),
     portable("fp8-tensor-dynamic", 2048, 768, 32, 8, 8),

@@ -132,12 +132,18 @@ class TritonLayer(Layer):
 
     def survey(self, experts: Experts, sizes: list[int], limit: int) -> Survey:
         from moebench.kernels import tables
+        from moebench.kernels.quantize import quantizes_tiles
 
         entries, down = self._entries, self.kernels.down
         return Survey(
             steps=steps_of(lambda tokens: entries[nearest(entries, tokens)] if entries else None, limit),
             keys=list(entries),
             starts=[tables.entry_of(self.kernels.plan(tokens)) for tokens in sizes],
-            facts={"path": self.kernels.path, "kind": down.kind, "scales_steps": down.input_scaling == "group"},
+            facts={
+                "path": self.kernels.path,
+                "kind": down.kind,
+                "scales_steps": down.input_scaling == "group",
+                "quantizes_tiles": quantizes_tiles(down),
+            },
             sources=sorted(Path(tables.__file__).parent.rglob("*.py")),
         )

@@ -5,6 +5,9 @@ least one program waits, so that its end implies the end of all before it.
 
 Flags let a program wait for only the few that write its input. A kernel starts once every program of the one before
 has started and lowered its flag, so the flags need no clearing, and whoever is waited for is already running.
+
+Where the last of a tile's writers quantizes it, they share one flag. Each lowers it before it counts itself as
+finished, and the last one raises it. No writer waits for another, which may not have started.
 """
 
 import triton
@@ -40,12 +43,22 @@ def raise_flag(flag: tl.tensor) -> None:
 
 
 @triton.jit
-def wait_for_flags(flags: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, needed: tl.tensor) -> None:
-    """For the `count` programs that computed ROWS rows, at least 64 each.
+def finishes_last(finished: tl.tensor, count: tl.tensor, used: tl.tensor) -> tl.tensor:
+    """True in one of the `count` programs that share a counter from zero. It then sees what all of them stored."""
+    before = -1
+    if used:
+        tl.debug_barrier()
+        before = tl.atomic_add(finished, 1, sem="acq_rel")
+    return before == count - 1
+
+
+@triton.jit
+def wait_for_flags(flags: tl.tensor, count: tl.tensor, MOST: tl.constexpr, needed: tl.tensor) -> None:
+    """For `count` flags, at most MOST. A writer with its own flag computes at least 32 columns of the input.
 
     The first look does not depend on `needed`, which may still be on its way from memory.
     """
-    flags += tl.minimum(tl.arange(0, triton.next_power_of_2(ROWS // 64)), count - 1)
+    flags += tl.minimum(tl.arange(0, triton.next_power_of_2(MOST)), count - 1)
     raised = 0
     while raised == 0:
         seen = tl.inline_asm_elementwise("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", [flags], tl.int32, False, 1)

@@ -7,9 +7,19 @@ from torch import Tensor
 
 from .overlap import launch_options, start_next, wait_for_previous
 from .routing import Tiles
+from .weights import Weights
 
 ELEMENTS = 4096  # per program, unless a group is longer
 LONGEST_GROUP = 2**15  # that a program holds in its registers
+
+
+def quantizes_tiles(down: Weights) -> bool:
+    """Whether `quantize_tile` suits its input. Longer rows would cost all of gate-up's programs their registers.
+
+    A row's pieces are unrolled, and hundreds of them take minutes to compile.
+    """
+    columns = down.shape[2]
+    return down.kind == "fp8-channel" and columns <= min(8192, 16 * (columns & -columns))
 
 
 def empty_quantized(like: Tensor, rows: int, columns: int, group: int = 128) -> tuple[Tensor, Tensor]:
@@ -41,12 +51,49 @@ def quantize(
 @triton.jit
 def fit_e4m3(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """fp32 values divided by their scale, and that scale, which keeps the axis."""
-    scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), AXIS, keep_dims=True), 448.0), 1 / (448 * 512))
-    # Quotients of bf16 numbers often lie exactly between two codes, so one Newton step makes the division exact.
+    scale = _scale_for(tl.max(tl.abs(values), AXIS, keep_dims=True))
+    return _divide(values, scale), scale
+
+
+@triton.jit
+def quantize_tile(
+    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, tile_pairs: tl.tensor, first_slot: tl.tensor,
+    filled: tl.tensor, K: tl.constexpr, HELD: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program quantizes a tile's whole rows, which lie by pair if `tile_pairs` is given, and by slot if not.
+
+    A thread holds up to HELD values at a time, unless one row is longer than that allows.
+    """
+    WIDTH: tl.constexpr = K & -K  # Pieces of a row, since padding K to a power of two would idle threads.
+    ROWS: tl.constexpr = triton.next_power_of_2(HELD * 32 * tl.extra.cuda.num_warps() // K // 2 + 1)
+    for start in tl.range(0, filled, ROWS, num_stages=STAGES):
+        slot = start + tl.arange(0, ROWS)[:, None]
+        row, used = first_slot + slot, slot < filled
+        if tile_pairs is not None:
+            row = tl.load(tile_pairs + row, used, 0)
+        place = row * K + tl.arange(0, WIDTH)[None, :]
+        pieces, largest = (), tl.zeros([ROWS, WIDTH], tl.float32)  # type: tl.tuple, tl.tensor
+        for piece in tl.static_range(K // WIDTH):
+            pieces += (tl.load(values + place + piece * WIDTH, used, 0.0, cache_modifier=".cg").to(tl.float32),)
+            largest = tl.maximum(largest, tl.abs(pieces[piece]))
+        scale = _scale_for(tl.max(largest, 1, keep_dims=True))
+        for piece in tl.static_range(K // WIDTH):
+            tl.store(codes + place + piece * WIDTH, _divide(pieces[piece], scale).to(codes.dtype.element_ty), used)
+        tl.store(scales + row, scale, used)
+
+
+@triton.jit
+def _scale_for(largest: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.div_rn(largest, 448.0), 1 / (448 * 512))
+
+
+@triton.jit
+def _divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Quotients of bf16 numbers often lie exactly between two codes, so one Newton step makes the division exact."""
     inverse = tl.div_rn(1.0, scale)
     rough = values * inverse
     scales, inverses = scale.broadcast_to(values.shape), inverse.broadcast_to(values.shape)
-    return tl.fma(tl.fma(rough, -scales, values), inverses, rough), scale
+    return tl.fma(tl.fma(rough, -scales, values), inverses, rough)
 
 
 @triton.jit(do_not_specialize=["groups"])

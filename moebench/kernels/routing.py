@@ -16,20 +16,22 @@ class Tiles:
     experts: Tensor  # [tiles]; -1 marks an unused tile, whose pairs are left unwritten
     pairs: Tensor  # [tiles, size]; -1 pads an expert's last tile
     filled: Tensor | None = None  # [tiles]; each one's number of pairs
+    finished: Tensor | None = None  # [tiles]; zeros, for `finishes_last`
 
 
-def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool, extra: int = 0) -> Tiles:
+def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool, extra: int = 0, counted: bool = False) -> Tiles:
     """An expert's last tile takes up to `extra` more pairs, which lie in the slots of the next, unused one."""
     if extra > size:
         raise ValueError(f"{extra} extra tokens do not fit a tile of {size}")
     tokens, top_k = ids.shape
     count = ids.numel() // size + experts
-    tiles = Tiles(ids.new_empty(count), ids.new_empty(count, size), ids.new_empty(count))
+    finished = ids.new_empty(count) if counted else None
+    tiles = Tiles(ids.new_empty(count), ids.new_empty(count, size), ids.new_empty(count), finished)
     choices = triton.next_power_of_2(top_k)
     block = min(max(triton.next_power_of_2(tokens), 64), max(16384 // choices, 1))
     warps = min(max(block // 32, 4), 16)
     _sort[(experts,)](
-        ids, tiles.experts, tiles.pairs, tiles.filled, tokens, top_k, choices, size, extra, block, overlap,
+        ids, tiles.experts, tiles.pairs, tiles.filled, finished, tokens, top_k, choices, size, extra, block, overlap,
         num_warps=warps,
     )  # fmt: skip
     return tiles
@@ -79,6 +81,7 @@ def _sort(
     tile_experts: tl.tensor,
     tile_pairs: tl.tensor,
     tile_filled: tl.tensor,
+    tile_finished: tl.tensor,
     tokens: tl.tensor,
     TOP_K: tl.constexpr,
     CHOICES: tl.constexpr,
@@ -120,6 +123,8 @@ def _sort(
         tl.store(tile_experts + first + tile, tl.where(tile < used, expert, -1), tile < owned)
         filled = tl.where(tile < used - 1, SIZE, tl.where(tile < used, count - tile * SIZE, 0))
         tl.store(tile_filled + first + tile, filled, tile < owned)
+        if tile_finished is not None:
+            tl.store(tile_finished + first + tile, 0, tile < owned)
 
 
 @triton.jit

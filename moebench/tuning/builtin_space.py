@@ -67,6 +67,7 @@ class BuiltinSpace(Space):
         super().__init__(settings, survey)
         self._kind, self._scales_steps = survey.facts["kind"], survey.facts["scales_steps"]
         self._portable = survey.facts["path"] == "portable"
+        self._quantizes_tiles = survey.facts["quantizes_tiles"]
 
     def seeds(self, tokens: int, start: Config) -> list[Config]:
         """Other designs and tile widths, which no single step reaches."""
@@ -132,10 +133,11 @@ class BuiltinSpace(Space):
     def _fitted_options(self, config: Config) -> Config:
         """Turns off those that would do nothing, or the same kernel would be tried twice."""
         in_place = self._kind == "fp8-block" and (config["design"] == "prefill" or config["up_rows"] == 256)
+        by_last = self._quantizes_tiles and config.get("sort", True)
         takes_extra = config["sort"] if config["design"] == "grouped" else self._kind != "fp8-block"
         return {
             "extra": min(config["extra"], config["tokens"]) * takes_extra,
-            "flags": config["flags"] and (in_place or not self._kind.startswith("fp8")),
+            "flags": config["flags"] and (in_place or by_last or not self._kind.startswith("fp8")),
         }
 
     def _fitted_part(self, config: Config, name: str) -> Config | None:
@@ -146,7 +148,7 @@ class BuiltinSpace(Space):
             part["groups"] = gcd(part["groups"], runs)
             return part | {"ahead": min(part["ahead"], runs // part["groups"])}
         if config["design"] == "prefill":
-            part["whole"] = part["whole"] and not up and columns <= SHORT and not self._kind.startswith("fp8")
+            part["whole"] = part["whole"] and not up and columns <= SHORT and self._kind != "fp8-block"
             part["splits"] = 1 if up or part["whole"] else gcd(part["splits"], columns // 128)
             if self._kind == "fp8-block":  # On the way up, a whole group of the result is quantized in place.
                 part["rows"] = 256 if up else max(128, part["rows"])

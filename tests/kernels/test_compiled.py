@@ -2,7 +2,7 @@ import re
 
 import pytest
 from kernel_cases import compiled
-from kernel_gpu_cases import EXTRA
+from kernel_gpu_cases import COUNTED, EXTRA, WHOLE
 
 from moebench.kernels import Target
 
@@ -76,3 +76,17 @@ def test_flags_are_lowered_before_the_next_launch_and_awaited_before_tma_reads(c
     assert re.search(r"relaxed\S*exch.*launch_dependents.*wgmma.*release\S*exch", up, re.DOTALL)
     assert re.search(r"ld\.acquire.*fence\.proxy\.async\.global.*cp\.async\.bulk", down, re.DOTALL)
     assert not left_running(up)
+
+
+@pytest.mark.parametrize(("plan", "inner"), [(COUNTED, 768), (WHOLE, 256)])
+def test_a_tile_is_quantized_after_its_writers_are_counted_and_before_its_flag_is_raised(compiling, plan, inner):
+    kernels = compiling(compiled, "fp8-channel", (2048, inner, 128, 8), 512, Target("cuda", 90), "plain", plan)
+    _, _, (*_, up), (*_, down), _ = kernels
+    storing, counted = re.split(r"acq_rel\S*add", up)
+    assert re.search(r"relaxed\S*exch.*launch_dependents.*wgmma", storing, re.DOTALL)
+    assert "bar.sync" in storing.rpartition("st.global")[2]
+    quantizing, _ = re.split(r"release\S*exch", counted)
+    assert re.search(r"bar\.sync.*(ld\.global|cp\.async)\.cg.*e4m3", quantizing, re.DOTALL)
+    assert "bar.sync" in quantizing.rpartition("st.global")[2]
+    assert "ld.acquire" in down
+    assert max(shared for _, shared, _ in kernels) <= 227 * 1024

@@ -7,6 +7,7 @@ from kernel_cases import (
     check_checkpoint,
     check_decoding,
     check_quantizer,
+    check_quantizing_in_place,
     check_rule,
     check_sort,
     check_watched_flags,
@@ -46,7 +47,7 @@ HOPPER = [
         for format in HOPPER_FORMATS[:4]
         for tokens, plan in ((1, SINGLE), (2, Grouped(16, Tile(256), Tile(64, repeats=2, splits=2))), (70, SHARED))
     ),
-    Case("bf16", 384, 256, 2, 2, 70, "hopper-prefill", 0, plan=WHOLE),
+    *(Case(format, 384, 256, 2, 2, 70, "hopper-prefill", 0, plan=WHOLE) for format in ("bf16", "fp8-channel")),
     Case("nvfp4-a16", 128, 128, 2, 2, 9, "hopper-grouped", plan=WIDE),
     Case("fp8-channel", 128, 128, 2, 2, 9, "hopper-grouped", plan=WIDE),
     Case("int4-g128", 256, 128, 2, 2, 3, "hopper-grouped", plan=FLAGGED),
@@ -99,6 +100,8 @@ EMPTY = [
     Case("nvfp4-a16", 256, 256, 4, 3, 1, "hopper-single", dropped=1, plan=SINGLE),
     Case("fp8-channel", 256, 256, 4, 3, 1, "hopper-single", dropped=1, plan=SINGLE),
     Case("fp8-block", 128, 128, 2, 2, 2, "hopper-grouped", dropped=1),
+    Case("fp8-channel", 128, 128, 2, 2, 2, "hopper-grouped", dropped=1, plan=OVERFULL),
+    Case("fp8-channel", 512, 128, 2, 1, 2, "hopper-prefill", dropped=1, plan=PREFILL),
     Case("bf16", 128, 128, 2, 1, 70, "hopper-prefill", dropped=1),
     Case("bf16", 72, 44, 2, 2, 20, "portable-tiled", dropped=1),
     Case("fp8-block", 128, 128, 2, 2, 0, "hopper-grouped"),
@@ -127,6 +130,14 @@ def test_a_down_tile_waits_for_all_the_smallest_tiles_that_write_its_input(inter
     interpreted(
         check_watched_flags, Case("bf16", 128, 128, 2, 2, 3, f"hopper-{type(plan).__name__.lower()}", plan=plan)
     )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "plan"), [(41, OVERFULL), (75, Prefill(64, Block(band=2), Block(128, band=1), extra=16, flags=True))]
+)
+def test_the_last_of_three_writers_quantizes_a_tile_with_its_extra_tokens(interpreted, tokens, plan):
+    case = Case("fp8-channel", 128, 384, 2, 2, tokens, f"hopper-{type(plan).__name__.lower()}", 0, plan=plan)
+    interpreted(check_quantizing_in_place, case, "cpu")
 
 
 def test_every_checkpoint(interpreted, shared_data):

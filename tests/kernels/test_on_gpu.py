@@ -7,11 +7,12 @@ from kernel_cases import (
     check,
     check_decoding,
     check_quantizer,
+    check_quantizing_in_place,
     check_rule,
     check_sort,
     draw,
 )
-from kernel_gpu_cases import HUGE, ODD, PORTABLE, REPLAYED
+from kernel_gpu_cases import HUGE, IN_PLACE, ODD, PORTABLE, REPLAYED
 
 from moebench.formats.facts import RULES
 from moebench.kernels import find_target
@@ -44,6 +45,11 @@ def test_graph_replays_are_right_and_identical(case):
         for out, first in zip(outputs, expected, strict=True):
             differences += (out != first).any()
     assert differences == 0
+
+
+@pytest.mark.parametrize("case", IN_PLACE, ids=str)
+def test_quantizing_in_place_changes_no_bit(case):
+    check_quantizing_in_place(case, "cuda")
 
 
 @pytest.mark.parametrize("case", ODD + PORTABLE, ids=str)

@@ -162,7 +162,7 @@ def test_wrong_input_shapes_are_named():
         ("bf16", Prefill(64, Block(512), Block()), "does not fit"),
         ("bf16", Grouped(16, Tile(), Tile(), extra=32), "32 extra tokens"),
         ("fp8-block", Prefill(64, Block(128), Block()), "needs 256 rows"),
-        ("fp8-channel", Prefill(64, Block(), Block(whole=True)), "in 16 bits"),
+        ("fp8-block", Prefill(64, Block(), Block(whole=True)), "not in fp8-block"),
         ("bf16", Prefill(64, Block(splits=2), Block()), "only the down projection"),
     ],
 )
@@ -171,6 +171,25 @@ def test_a_plan_that_would_compute_something_else_is_refused(monkeypatch, format
     layer, x = blank(format, (256, 256, 8, 2), HOPPER), torch.empty(4, 256, device="meta")
     with pytest.raises(ValueError, match=cause):
         plan(x, x[:, :2], x[:, :2].int(), layer.up, layer.down, x)
+
+
+@pytest.mark.parametrize("plan", [Grouped(16, Tile(), Tile(), flags=True), Prefill(64, Block(), Block(), flags=True)])
+@pytest.mark.parametrize(
+    ("inner", "in_place"), [(256, True), (1408, True), (8192, True), (7808, False), (14336, False)]
+)
+def test_rows_that_are_long_or_in_many_pieces_keep_their_quantizer_and_lose_their_flags(
+    monkeypatch, plan, inner, in_place
+):
+    launches = []
+
+    def launch(kernel, *arguments, **options):
+        launches.append(dict(zip(kernel.arg_names, arguments, strict=True)))
+
+    monkeypatch.setattr(triton.JITFunction, "run", launch)
+    layer, x = blank("fp8-channel", (256, inner, 8, 2), HOPPER), torch.empty(4, 256, device="meta")
+    plan(x, x[:, :2], x[:, :2].int(), layer.up, layer.down, x)
+    assert len(launches) == (5 if in_place else 6)
+    assert [one["flags"] is not None for one in launches if "flags" in one] == [in_place] * 2
 
 
 def test_skips_without_a_gpu(monkeypatch):

@@ -12,6 +12,7 @@ from moebench.backends.tuned import nearest, steps_of
 from moebench.errors import InputError
 from moebench.kernels import Target, tables
 from moebench.kernels.hopper import plans
+from moebench.kernels.quantize import quantizes_tiles
 from moebench.results.records import Environment
 from moebench.tuning import folder
 from moebench.tuning.builtin_space import BuiltinSpace
@@ -75,6 +76,7 @@ def test_every_hopper_candidate_is_a_plan_that_divides_the_shape(format, hidden,
     experts, top_k = routing
     down = shaped_down(format, experts, hidden, inner)
     facts = {"kind": down.kind, "path": "hopper", "scales_steps": down.input_scaling == "group"}
+    facts["quantizes_tiles"] = quantizes_tiles(down)
     space = BuiltinSpace(settings_of((hidden, inner, experts, top_k)), survey_of(**facts))
     start = tables.entry_of(plans.choose(down, top_k, tokens))
     assert space.fitted(start, tokens), "the rule's own plan is pruned"

@@ -11,14 +11,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..overlap import lower_flag_and_start_next, raise_flag, start_next, wait_for_flags, wait_for_previous
-from ..quantize import empty_quantized, fit_e4m3, quantize
+from ..overlap import (
+    finishes_last,
+    lower_flag_and_start_next,
+    raise_flag,
+    start_next,
+    wait_for_flags,
+    wait_for_previous,
+)
+from ..quantize import empty_quantized, fit_e4m3, quantize, quantize_tile, quantizes_tiles
 from ..routing import pairs_of, runs_at, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
 from .decode import load_tile
 from .layout import is_packed, load_factors
 from .panels import HEIGHTS, given_row, offset_of, tile_offsets
 from .registers import swiglu, wait_for_dot
+
+Rows = tuple[Tensor, Tensor | None]  # values, and their scales if they are codes
 
 
 @dataclass(frozen=True)
@@ -46,13 +55,17 @@ class Grouped:
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
         pairs, top_k = ids.numel(), ids.shape[1]
         experts, hidden, inner = down.shape
-        tiles = sort_pairs(ids, experts, self.tokens, True, self.extra) if self.sort else unsorted(ids, self.tokens)
-        parts = x.new_empty(pairs * self.down.splits, hidden)
         direct = not down.quantizer or (self.up.rows == 256 and down.input_group == 128)
-        writers = 2 * inner // (self.up.rows * self.up.repeats)  # of one tile's input to the down projection
-        flags = ids.new_empty(len(tiles.experts), writers) if self.flags and direct else None
+        by_last = self.flags and self.sort and not direct and quantizes_tiles(down)  # a tile's last writer does
+        if self.sort:
+            tiles = sort_pairs(ids, experts, self.tokens, True, self.extra, counted=by_last)
+        else:
+            tiles = unsorted(ids, self.tokens)
+        parts = x.new_empty(pairs * self.down.splits, hidden)
+        writers = 1 if by_last else 2 * inner // (self.up.rows * self.up.repeats)  # of a down tile's input
+        flags = ids.new_empty(len(tiles.experts), writers) if by_last or (self.flags and direct) else None
 
-        def project(source: tuple[Tensor, Tensor | None], target: tuple[Tensor, Tensor | None], gated: bool) -> None:
+        def project(source: Rows, target: Rows, gated: bool, quantized: Rows | None = None) -> None:
             weights, tile = (up, self.up) if gated else (down, self.down)
             _, rows, columns = weights.shape
             if tile.rows not in HEIGHTS or rows % (tile.rows * tile.repeats) or columns % (tile.depth * tile.splits):
@@ -63,13 +76,14 @@ class Grouped:
                 raise ValueError(f"{tile} needs a depth of 128, or in 16-bit formats of 64")
             overlap = self.sort or not gated or weights.quantizer is not None
             _project[(rows // (tile.rows * tile.repeats), len(tiles.experts), tile.splits)](
-                *source, weights.data, weights.scales, weights.row_scales, *target, gates, tiles.experts, tiles.pairs,
-                tiles.filled, flags, writers, rows, columns, top_k, weights.kind, gated, self.halvings, self.tokens,
-                self.extra, tile.rows, tile.depth, tile.repeats, tile.stages, tile.splits, tile.masked,
+                *source, weights.data, weights.scales, weights.row_scales, *target, *(quantized or (None, None)),
+                gates, tiles.experts, tiles.pairs, tiles.filled, tiles.finished, flags, writers, rows, columns, top_k,
+                weights.kind, gated, self.halvings, self.tokens, self.extra, tile.rows, tile.depth, tile.repeats,
+                tile.stages, tile.splits, tile.masked,
                 num_warps=tile.warps, maxnreg=tile.registers, launch_pdl=overlap,
             )  # fmt: skip
 
-        h: tuple[Tensor, Tensor | None]
+        h: Rows
         if not down.quantizer:
             h = x.new_empty(pairs, inner), None
             project((x, None), h, gated=True)
@@ -78,6 +92,9 @@ class Grouped:
             if direct:
                 h = empty_quantized(x, pairs, inner)
                 project(codes, h, gated=True)
+            elif by_last:
+                exact, h = x.new_empty(pairs, inner, dtype=torch.float32), empty_quantized(x, pairs, inner, inner)
+                project(codes, (exact, None), gated=True, quantized=h)
             else:
                 exact = x.new_empty(pairs, inner, dtype=torch.float32)
                 project(codes, (exact, None), gated=True)
@@ -188,12 +205,14 @@ def _multiply(
 @triton.jit(do_not_specialize=["writers"])
 def _project(
     source: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, row_scales: tl.tensor,
-    out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, tile_experts: tl.tensor, tile_pairs: tl.tensor,
-    tile_filled: tl.tensor, flags: tl.tensor, writers: tl.tensor, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
+    out: tl.tensor, out_scales: tl.tensor, codes: tl.tensor, code_scales: tl.tensor, gates: tl.tensor,
+    tile_experts: tl.tensor, tile_pairs: tl.tensor, tile_filled: tl.tensor, tile_finished: tl.tensor,
+    flags: tl.tensor, writers: tl.tensor, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
     KIND: tl.constexpr, UP: tl.constexpr, HALVINGS: tl.constexpr, WIDTH: tl.constexpr, EXTRA: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With `codes`, the last of a tile's programs quantizes what they all wrote to `out`."""
     # The down kernel starts only after this point, so it may read the routing before its own wait.
     if UP and (tile_filled is not None or source_scales is not None):
         wait_for_previous()
@@ -202,7 +221,7 @@ def _project(
     if tile_filled is not None:
         filled = tl.load(tile_filled + tile)
     if UP and flags is not None:
-        lower_flag_and_start_next(flags + tile * writers + tl.program_id(0))
+        lower_flag_and_start_next(flags + tile * writers + (tl.program_id(0) if codes is None else 0))
     else:
         start_next()
     used = expert >= 0
@@ -210,7 +229,7 @@ def _project(
         first, pair = pairs_of(expert, tile_experts, tl.num_programs(1), TOP_K, triton.next_power_of_2(TOP_K), WIDTH)
         used &= first == tile
     if not UP and flags is not None:
-        wait_for_flags(flags + tile * writers, writers, 2 * K, used)
+        wait_for_flags(flags + tile * writers, writers, 1 if KIND == "fp8-channel" else K // 32, used)
     for level in tl.static_range(-1 if EXTRA else 0, HALVINGS + 1):
         if used & runs_at(level, filled, WIDTH, HALVINGS):
             _multiply(
@@ -218,7 +237,11 @@ def _project(
                 (pair,) if tile_filled is None else _runs(tile_pairs + tile * WIDTH, WIDTH, EXTRA, level),
                 N, K, TOP_K, KIND, UP, not UP and flags is None, ROWS, DEPTH, REPEATS, STAGES, SPLITS, MASKED,
             )  # fmt: skip
-    if UP and flags is not None:
+    if codes is not None:
+        if finishes_last(tile_finished + tile, tl.num_programs(0), used):
+            quantize_tile(out, codes, code_scales, tile_pairs, tile * WIDTH, filled, N // 2, HELD=32, STAGES=1)
+            raise_flag(flags + tile)
+    elif UP and flags is not None:
         raise_flag(flags + tile * writers + tl.program_id(0))
     if not UP and (tile == tl.num_programs(1) - 1) & (tl.program_id(0) == 0):  # even if no tile has work
         wait_for_previous()

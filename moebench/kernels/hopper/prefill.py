@@ -12,8 +12,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..overlap import lower_flag_and_start_next, raise_flag, show_to_tma, start_next, wait_for_flags, wait_for_previous
-from ..quantize import empty_quantized, fit_e4m3, quantize
+from ..overlap import (
+    finishes_last,
+    lower_flag_and_start_next,
+    raise_flag,
+    show_to_tma,
+    start_next,
+    wait_for_flags,
+    wait_for_previous,
+)
+from ..quantize import empty_quantized, fit_e4m3, quantize, quantize_tile, quantizes_tiles
 from ..routing import runs_at, sort_pairs, sum_pairs
 from ..weights import Weights
 from .decode import load_tile
@@ -31,7 +39,7 @@ class Block:
     band: int = 8  # token tiles that share a pass over the weights
     registers: int | None = None  # cap per thread
     splits: int = 1  # down only: programs that share K; helps when tiles are few and K is long
-    whole: bool = False  # down only, for a short K in 16 bits: a step takes all of it, and the tokens stay in registers
+    whole: bool = False  # down only, for a short K: a step takes all of it, and the tokens stay in registers
 
     def depth(self, columns: int, element_bytes: int) -> int:
         return columns if self.whole else 128 // element_bytes
@@ -44,8 +52,8 @@ class Block:
             raise ValueError(f"{self}: fp8-block needs 256 rows on the way up, and 128 or 256 on the way down")
         if gated and (self.whole or self.splits > 1):
             raise ValueError(f"{self}: only the down projection splits K or takes it whole")
-        if self.whole and (columns > SHORT or self.splits > 1 or weights.quantizer):
-            raise ValueError(f"{self}: a whole K must be unsplit, in 16 bits and at most {SHORT} long")
+        if self.whole and (columns > SHORT or self.splits > 1 or weights.kind == "fp8-block"):
+            raise ValueError(f"{self}: a whole K must be unsplit, not in fp8-block and at most {SHORT} long")
 
 
 @dataclass(frozen=True)
@@ -61,15 +69,16 @@ class Prefill:
         experts, hidden, inner = down.shape
         w_up, w_down = _expanded(up), _expanded(down)
         extra = 0 if down.kind == "fp8-block" else self.extra
-        tiles = sort_pairs(ids, experts, self.tokens, True, extra)
+        by_last = self.flags and quantizes_tiles(down)  # a tile's last writer does
+        flagged = by_last or (self.flags and down.kind != "fp8-channel")
+        tiles = sort_pairs(ids, experts, self.tokens, True, extra, counted=by_last)
         count, slots = len(tiles.experts), tiles.pairs.numel()
         parts = x.new_empty(ids.numel() * self.down.splits, hidden)
-        writers = 2 * inner // (self.up.rows * self.up.repeats)  # of one tile's input to the down projection
-        flagged = self.flags and down.kind != "fp8-channel"
+        writers = 1 if by_last else 2 * inner // (self.up.rows * self.up.repeats)  # of a down tile's input
         flags = ids.new_empty(count + self.up.band + self.down.band, writers) if flagged else None
         describe, size = TensorDescriptor.from_tensor, w_up.element_size()
 
-        def project(source: tuple[Any, ...], target: tuple[Tensor, Tensor | None], gated: bool) -> None:
+        def project(source: tuple[Any, ...], target: tuple[Tensor | None, ...], gated: bool) -> None:
             weights, panels, block = (up, w_up, self.up) if gated else (down, w_down, self.down)
             _, rows, columns = weights.shape
             block.check(weights, gated)
@@ -77,20 +86,23 @@ class Prefill:
             weight_tiles = describe(panels.view(-1, panel_columns(columns, size)), tile)
             scales = weights.scales if weights.kind == "fp8-block" else weights.row_scales
             _gemm[(block.band, rows // (block.rows * block.repeats) * block.splits, triton.cdiv(count, block.band))](
-                *source, weight_tiles, scales, *target, gates, tiles.experts, tiles.pairs, tiles.filled, flags,
-                writers, count, rows, columns, ids.shape[1], "expanded" if is_packed(weights.kind) else weights.kind,
-                gated, self.narrow, self.tokens, extra, block.rows, block.repeats, block.stages, block.splits,
+                *source, weight_tiles, scales, *target, gates, tiles.experts, tiles.pairs, tiles.filled,
+                tiles.finished, flags, writers, count, rows, columns, ids.shape[1],
+                "expanded" if is_packed(weights.kind) else weights.kind, gated, self.narrow, self.tokens, extra,
+                block.rows, block.repeats, block.stages, block.splits, block.whole,
                 num_warps=block.warps, num_stages=block.stages, maxnreg=block.registers, launch_pdl=True,
             )  # fmt: skip
 
         codes, x_scales = quantize(x, up.input_group, "beside") if up.quantizer else (x, None)
         h, h_scales = empty_quantized(x, slots, inner) if up.kind == "fp8-block" else (x.new_empty(slots, inner), None)
-        project((codes, None, None, x_scales), (h, h_scales), gated=True)
+        quantized = empty_quantized(x, slots, inner, inner) if by_last else None
+        written = h, h_scales, *(quantized or (None, None))  # Kept to the end, since gate-up outlasts its launch.
+        project((codes, None, None, x_scales), written, gated=True)
         if down.kind == "fp8-channel":
-            h, h_scales = quantize(h, inner, "after", tiles)
+            h, h_scales = quantized or quantize(h, inner, "after", tiles)
         depth = self.down.depth(inner, size)
         h_full, h_half = (describe(h, [height, depth]) for height in (self.tokens, self.tokens // 2))
-        project((h, h_full, h_half, h_scales), (parts, None), gated=False)
+        project((h, h_full, h_half, h_scales), (parts, None, None, None), gated=False)
         sum_pairs(parts, ids, out, overlap=True, swapped=down.kind != "fp8-block")
 
 
@@ -107,11 +119,10 @@ def _multiply_dense(
     source: tl.tensor, source_tiles: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, row_scales: tl.tensor,
     out: tl.tensor, gates: tl.tensor, tile_pairs: tl.tensor, expert: tl.tensor, first_slot: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr,
-    EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, SPLITS: tl.constexpr,
+    EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, SPLITS: tl.constexpr, WHOLE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One dot over all of K. No scale here varies along K, so each waits for the epilogue."""
     DEPTH: tl.constexpr = weights.block_shape[1]
-    WHOLE: tl.constexpr = not UP and DEPTH == K and KIND != "fp8-channel"
     column, first_column = tl.arange(0, DEPTH)[None, :], tl.program_id(1) % SPLITS * (K // SPLITS)
     run = _run(first_slot, tile_pairs, source_scales, gates, TOP_K, KIND, UP, TOKENS)
     _, pair, source_row, _, _ = run
@@ -255,24 +266,28 @@ def _finish_fp8(
 @triton.jit(do_not_specialize=["writers", "tiles"])
 def _gemm(
     source: tl.tensor, full: tl.tensor, half: tl.tensor, source_scales: tl.tensor, weights: tl.tensor,
-    scales: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, tile_experts: tl.tensor,
-    tile_pairs: tl.tensor, tile_filled: tl.tensor, flags: tl.tensor, writers: tl.tensor, tiles: tl.tensor,
+    scales: tl.tensor, out: tl.tensor, out_scales: tl.tensor, codes: tl.tensor, code_scales: tl.tensor,
+    gates: tl.tensor, tile_experts: tl.tensor, tile_pairs: tl.tensor, tile_filled: tl.tensor,
+    tile_finished: tl.tensor, flags: tl.tensor, writers: tl.tensor, tiles: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, NARROW: tl.constexpr,
     TOKENS: tl.constexpr, EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr,
-    SPLITS: tl.constexpr,
+    SPLITS: tl.constexpr, WHOLE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`full` and `half` describe the down projection's source, in tiles of each height."""
+    """`full` and `half` describe the down projection's source, in tiles of each height.
+
+    With `codes`, the last of a tile's programs quantizes what they all wrote to `out`.
+    """
     # The down kernel starts only after this point, so it may read the routing before its own wait.
     if UP:
         wait_for_previous()
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     expert, filled = tl.load(tile_experts + tile, tile < tiles, -1), tl.load(tile_filled + tile, tile < tiles, 0)
     if UP and flags is not None:
-        lower_flag_and_start_next(flags + tile * writers + tl.program_id(1))
+        lower_flag_and_start_next(flags + tile * writers + (tl.program_id(1) if codes is None else 0))
     else:
         start_next()
     if not UP and flags is not None:
-        wait_for_flags(flags + tile * writers, writers, 2 * K, filled > 0)
+        wait_for_flags(flags + tile * writers, writers, 1 if KIND == "fp8-channel" else K // 32, filled > 0)
         show_to_tma()
     if not UP and flags is None and filled > 0:
         wait_for_previous()
@@ -287,9 +302,13 @@ def _gemm(
                 _multiply_dense(
                     source, half if level > 0 else full, source_scales, weights, scales, out, gates, tile_pairs,
                     expert, tile * TOKENS, N, K, TOP_K, KIND, UP, TOKENS // 2 if level > 0 else TOKENS,
-                    EXTRA if level < 0 else 0, ROWS, REPEATS, SPLITS,
+                    EXTRA if level < 0 else 0, ROWS, REPEATS, SPLITS, WHOLE,
                 )  # fmt: skip
-    if UP and flags is not None:
+    if codes is not None:
+        if finishes_last(tile_finished + tile, tl.num_programs(1), filled > 0):
+            quantize_tile(out, codes, code_scales, None, tile * TOKENS, filled, N // 2, HELD=64, STAGES=3)
+            raise_flag(flags + tile)
+    elif UP and flags is not None:
         raise_flag(flags + tile * writers + tl.program_id(1))
     if not UP and (tile == tiles - 1) & (tl.program_id(1) == 0):  # even if no tile has work
         wait_for_previous()

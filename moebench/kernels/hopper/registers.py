@@ -80,8 +80,8 @@ def load_word_after(pointers: tl.tensor, loaded: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def in_registers(values: tl.tensor) -> tl.tensor:
-    """Emits nothing, but a dot then reads these 16-bit values from registers, and not from shared memory."""
-    return tl.inline_asm_elementwise("", "=r,0", [values], values.dtype, True, 2)
+    """Emits nothing, but a dot then reads these values from registers, and not from shared memory."""
+    return tl.inline_asm_elementwise("", "=r,0", [values], values.dtype, True, 32 // values.dtype.primitive_bitwidth)
 
 
 @triton.jit
