@@ -92,13 +92,11 @@ class Grouped:
             if direct:
                 h = empty_quantized(x, pairs, inner)
                 project(codes, h, gated=True)
-            elif by_last:
-                exact, h = x.new_empty(pairs, inner, dtype=torch.float32), empty_quantized(x, pairs, inner, inner)
-                project(codes, (exact, None), gated=True, quantized=h)
             else:
                 exact = x.new_empty(pairs, inner, dtype=torch.float32)
-                project(codes, (exact, None), gated=True)
-                h = quantize(exact, down.input_group, "after")
+                quantized = empty_quantized(x, pairs, inner, inner) if by_last else None
+                project(codes, (exact, None), gated=True, quantized=quantized)
+                h = quantized or quantize(exact, down.input_group, "after")
         project(h, (parts, None), gated=False)
         sum_pairs(parts, ids, out, overlap=True)
 
