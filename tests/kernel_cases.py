@@ -270,8 +270,10 @@ def check_sort(tokens, top_k, experts, size, extra, device):
     generator = torch.Generator().manual_seed(tokens)
     ids = (torch.rand(tokens, 2 * experts, generator=generator).topk(top_k).indices.int() - experts).clamp_min(-1)
     with poisoned():
-        tiles = sort_pairs(ids.to(device), experts, size, False, extra, counted=True)
-    assert not tiles.finished.any()
+        tiles = sort_pairs(ids.to(device), experts, size, False, extra)
+        counted = sort_pairs(ids.to(device), experts, size, False, extra, counted=True)
+    assert not counted.finished.any()
+    assert all(torch.equal(getattr(tiles, name), getattr(counted, name)) for name in ("experts", "pairs", "filled"))
     assert -1 <= tiles.experts.min() <= tiles.experts.max() < experts
     for expert in range(experts):
         pairs = (ids.flatten() == expert).nonzero().flatten().tolist()

@@ -100,7 +100,8 @@ EMPTY = [
     Case("nvfp4-a16", 256, 256, 4, 3, 1, "hopper-single", dropped=1, plan=SINGLE),
     Case("fp8-channel", 256, 256, 4, 3, 1, "hopper-single", dropped=1, plan=SINGLE),
     Case("fp8-block", 128, 128, 2, 2, 2, "hopper-grouped", dropped=1),
-    Case("fp8-channel", 128, 128, 2, 2, 2, "hopper-grouped", dropped=1, plan=OVERFULL),
+    # A tile's only writer quantizes it directly, and two are counted.
+    *(Case("fp8-channel", 128, inner, 2, 2, 2, "hopper-grouped", dropped=1, plan=OVERFULL) for inner in (128, 256)),
     Case("fp8-channel", 512, 128, 2, 1, 2, "hopper-prefill", dropped=1, plan=PREFILL),
     Case("bf16", 128, 128, 2, 1, 70, "hopper-prefill", dropped=1),
     Case("bf16", 72, 44, 2, 2, 20, "portable-tiled", dropped=1),
