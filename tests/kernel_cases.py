@@ -211,12 +211,13 @@ def check_watched_flags(case):
 
 
 def check_quantizing_in_place(case, device):
-    """The last writer of a tile must give the very codes and scales of the launch that it replaces."""
+    """A projection that quantizes must give the very codes and scales of the launch that it replaces."""
+    option = "quantizes" if case.kernel == "hopper-single" else "flags"
     experts, built = build(case, device)
     inputs = draw(case, experts)
     with poisoned():
         in_place = built(*inputs)
-        built.kernels.plan = lambda tokens: replace(case.plan, flags=False)
+        built.kernels.plan = lambda tokens: replace(case.plan, **{option: False})
         assert torch.equal(in_place, built(*inputs))
     assert_right(in_place, experts, inputs)
 

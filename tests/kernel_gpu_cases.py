@@ -4,6 +4,7 @@ from kernel_cases import HOPPER_FORMATS, PACKED, Case, portable
 
 from moebench.kernels.hopper.grouped import Grouped, Tile
 from moebench.kernels.hopper.prefill import Block, Prefill
+from moebench.kernels.hopper.single import Single, Slice
 
 UNMASKED = Grouped(64, Tile(masked=False), Tile(masked=False))
 EXTRA = Prefill(128, Block(), Block(), extra=16, flags=True)
@@ -15,6 +16,9 @@ IN_PLACE = [
     Case("fp8-channel", 1024, 7168, 8, 2, 128, "hopper-grouped", plan=COUNTED),
     Case("fp8-channel", 1024, 7168, 8, 2, 2048, "hopper-prefill", plan=EXTRA),
     Case("fp8-channel", 2048, 256, 128, 8, 4096, "hopper-prefill", plan=WHOLE),
+    # And a GEMV quantizes its token, in one step or seven.
+    Case("fp8-channel", 2048, 768, 32, 8, 1, "hopper-single", plan=Single(Slice(8, 16, 2), Slice(), quantizes=True)),
+    Case("fp8-channel", 7168, 256, 32, 8, 1, "hopper-single", plan=Single(Slice(4, 8, 2), Slice(), quantizes=True)),
 ]
 ODD = [
     *(Case(format, 1536, 640, 20, 4, 1, "hopper-single") for format in (*HOPPER_FORMATS, "fp16")),
@@ -75,6 +79,9 @@ REPLAYED = [
         for format in ("fp8-block", "fp8-channel")
         for tokens, design in ((1, "single"), (8, "grouped"), (64, "grouped"), (128, "prefill"), (1024, "prefill"))
     ),
+    # Without a sort, gate-up starts beside the first quantizer.
+    Case("fp8-channel", 2048, 768, 32, 8, 2, "hopper-grouped"),
+    Case("fp8-block", 2048, 768, 32, 8, 16, "hopper-grouped"),
     *(Case(format, 2048, 768, 32, 8, tokens, "hopper-grouped") for format in PACKED for tokens in (8, 200, 1024)),
     *(Case(format, 2048, 768, 32, 8, 200, "hopper-grouped", plan=UNMASKED) for format in ("bf16", "mxfp4-a16")),
     # Tiles with extra tokens, and more programs than fit the card, so that some wait for flags while others run.

@@ -52,7 +52,16 @@ def quantize(
 def fit_e4m3(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """fp32 values divided by their scale, and that scale, which keeps the axis."""
     scale = _scale_for(tl.max(tl.abs(values), AXIS, keep_dims=True))
-    return _divide(values, scale), scale
+    return divide(values, scale), scale
+
+
+@triton.jit
+def scale_of_row(values: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    WIDTH: tl.constexpr = min(K & -K, 1024)
+    largest = tl.zeros([WIDTH], tl.float32)
+    for start in tl.range(0, K, WIDTH, loop_unroll_factor=min(K // WIDTH, 8)):
+        largest = tl.maximum(largest, tl.abs(tl.load(values + start + tl.arange(0, WIDTH)).to(tl.float32)))
+    return _scale_for(tl.max(largest))
 
 
 @triton.jit
@@ -78,7 +87,7 @@ def quantize_tile(
             largest = tl.maximum(largest, tl.abs(pieces[piece]))
         scale = _scale_for(tl.max(largest, 1, keep_dims=True))
         for piece in tl.static_range(K // WIDTH):
-            tl.store(codes + place + piece * WIDTH, _divide(pieces[piece], scale).to(codes.dtype.element_ty), used)
+            tl.store(codes + place + piece * WIDTH, divide(pieces[piece], scale).to(codes.dtype.element_ty), used)
         tl.store(scales + row, scale, used)
 
 
@@ -88,7 +97,7 @@ def _scale_for(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Quotients of bf16 numbers often lie exactly between two codes, so one Newton step makes the division exact."""
     inverse = tl.div_rn(1.0, scale)
     rough = values * inverse

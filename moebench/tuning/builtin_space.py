@@ -12,7 +12,7 @@ Axes = dict[str, Sequence[Any]]
 PROJECTIONS = ("up", "down")
 _TILED: Axes = {"extra": (0, 16, 32), "flags": (False, True)}
 PLAN_AXES: dict[str, Axes] = {
-    "single": {},
+    "single": {"quantizes": (False, True)},
     "grouped": {"tokens": (16, 32, 64, 128, 256), "sort": (False, True), "halvings": (0, 1, 2, 3, 4), **_TILED},
     "prefill": {"tokens": (64, 128), "narrow": (False, True), **_TILED},
     "tiled": {
@@ -94,7 +94,8 @@ class BuiltinSpace(Space):
             whole = short | {"rows": 64, "repeats": 16, "whole": True}
             prefills.append(_plan(prefill | {"tokens": 128, "narrow": True}, BLOCK | band, whole))
         part = {"rows": 8, "groups": 16, "warps": 4, "ahead": 1}
-        return [_plan({"design": "single"}, part, part), *(prefills + seeds if load > 64 else seeds + prefills[::-1])]
+        single = _plan({"design": "single", "quantizes": True}, part, part)
+        return [single, *(prefills + seeds if load > 64 else seeds + prefills[::-1])]
 
     def axes(self, config: Config) -> Axes:
         parts = PART_AXES[config["design"]].items()
@@ -116,6 +117,8 @@ class BuiltinSpace(Space):
             config["sort"] = config["sort"] or tokens > config["tokens"]
         if design == "grouped":
             config["halvings"] = min(config["halvings"], (config["tokens"] // 16).bit_length() - 1) * config["sort"]
+        if design == "single":
+            config["quantizes"] = config["quantizes"] and self._kind == "fp8-channel"
         if "flags" in config:
             config |= self._fitted_options(config)
         if design == "tiled":

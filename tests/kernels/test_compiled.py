@@ -58,7 +58,7 @@ def test_portable_path_fits(compiling, name, format, extras, tokens):
     [
         *(("int4-g128", 1, 2), ("fp8-block", 1, 2), ("int4-g128", 8, 3), ("fp8-block", 8, 5), ("fp8-block", 16, 4)),
         *(("bf16", 1024, 4), ("fp8-block", 1024, 5)),
-        *(("mxfp4-a16", 1, 2), ("nvfp4-a16", 8, 3), ("fp8-channel", 1024, 6)),
+        *(("mxfp4-a16", 1, 2), ("nvfp4-a16", 8, 3), ("fp8-channel", 1024, 5), ("fp8-channel", 1, 3)),
     ],
 )
 def test_hopper_path_fits(compiling, format, tokens, launches):

@@ -141,6 +141,11 @@ def test_the_last_of_three_writers_quantizes_a_tile_with_its_extra_tokens(interp
     interpreted(check_quantizing_in_place, case, "cpu")
 
 
+def test_a_gemv_quantizes_a_token_of_three_steps_as_the_separate_launch_does(interpreted):
+    plan = Single(SINGLE.up, SINGLE.down, quantizes=True)
+    interpreted(check_quantizing_in_place, Case("fp8-channel", 384, 256, 4, 3, 1, "hopper-single", plan=plan), "cpu")
+
+
 def test_every_checkpoint(interpreted, shared_data):
     folders = sorted(path.parent for path in shared_data.glob("checkpoints/*/config.json"))
     assert folders

@@ -45,6 +45,19 @@ def test_hopper_tiles_divide_every_shape(format, hidden, inner, experts, top_k, 
             assert plan.sort or tokens <= plan.tokens
 
 
+@pytest.mark.parametrize(("format", "tokens"), [("fp8-block", 256), ("fp8-channel", 256), ("int4-g128", 32)])
+def test_few_experts_still_give_the_down_projection_a_program_for_most_multiprocessors(format, tokens):
+    """Mixtral at tp 8, where each of 8 experts has one tile."""
+    down = plans.choose(shaped_down(format, 8, 4096, 1792), 2, tokens).down
+    assert down.repeats == 1
+    assert 8 * 4096 // down.rows >= 128
+
+
+@pytest.mark.parametrize(("tokens", "flags"), [(8, True), (128, False), (512, False), (2048, True)])
+def test_mixtral_quantizes_in_place_only_tiles_that_are_nearly_empty_or_many(tokens, flags):
+    assert plans.choose(shaped_down("fp8-channel", 8, 4096, 7168), 2, tokens).flags == flags
+
+
 @pytest.mark.parametrize("shape", [(7168, 256, 256, 8), (4096, 14336, 8, 2), (128, 128, 64, 64), (8, 8, 2, 1)])
 @pytest.mark.parametrize("tokens", [1, 8192, 70_000, 3_000_000])
 def test_a_pass_stays_within_offsets_and_grids(shape, tokens):

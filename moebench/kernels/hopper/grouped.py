@@ -211,8 +211,9 @@ def _project(
     MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `codes`, the last of a tile's programs quantizes what they all wrote to `out`."""
+    LATE: tl.constexpr = not UP or (tile_filled is None and source_scales is not None)  # only its input is not ready
     # The down kernel starts only after this point, so it may read the routing before its own wait.
-    if UP and (tile_filled is not None or source_scales is not None):
+    if UP and tile_filled is not None:
         wait_for_previous()
     tile = tl.program_id(1)
     expert, filled = tl.load(tile_experts + tile), WIDTH
@@ -233,7 +234,7 @@ def _project(
             _multiply(
                 source, source_scales, weights, scales, row_scales, out, out_scales, gates, expert,
                 (pair,) if tile_filled is None else _runs(tile_pairs + tile * WIDTH, WIDTH, EXTRA, level),
-                N, K, TOP_K, KIND, UP, not UP and flags is None, ROWS, DEPTH, REPEATS, STAGES, SPLITS, MASKED,
+                N, K, TOP_K, KIND, UP, LATE and (UP or flags is None), ROWS, DEPTH, REPEATS, STAGES, SPLITS, MASKED,
             )  # fmt: skip
     if codes is not None:
         if finishes_last(tile_finished + tile, tl.num_programs(0), used):
@@ -241,7 +242,7 @@ def _project(
             raise_flag(flags + tile)
     elif UP and flags is not None:
         raise_flag(flags + tile * writers + tl.program_id(0))
-    if not UP and (tile == tl.num_programs(1) - 1) & (tl.program_id(0) == 0):  # even if no tile has work
+    if LATE and (tile == tl.num_programs(1) - 1) & (tl.program_id(0) == 0):  # even if no tile has work
         wait_for_previous()
 
 

@@ -1,8 +1,10 @@
 """Which design and tile sizes to run. A rule states a wish, and `fit` shrinks it until it divides the shape."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import gcd
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,7 +19,8 @@ from .single import Single, Slice
 Design = Single | Grouped | Prefill
 T = TypeVar("T")
 
-LONG = 4096  # K of the down projection
+BRIEF, LONG = 1024, 4096  # K of the down projection
+MULTIPROCESSORS = 132
 FEW_WEIGHTS = 60e6  # of one token. Beyond this, a GEMV that scales by groups is mostly slower than the tensor cores.
 SMALL = Block(128, 4, 3)  # two fit a multiprocessor
 
@@ -37,25 +40,41 @@ def accepts(down: Weights) -> bool:
 
 def choose(down: Weights, top_k: int, tokens: int) -> Design:
     experts, hidden, inner = down.shape
-    single, batched = {
+    rules: dict[str, tuple[Callable[[int, int], Single], Callable[[int, float, int, int], Design]]] = {
         "dense": (_dense_single, _dense),
         "fp8-block": (_fp8_block_single, _fp8_block),
-        "fp8-channel": (_fp8_channel_single, _fp8_channel),
+        "fp8-channel": (_fp8_channel_single, partial(_fp8_channel, experts=experts)),
         "int4": (_int4_single, _packed),
         "mxfp4": (_e2m1_single, _packed),
         "nvfp4": (_e2m1_single, _packed),
-    }[down.kind]
+    }
+    single, batched = rules[down.kind]
     cheap = down.kind in ("dense", "fp8-channel") or (down.kind == "fp8-block" and inner >= LONG)
     streams = cheap or 3 * hidden * inner * top_k <= FEW_WEIGHTS
     # Below four groups a step, most of a GEMV's threads would idle.
     if tokens == 1 and streams and hidden % 512 == 0 and inner * top_k % 512 == 0:
         return fit(single(hidden, inner), hidden, inner, top_k)
-    return fit(batched(tokens, tokens * top_k / experts, hidden, inner), hidden, inner, top_k)
+    pairs = tokens * top_k
+    return _spread(fit(batched(tokens, pairs / experts, hidden, inner), hidden, inner, top_k), down, pairs)
+
+
+def _spread(plan: Design, down: Weights, pairs: int) -> Design:
+    """Fewer repeats, where they would leave the down projection too few programs to keep the card busy."""
+    experts, hidden, inner = down.shape
+    if isinstance(plan, Single) or (isinstance(plan, Grouped) and inner <= SHORT and not is_packed(down.kind)):
+        return plan  # Such programs are brief as they are, and more of them were slower.
+    tiles = max(min(pairs, experts), pairs / plan.tokens + min(pairs, experts) / 2)  # a last tile is half empty
+    wanted = MULTIPROCESSORS * (8 if isinstance(plan, Prefill) else 2)
+    repeats = plan.down.repeats
+    while repeats > 1 and tiles * hidden / (plan.down.rows * repeats) < wanted:
+        repeats //= 2
+    spread: Any = replace(plan.down, repeats=repeats)  # a Tile or a Block, whichever the plan had
+    return replace(plan, down=spread)
 
 
 def fit(plan: Design, hidden: int, inner: int, top_k: int) -> Design:
     if isinstance(plan, Single):
-        return Single(_fit_slice(plan.up, hidden), _fit_slice(plan.down, inner * top_k))
+        return replace(plan, up=_fit_slice(plan.up, hidden), down=_fit_slice(plan.down, inner * top_k))
     if isinstance(plan, Grouped):
         return replace(plan, up=_fit_tile(plan.up, 2 * inner, hidden), down=_fit_tile(plan.down, hidden, inner))
     return replace(plan, up=_fit_block(plan.up, 2 * inner, hidden), down=_fit_block(plan.down, hidden, inner))
@@ -129,7 +148,7 @@ def _fp8_block(tokens: int, load: float, hidden: int, inner: int) -> Design:
         down = _by_depth(inner, Tile(repeats=4), Tile(), Tile(splits=2))
         return Grouped(16, Tile(256), down, sort=tokens > 16, flags=True)
     if load <= 8:
-        return _fp8_channel(tokens, load, hidden, inner)
+        return _fp8_unsorted(tokens, inner)
     if load <= 16:
         return Grouped(32, Tile(256), _by_depth(inner, Tile(repeats=4), Tile(), Tile(splits=2)), halvings=1)
     if load <= 32:
@@ -141,26 +160,43 @@ def _fp8_block(tokens: int, load: float, hidden: int, inner: int) -> Design:
 
 
 def _fp8_channel_single(hidden: int, inner: int) -> Single:
-    up = Slice(2, 8, 2) if hidden % 2048 else Slice(4, 4, 1) if inner < LONG else Slice(4, 8, 2)
-    return Single(up, _by_depth(inner, Slice(8, 8, 1, 2), Slice(4, 16, 4, 2), Slice(8, 16, 4, 2)))
+    down = _by_depth(inner, Slice(8, 8, 1, 2), Slice(4, 16, 4, 2), Slice(8, 16, 4, 2))
+    if hidden == 2048 and inner <= BRIEF:  # The token takes one step, and the call is short enough to feel a launch.
+        return Single(Slice(8, 16, 2), down, quantizes=True)
+    return Single(Slice(2, 8, 2) if hidden % 2048 else Slice(4, 4, 1) if inner < LONG else Slice(4, 8, 2), down)
 
 
-def _fp8_channel(tokens: int, load: float, hidden: int, inner: int) -> Design:
-    long = inner >= LONG
+def _fp8_unsorted(tokens: int, inner: int) -> Grouped:
+    long = Tile(splits=2) if tokens > 2 else Tile(64, stages=4, splits=2)
+    up = Tile(64, stages=_by_depth(inner, 3, 4, 8))
+    return Grouped(16, up, _by_depth(inner, Tile(repeats=4), Tile(), long), sort=False)
+
+
+def _fp8_channel(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
+    """With `flags` one program quantizes a whole tile, which pays only if other tiles keep the card busy."""
+    short, long = inner <= SHORT, inner >= LONG
+    many = experts * max(min(load, 1), load / 128) >= 24
     down = _by_depth(inner, Tile(repeats=4), Tile(), Tile(64, stages=4, splits=2))
+    if load <= 4 and long:
+        return Grouped(16, Tile(64, stages=4), replace(down, stages=8), flags=True)
+    if load <= 8 and many:  # The sort runs beside the first quantizer, and so costs little.
+        up = Tile(64, stages=6) if short or long else Tile(64, stages=4) if tokens <= 8 else Tile()
+        return Grouped(16, up, down, flags=True)
     if load <= 8:
-        up = Tile(64, stages=_by_depth(inner, 3 if tokens <= 16 else 4, 4, 8))
-        return Grouped(16, up, Tile(splits=2) if long and tokens > 2 else down, sort=tokens > 16)
+        return replace(_fp8_unsorted(tokens, inner), sort=tokens > 16)
     if load <= 16:
-        return Grouped(32, Tile(stages=2 if inner <= SHORT else 3), down, halvings=1)
+        return Grouped(32, Tile(stages=2 if short else 3), down, halvings=1, flags=many and not long)
     if load <= 32 and long:
         return Grouped(64, Tile(64), Tile(64), halvings=1)
     if load <= 32:
-        return Prefill(64, replace(SMALL, band=1), SMALL, narrow=False)
-    if 96 < load <= 144 and inner > SHORT:
-        return Prefill(128, Block(band=2), Block(band=1 if long else 4), extra=16)
-    first = Block(repeats=2 if load >= 512 else 1, band=16 if long else 1)
-    return Prefill(128, first, Block() if long else replace(SMALL, repeats=4))
+        return Prefill(64, replace(SMALL, band=1), SMALL, narrow=False, flags=many)
+    if 96 < load <= 144 and not short:
+        return Prefill(128, Block(band=2), Block(band=4) if many else Block(128, band=1), extra=16, flags=many)
+    first = Block(repeats=2 if load >= 512 else 1, band=16 if long else 8 if short else 1)
+    second = replace(SMALL, repeats=4) if inner <= BRIEF else Block(band=1) if long else Block(repeats=2, band=2)
+    if short and load > 64:
+        second = Block(64, 4, 3, repeats=8, registers=168, whole=True)
+    return Prefill(128, first, second, flags=many)
 
 
 def _int4_single(hidden: int, inner: int) -> Single:

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..overlap import start_next, wait_for_previous
-from ..quantize import fit_e4m3, quantize
+from ..quantize import divide, fit_e4m3, quantize, scale_of_row
 from ..weights import Weights
 from .decode import e2m1_pairs
 from .layout import is_packed, scale_offsets
@@ -32,6 +32,7 @@ class Slice:
 class Single:
     up: Slice
     down: Slice
+    quantizes: bool = False  # fp8-channel: each gate-up program quantizes the token for itself, which saves a launch
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
         top_k = ids.shape[1]
@@ -41,13 +42,12 @@ class Single:
             steps, rest = divmod(columns // 128 * (1 if gated else top_k), part.groups)
             if rest or part.ahead > steps or 128 % part.rows:
                 raise ValueError(f"{part} does not fit {rows} rows by {columns} columns")
-            # A scale that spans a row takes a launch of its own.
-            whole = weights.kind == "fp8-channel"
-            operand = quantize(source, columns, "first" if gated else "after") if whole else (source, None)
+            apart = weights.kind == "fp8-channel" and not (gated and self.quantizes)
+            operand = quantize(source, columns, "first" if gated else "after") if apart else (source, None)
             _gemv[(rows // part.rows, len(target))](
                 *operand, weights.data, weights.scales, weights.row_scales, target, ids, gates, rows, columns, top_k,
                 weights.kind, gated, part.rows, part.groups, steps, part.ahead,
-                num_warps=part.warps, launch_pdl=whole or not gated,
+                num_warps=part.warps, launch_pdl=apart or not gated,
             )  # fmt: skip
 
 
@@ -128,6 +128,15 @@ def _load_by_sixteens(source: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _by_words(x: tl.tensor) -> tl.tuple:
+    """The four values that meet each word of FP8 weights."""
+    even, odd = x.reshape(1, x.numel // 4, 2, 2).split()
+    x0, x2 = even.split()
+    x1, x3 = odd.split()
+    return x0, x1, x2, x3
+
+
+@triton.jit
 def _products(
     fetched: tl.tuple,
     source: tl.tensor,
@@ -137,7 +146,10 @@ def _products(
     K: tl.constexpr,
     KIND: tl.constexpr,
 ) -> tl.tensor:
-    """fp32 [rows, lanes], whose sum over the lanes is this step's share of the product."""
+    """fp32 [rows, lanes], whose sum over the lanes is this step's share of the product.
+
+    In fp8-channel, `source_scales` points to the scales of codes. For a source not yet quantized, it is the scale.
+    """
     w, first, second = fetched
     ROWS: tl.constexpr = w.shape[0]
     LANES: tl.constexpr = w.shape[1]
@@ -166,9 +178,11 @@ def _products(
         scale = first.to(tl.float32, bitcast=True)
         if KIND == "fp8-block":  # Every program quantizes the input for itself, which saves two launches.
             x, x_scale = fit_e4m3(_load_by_sixteens(source, COLUMNS).reshape(LANES // 32, 128).to(tl.float32), 1)
-            even, odd = (x.to(tl.float8e4nv).to(tl.float32) * x_scale).reshape(1, LANES, 2, 2).split()
-            x0, x2 = even.split()
-            x1, x3 = odd.split()
+            x0, x1, x2, x3 = _by_words(x.to(tl.float8e4nv).to(tl.float32) * x_scale)
+        elif source.dtype.element_ty != tl.float8e4nv:
+            x = divide(_load_by_sixteens(source, COLUMNS).to(tl.float32), source_scales)
+            x0, x1, x2, x3 = _by_words(x.to(tl.float8e4nv).to(tl.float32))
+            scale *= source_scales
         else:
             codes = tl.load(source.to(tl.pointer_type(tl.int32)) + lane)
             x0, x1 = widen_e4m3(codes)
@@ -231,12 +245,15 @@ def _gemv(
     source += first_input * K
     if KIND == "fp8-channel":
         scales = row_scales
+    if source_scales is not None:
         source_scales += first_input
     early = ()  # type: tl.tuple
     for step in tl.static_range(AHEAD):
         early += (_fetch(weights, scales, ids, rows, step, N, K, KIND, GROUPS),)
-    if not UP or KIND == "fp8-channel":
+    if not UP or source_scales is not None:
         wait_for_previous()
+    elif KIND == "fp8-channel":
+        source_scales = scale_of_row(source, K)
     total = _products(early[0], source, source_scales, row, 0, K, KIND)
     for step in tl.static_range(1, AHEAD):
         total += _products(early[step], source, source_scales, row, step, K, KIND)
