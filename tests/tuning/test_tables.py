@@ -1,6 +1,8 @@
 """Tables, search spaces and the journal."""
 
+import json
 from bisect import bisect_left
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -49,6 +51,15 @@ def test_no_entry_serves_both_of_vllms_int4_kernels():
     assert space.fitted(tiles(16, 128, 512), 96)[K] == 256  # it must divide 768
     assert "num_warps" not in space.fitted(tiles(16, 128, 256), 96)
     assert space.fitted(tiles(16, 128, 256), 128).items() >= {"num_warps": 4, "SPLIT_K": 1}.items()
+
+
+@pytest.mark.parametrize(("path", "arch"), [("hopper", 90), ("portable", 80)])
+def test_entries_of_a_release_still_load(path, arch):
+    """Users keep their tuned files. A new key needs a default, and an old one must stay."""
+    entries = json.loads(Path(__file__).with_name("released_entries.json").read_text())[path]
+    assert {entry["design"] for entry in entries} == tables.DESIGNS[path].keys()
+    for entry in entries:
+        assert tables.entry_of(tables.plan_of(entry, path, Target("cuda", arch))).items() >= entry.items()
 
 
 def test_what_cannot_fit_is_pruned():
