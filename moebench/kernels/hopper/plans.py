@@ -148,7 +148,7 @@ def _fp8_block(tokens: int, load: float, hidden: int, inner: int) -> Design:
         down = _by_depth(inner, Tile(repeats=4), Tile(), Tile(splits=2))
         return Grouped(16, Tile(256), down, sort=tokens > 16, flags=True)
     if load <= 8:
-        return _fp8_unsorted(tokens, inner)
+        return _fp8_few_tiles(tokens, inner)
     if load <= 16:
         return Grouped(32, Tile(256), _by_depth(inner, Tile(repeats=4), Tile(), Tile(splits=2)), halvings=1)
     if load <= 32:
@@ -166,10 +166,11 @@ def _fp8_channel_single(hidden: int, inner: int) -> Single:
     return Single(Slice(2, 8, 2) if hidden % 2048 else Slice(4, 4, 1) if inner < LONG else Slice(4, 8, 2), down)
 
 
-def _fp8_unsorted(tokens: int, inner: int) -> Grouped:
-    long = Tile(splits=2) if tokens > 2 else Tile(64, stages=4, splits=2)
+def _fp8_few_tiles(tokens: int, inner: int) -> Grouped:
+    """Too few to quantize in place, so the second quantizer has a launch of its own."""
+    split = Tile(splits=2) if tokens > 2 else Tile(64, stages=4, splits=2)
     up = Tile(64, stages=_by_depth(inner, 3, 4, 8))
-    return Grouped(16, up, _by_depth(inner, Tile(repeats=4), Tile(), long), sort=False)
+    return Grouped(16, up, _by_depth(inner, Tile(repeats=4), Tile(), split), sort=tokens > 16)
 
 
 def _fp8_channel(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
@@ -183,7 +184,7 @@ def _fp8_channel(tokens: int, load: float, hidden: int, inner: int, experts: int
         up = Tile(64, stages=6) if short or long else Tile(64, stages=4) if tokens <= 8 else Tile()
         return Grouped(16, up, down, flags=True)
     if load <= 8:
-        return replace(_fp8_unsorted(tokens, inner), sort=tokens > 16)
+        return _fp8_few_tiles(tokens, inner)
     if load <= 16:
         return Grouped(32, Tile(stages=2 if short else 3), down, halvings=1, flags=many and not long)
     if load <= 32 and long:
