@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint install
+.PHONY: run test test-fast lint install
 
 run: install
 	$(BIN)/moebench run
 
 test: install
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup
+
+test-fast: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup -m "not slow" -r N
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,21 +7,26 @@ import asyncio
 import json
 import statistics
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from moebench.results.serving import Spread, time_per_token
+from moebench.host.process import ManagedProcess, free_port
+from moebench.results.serving import Percentiles, time_per_token
 from moebench.serving.client import Batch, Client, Endpoint
-from moebench.serving.process import ServerProcess, free_port
 from moebench.serving.stream import parse
 from moebench.serving.workload import PATHS, Workload
+from moebench.specs import ServingSpec
 
 SERVER = Path(__file__).resolve().parents[1] / "tests" / "serving" / "paced_server.py"
 STEP_MS = 20.0
+USUAL = ServingSpec(server="", input_tokens=128, output_tokens=128, concurrency=1, requests=8, warmup=2)
 
 
 async def send(client: Client, workload: Workload) -> Batch:
     for requests in (workload.warming("ids"), workload.timed("ids")):
-        batch = await client.send_all(PATHS["ids"], [request.body for request in requests], workload.concurrency or 1)
+        batch = await client.send_all(
+            PATHS["ids"], [request.body for request in requests], workload.spec.concurrency or 1
+        )
     return batch
 
 
@@ -30,12 +35,15 @@ async def measure(port: int) -> bool:
         async with asyncio.timeout(30):
             while (await client.get("/health"))[0] != 200:
                 await asyncio.sleep(0.05)
-        single = await send(client, Workload("single", output_tokens=2, requests=200))
-        many = await send(client, Workload("many", output_tokens=128, requests=512, warmup=256, concurrency=256))
+        single = await send(client, Workload("single", replace(USUAL, output_tokens=2, requests=200)))
+        many = await send(
+            client,
+            Workload("many", replace(USUAL, output_tokens=128, requests=512, warmup=256, concurrency=256)),
+        )
     # The server says how long it took from reading a request to writing its first token. All the rest counts as ours.
     closing = (b"".join(data for _, data in capture.chunks).split(b"data: ")[-2] for capture in single.captures)
     own = [json.loads(event)["took"]["ttft_ms"] for event in closing]
-    added = Spread.of(parse(capture).reply.ttft_ms - ms for capture, ms in zip(single.captures, own, strict=True))
+    added = Percentiles.of(parse(capture).reply.ttft_ms - ms for capture, ms in zip(single.captures, own, strict=True))
     replies = [parse(capture).reply for capture in many.captures]
     times = [time_per_token(reply.ttft_ms, reply.latency_ms, reply.output_tokens) for reply in replies]
     error, worst = statistics.median(times) / STEP_MS - 1, max(abs(time / STEP_MS - 1) for time in times)
@@ -48,7 +56,7 @@ async def measure(port: int) -> bool:
 def main() -> None:
     port = free_port()
     command = [sys.executable, str(SERVER), "--port", str(port), "--ttft", "20", "--step", str(STEP_MS)]
-    server = ServerProcess(command, SERVER.parent, {})
+    server = ManagedProcess(command, SERVER.parent, {})
     try:
         sys.exit(0 if asyncio.run(measure(port)) else "A target was missed.")
     finally:

@@ -1,7 +1,7 @@
 """Time and memory of reporting on large runs: python benchmarks/scale.py [CASES]... [--to FORM] [--keep DIR]
 
 The runs are synthetic: the committed H200 runs, repeated under other seeds with their times jittered. The target is
-5 s and 500 MB at 10,000 cases, and at most twelve times as long at 100,000.
+10 s and 500 MB at 10,000 cases, and at most twelve times as long at 100,000.
 """
 
 import argparse

@@ -1,11 +1,15 @@
 #!/usr/bin/env bash
-# Serving on one GPU with vLLM and dummy weights. Nothing is downloaded. `python` must import vllm.
+# Serving on one GPU with vLLM, torch.compile and dummy weights. Nothing is downloaded. `python` must import vllm.
 # Usage: serving_on_gpu.sh OUT STEP...
-#   agree   1 launch: our TPOT against `vllm bench serve` on it; fails beyond 1%
-#   table   4 launches a pair: base against a branch with other tiles, plain and EAGLE3        (LAUNCHES 3, BUDGET 480)
-#   vision  2 launches: the image and MTP cases                                       (FORMAT int4-g32, LM_HEAD int8)
-# LAYERS (48 for `table`, 4 for `vision`) shortens the model. Calling `table` again continues it.
-# vLLM runs without torch.compile, which halves a launch. MORE_ARGS are added to its flags.
+#   plain, eagle3, image, mtp  a case of `serving-dummy`: base against a branch that changes Marlin's block size
+#   table      joins those of the four that OUT holds into one report
+#   identical  20 rows of a commit against itself
+#   planted    a kernel that spins for 0.8 µs longer in each layer, which is about 1% of TPOT
+#   sharing    one launch's TPOT beside five others, against its TPOT alone; fails beyond 1%
+#   sglang     SGLang against itself. `python` must import sglang instead
+#   builtin    the built-in server against itself, timed after a first run has compiled its kernels
+#   agree      our TPOT against `vllm bench serve` on one launch; fails beyond 1%
+# MORE is added to moebench's flags, as in MORE='--set layers=12 --set experts=16'. Calling a step again continues it.
 set -euo pipefail
 
 here=$(realpath "$(dirname "$0")")
@@ -15,64 +19,79 @@ shift
 work=${WORK:-${TMPDIR:-/tmp}/moebench-serving}
 mkdir -p "$work"
 export PYTHONPATH=$here/..${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1
-export VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
+export VLLM_HOST_IP=127.0.0.1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
 export VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0 # neither need be installed
+export OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1  # each launch has one core to start on
 unset PYTHONDONTWRITEBYTECODE                             # each launch would compile vLLM's source again
-quick_start="-cc.mode=0 --kv-cache-memory-bytes 1G"
-whole_graphs="-cc.cudagraph_mode=FULL --cudagraph-capture-sizes 1 2 4 8 128" # the prompt's too
+graphs="--cudagraph-capture-sizes 1 2 4 8 128"            # the prompt's too
+# The last two choose kernels that need neither FlashInfer nor FlashAttention 2.
+vision="--skip-mm-profiling --gdn-prefill-backend triton --mm-encoder-attn-backend TORCH_SDPA"
+qwen3="model: qwen3-30b-a3b, server_args: $graphs"
+qwen3_6="model: qwen3.6-35b-a3b, lm_head: int8, image: 320x240, server_args: $graphs $vision"
+marlin=(--base main --pr marlin-blocks)
 
-agree() {
-  python "$here/agreement.py" "$out/agree" $quick_start $whole_graphs ${MORE_ARGS:-}
-}
-
-table() {
+ab() { # NAME CASE FLAG...
   local site resume=()
   site=$(python -c 'import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("vllm").origin).parents[1])')
   [[ -d $work/vllm ]] || "$here/vllm_branch.sh" "$site" "$work/vllm"
-  [[ -f $out/serving-ab/run.json ]] && resume=(--resume)
-  cat >"$work/table.yaml" <<YAML
-kind: serving
-server: vllm
-model: qwen3-30b-a3b
-weights: dummy
-${LAYERS:+layers: $LAYERS}
-requests: 6
-server_args: --max-model-len 1024 --max-num-seqs 2 $quick_start $whole_graphs ${MORE_ARGS:-}
-cases:
-  - name: Qwen3-30B-A3B_128
-  - name: Qwen3-30B-A3B_EAGLE3
-    speculative: {method: eagle3, tokens: 3, acceptance: 1.87}
-YAML
-  (cd "$work" && python -P -m moebench ab table.yaml --repo vllm --base main --pr tune-hopper \
-    --launches "${LAUNCHES:-3}" --budget "${BUDGET:-480}" --out "$out/serving-ab" "${resume[@]}")
+  [[ -f $out/$1/run.json ]] && resume=(--resume)
+  printf '%s\n' 'kind: serving' 'server: vllm' 'weights: dummy' 'format: int4-g32' 'cases:' "  - {$2}" >"$work/$1.yaml"
+  (cd "$work" && python -P -m moebench ab "$1.yaml" --repo vllm --out "$out/$1" "${@:3}" "${resume[@]}" ${MORE:-})
 }
 
-vision() {
-  cat >"$out/vision.yaml" <<YAML
-kind: serving
-server: vllm
-model: qwen3.6-35b-a3b
-weights: dummy
-layers: ${LAYERS:-4}
-format: ${FORMAT:-int4-g32}
-lm_head: ${LM_HEAD:-int8}
-image: 320x240
-requests: 4
-# The last two choose kernels that need neither FlashInfer nor FlashAttention 2.
-server_args: --max-model-len 6144 --max-num-seqs 2 --skip-mm-profiling $quick_start
-  -cc.cudagraph_mode=FULL_DECODE_ONLY ${MORE_ARGS:-}
-  --gdn-prefill-backend triton --mm-encoder-attn-backend TORCH_SDPA
-cases:
-  - {name: Qwen3.6-35B-A3B_image, system_tokens: 4k, input_tokens: 1k, output_tokens: 100}
-  - {name: Qwen3.6-35B-A3B_MTP, speculative: {method: mtp, tokens: 3, acceptance: 2.5}, temperature: 1.0}
-YAML
-  (cd "$out" && python -P -m moebench run vision.yaml --out "serving-vision-$(date +%H%M%S)")
+against_itself() { # NAME CASE FLAG...
+  printf '%s\n' 'kind: serving' 'weights: dummy' 'model: qwen3-30b-a3b' 'cases:' "  - {$2}" >"$work/$1.yaml"
+  (cd "$work" && python -P -m moebench ab "$1.yaml" --pr-env UNUSED=1 --out "$out/$1" ${MORE:-} "${@:3}")
+}
+
+step() {
+  local began
+  case $1 in
+  plain) ab plain "name: Qwen3-30B-A3B-W4A16_128, $qwen3" "${marlin[@]}" ;;
+  eagle3)
+    ab eagle3 "name: Qwen3-30B-A3B-W4A16_EAGLE3, $qwen3, speculative: {method: eagle3, acceptance: 1.87}" "${marlin[@]}"
+    ;;
+  image)
+    ab image "name: Qwen3.6-35B-A3B-W4A16_image, $qwen3_6, system_tokens: 4k, input_tokens: 1k, output_tokens: 100" \
+      "${marlin[@]}"
+    ;;
+  mtp)
+    ab mtp "name: Qwen3.6-35B-A3B-W4A16_MTP, $qwen3_6, temperature: 1.0, speculative: {method: mtp, acceptance: 2.5}" \
+      "${marlin[@]}"
+    ;;
+  table) (cd "$out" && python -P -m moebench report $(ls -d plain eagle3 image mtp 2>/dev/null) --out table) ;;
+  identical)
+    ab identical "$qwen3, requests: 4, input_tokens: [8, 32, 128, 256, 512], output_tokens: [16, 32]" --base main --pr main
+    ;;
+  planted)
+    ab planted "name: planted, $qwen3" --base spin --pr spin --margin 0.5 \
+      --base-env SPIN_CYCLES=1000 --pr-env SPIN_CYCLES=2600
+    ;;
+  sharing) python "$here/sharing.py" "$out/sharing" $graphs ;;
+  sglang)
+    local flags="--attention-backend triton --sampling-backend pytorch --moe-runner-backend triton"
+    flags+=" --cuda-graph-bs-decode 1 2 --disable-prefill-cuda-graph"
+    flags+=" --disable-flashinfer-autotune --enforce-disable-flashinfer-allreduce-fusion"
+    SGLANG_IS_FLASHINFER_AVAILABLE=false SGLANG_ENABLE_JIT_DEEPGEMM=0 \
+      against_itself sglang "server: sglang, experts: 16, server_args: $flags"
+    ;;
+  builtin)
+    against_itself compiling "server: builtin, format: int4-g128" --launches 1
+    began=$SECONDS
+    against_itself builtin "server: builtin, format: int4-g128"
+    echo "builtin took $((SECONDS - began)) s with its kernels compiled"
+    ;;
+  agree)
+    python "$here/agreement.py" "$out/agree" -cc.mode=0 --kv-cache-memory-bytes 1G -cc.cudagraph_mode=FULL $graphs
+    ;;
+  *) echo "unknown step $1" >&2 && exit 2 ;;
+  esac
 }
 
 status=0
-for step in "${@:?name a step: agree, table or vision}"; do
-  [[ $step =~ ^(agree|table|vision)$ ]] || { echo "unknown step $step" >&2 && exit 2; }
-  "$step" || status=$?
-  echo "[$SECONDS s] $step is over"
+for name in "${@:?name a step}"; do
+  began=$SECONDS
+  step "$name" || status=$?
+  echo "$name took $((SECONDS - began)) s"
 done
 exit "$status"

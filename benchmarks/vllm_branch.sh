@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Puts an installed vLLM under git, as a source checkout with precompiled extensions would be, and changes its tuned
-# Hopper configs on a branch. Then: cd REPO && PYTHONPATH=$PWD moebench ab batch-size
+# Puts an installed vLLM under git, as a source checkout with precompiled extensions would be, and makes branches.
+# The one that is left checked out changes tuned Hopper configs: cd REPO && PYTHONPATH=$PWD moebench ab batch-size
+# The other two change code that int4 reaches, for serving_on_gpu.sh.
 # Usage: vllm_branch.sh SITE_PACKAGES REPO
 set -euo pipefail
 
@@ -12,7 +13,16 @@ commit() { git add -A && git -c user.name=moebench -c user.email=moebench@exampl
 git init -q -b main
 commit "vLLM as released"
 
-git checkout -qb tune-hopper
+marlin=vllm/model_executor/layers/fused_moe/experts/marlin_moe.py
+git checkout -qb marlin-blocks
+sed -i 's/for block_size_m in \[8, 16,/for block_size_m in [16,/' $marlin
+commit "Give Marlin blocks of at least 16 rows"
+
+git checkout -qb spin main
+sed -i 's/^        ops.moe_sum(input, output)$/&\n        torch.cuda._sleep(int(__import__("os").environ["SPIN_CYCLES"]))/' $marlin
+commit "Spin after the sum over experts"
+
+git checkout -qb tune-hopper main
 cd vllm/model_executor/layers/fused_moe/configs
 python - <<'PYTHON'
 import json

@@ -1,4 +1,4 @@
-# Cases that unmodified vLLM 0.24.0 fails on an H200. docs/vllm.md gives each cause. The MX emulation needs amd-quark.
+# Cases that unmodified vLLM 0.24.0 fails on an H200. docs/backends.md gives each cause. The MX emulation needs amd-quark.
 backend: vllm
 model: qwen3-30b-a3b
 tokens: 8

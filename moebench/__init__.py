@@ -20,6 +20,6 @@ def load(path: str | os.PathLike[str]) -> pd.DataFrame:
     """The rows of a stored run, as `moebench report --to json` prints them."""
     import pandas as pd
 
-    from moebench.report.build import read_document
+    from moebench.report.sources import read_document
 
     return pd.DataFrame(read_document(path).rows)

@@ -1,6 +1,5 @@
 """Reads text files as people save them, and writes files so that a reader never sees half of one."""
 
-import codecs
 import json
 import os
 from collections import Counter
@@ -10,13 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from moebench.errors import InputError
-
-_MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_bytes(path: Path, limit_mib: int) -> bytes:
@@ -32,22 +24,16 @@ def read_bytes(path: Path, limit_mib: int) -> bytes:
 
 
 def read_text(path: Path, limit_mib: int) -> str:
-    """The file's text with Unix line ends, from UTF-8 or from any Unicode encoding with a byte order mark."""
+    """The file's text with Unix line ends, from UTF-8, UTF-16 or UTF-32."""
     data = read_bytes(path, limit_mib)
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{path}: not UTF-8 text (it holds NUL bytes). Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def is_wide(data: bytes) -> bool:
-    """Whether it starts with the mark of UTF-16 or UTF-32."""
-    return data.startswith(tuple(mark for mark, _ in _MARKS))
 
 
 def read_json(path: Path, limit_mib: int) -> Any:

@@ -14,6 +14,19 @@ gc.set_threshold(50_000)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).parent.parent
+SLOW = (
+    *("cli/*", "backends/*", "engine/*", "kernels/test_compiled.py", "kernels/test_interpreted.py"),
+    *("serving/test_real_servers.py", "serving/test_measuring.py", "serving/test_lifetime.py"),
+    *("serving/test_launchers.py", "tuning/test_command.py", "tuning/test_candidates.py", "formats/test_limits.py"),
+    *("serving/test_sharing.py", "report/test_plots.py", "test_notebooks.py", "test_package.py"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(item.path.match(f"tests/{pattern}") for pattern in SLOW):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

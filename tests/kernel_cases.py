@@ -26,11 +26,20 @@ from moebench.kernels.portable.activations import quantize_input
 from moebench.kernels.portable.tiled import Tiled
 from moebench.kernels.quantize import quantize
 from moebench.kernels.routing import sort_pairs
-from moebench.layer.check import Checker
-from moebench.layer.inputs import Draws
+from moebench.worker.check import Checker
+from moebench.worker.inputs import Draws
 
 PACKED = ("int4-g128", "mxfp4-a16", "nvfp4-a16")
 HOPPER_FORMATS = ("bf16", "fp8-block", "fp8-channel", *PACKED)
+# With their extras. These differ from the formats above in a decoding step or a quantizer.
+INT4_VARIATIONS = (
+    *((format, "plain") for format in ("int4-g32", "int4-g64", "int4-g32-asym", "int4-g128-asym")),
+    *((format, "fp16-scales") for format in ("int4-g128", "int4-g64-asym")),
+)
+EIGHT_BITS = ("fp8-tensor", "int8", "int8-a16")
+VARIATIONS = (*INT4_VARIATIONS, *((format, "plain") for format in EIGHT_BITS))
+DECODED = (*((format, "plain") for format in (*PACKED, "int8-a16")), *INT4_VARIATIONS)
+QUANTIZED = ("fp8-block", "fp8-tensor", "int8")  # one for each rule of the Hopper path's quantizer
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class Case:
     emulate: bool = False  # as on a GPU without FP8
     plan: object = None  # in place of the rule's
     max_tokens: int = layer.MAX_TOKENS  # per pass
-    extras: str = "plain"  # a key of VARIANTS, or act-order
+    extras: str = "plain"  # a key of VARIANTS, act-order or fp16-scales
 
     def __str__(self):
         format = self.format + ("" if self.extras == "plain" else f"-{self.extras}") + "-emulated" * self.emulate
@@ -58,10 +67,17 @@ def portable(format, *sizes, **options):
 
 
 def seeded(format, count, hidden, inner, extras, device):
-    if extras != "act-order":
+    if extras in VARIANTS:
         return seeded_experts(format_named(format), count, hidden, inner, 1, device, **VARIANTS[extras])
     experts = seeded_experts(format_named(format), count, hidden, inner, 1, device)
     generator = torch.Generator(device).manual_seed(0)
+
+    def with_fp16_scales(matrix):
+        """As in AWQ and GPTQ. The factor fills the bits that bf16 lacks."""
+        return replace(matrix, scales=(matrix.scales.float() * 1.003).half())
+
+    if extras == "fp16-scales":
+        return replace(experts, w1=with_fp16_scales(experts.w1), w2=with_fp16_scales(experts.w2))
 
     def shuffled(matrix, projections):
         """As in a tp shard: groups differ in size, and outnumber those that the columns would fill."""
@@ -77,7 +93,7 @@ def seeded(format, count, hidden, inner, extras, device):
 
 def build(case, device):
     experts = seeded(case.format, case.experts, case.hidden, case.inner, case.extras, device)
-    forced = case.kernel.startswith("portable") and case.hidden % 128 == case.inner % 128 == 0
+    forced = case.kernel.startswith("portable") and case.hidden % 64 == case.inner % 32 == 0
     with mock.patch.dict(os.environ, MOEBENCH_PORTABLE=str(int(forced))):
         built = builtin.load(None)(experts.clone(), Setting(case.top_k, case.tokens))
     built.kernels.use_table({})  # a shipped table would take the rule's place
@@ -152,18 +168,19 @@ def _check_layer(case, experts, built):
     inputs = draw(case, experts)
     with poisoned(), mock.patch.object(layer, "MAX_TOKENS", case.max_tokens):
         out = built(*inputs)
-    # The interpreter's portable path rounds nothing before a quantizer, so it meets the limit of 16-bit formats.
+    # In the interpreter these round nothing before a quantizer, so they meet the limit of 16-bit formats.
     # The formats' own limits would pass a skipped 8-bit quantizer.
-    exact = case.kernel.startswith("portable") and experts.device.type == "cpu"
+    exact = experts.device.type == "cpu" and (case.kernel.startswith("portable") or case.format in EIGHT_BITS)
     assert_right(out, experts, inputs, error_limit(None) if exact else None)
     choice = built.choice(case.tokens)
     assert choice.kernel == case.kernel, choice
 
 
-def check_decoding(format, device):
+def check_decoding(format, extras, device):
     """Every code, under scales of all sizes that the layout takes, comes back from repacking with the same bits."""
     find_target()
-    experts = seeded(format, 2, 256, 128, "plain", "cpu")
+    inner = 128 if "g128" in format else 192  # which pads the last block
+    experts = seeded(format, 2, 256, inner, extras, "cpu")
     generator = torch.Generator().manual_seed(0)
 
     def scrambled(matrix):
@@ -174,21 +191,27 @@ def check_decoding(format, device):
             scales = random_bytes(0, 127, matrix.scales).view(torch.float8_e4m3fn)
         elif format == "mxfp4-a16":
             scales = random_bytes(127 - 40, 127 + 20, matrix.scales)
+        elif format == "int8-a16":  # Its scales multiply the results.
+            scales = torch.ones_like(matrix.scales)
         else:
-            sizes = torch.exp2(random_bytes(0, 60, matrix.scales) - 40.0)
-            scales = (sizes * torch.randn(sizes.shape, generator=generator)).bfloat16()
-        scales.view(torch.uint8)[1] //= 1 if format == "int4-g128" else 2  # so that the experts' factors differ
-        ones = None if matrix.global_scales is None else torch.ones_like(matrix.global_scales)
-        return replace(matrix, data=random_bytes(0, 256, matrix.data), scales=scales, global_scales=ones)
+            sizes = torch.exp2(random_bytes(0, 53 if extras == "fp16-scales" else 60, matrix.scales) - 40.0)
+            scales = (sizes * torch.randn(sizes.shape, generator=generator)).to(matrix.scales.dtype)
+        if scales.element_size() == 1:  # so that the experts' factors differ
+            scales.view(torch.uint8)[1] //= 2
+        return replace(
+            matrix,
+            data=random_bytes(0, 256, matrix.data).view(matrix.data.dtype),
+            scales=scales,
+            zeros=None if matrix.zeros is None else random_bytes(0, layout.LARGEST_ZERO + 1, matrix.zeros),
+            global_scales=None if matrix.global_scales is None else torch.ones_like(matrix.global_scales),
+        )
 
-    w1, w2 = scrambled(experts.w1), scrambled(experts.w2)
-    projections = [builtin.kernel_weights(matrix.map(lambda tensor: tensor.to(device))) for matrix in (w1, w2)]
-    assert layout.holds(projections[0], 2)
-    assert layout.holds(projections[1], 1)
-    for matrix, weights, count in zip((w1, w2), projections, (2, 1), strict=True):
-        packed, factors = layout._repack(weights, count)
-        expected = matrix.to_dense(torch.bfloat16)
-        factors = factors.cpu().bfloat16().repeat_interleave(expected[0].numel() // count, 1).view(expected.shape)
+    for matrix, count in ((scrambled(experts.w1), 2), (scrambled(experts.w2), 1)):
+        weights = builtin.kernel_weights(matrix.map(lambda tensor: tensor.to(device)))
+        assert layout.holds(weights, count)
+        packed, expected = layout._repack(weights, count), matrix.to_dense(torch.bfloat16)
+        factors = packed.row_scales.cpu().bfloat16()
+        factors = factors.repeat_interleave(expected.numel() // factors.numel(), 1).view(expected.shape)
         arrange(expected, count)
         arrange(factors, count)
         assert torch.equal(_expanded(packed).cpu().float() * factors, expected.float())
@@ -222,18 +245,24 @@ def check_quantizing_in_place(case, device):
     assert_right(in_place, experts, inputs)
 
 
-def check_quantizer(device):
+def check_quantizer(format, device):
     """bf16 inputs make many exact ties, and the ramp reaches e4m3's subnormals."""
     find_target()
     values = torch.randn(70, 384, generator=torch.Generator().manual_seed(0)) * torch.logspace(-5, 1, 128).repeat(3)
     values[3], values[4] = 0, values[4] * 1e-5
     values = values.bfloat16().to(device)
-    codes, scales = quantize(values)
-    decoded = (codes.float().unflatten(1, (-1, 128)) * scales[..., None]).flatten(1)
-    assert torch.equal(decoded.cpu(), round_activations("fp8-group128", values.float().cpu())), "on the CPU"
-    assert torch.equal(decoded, round_activations("fp8-group128", values.float())), (
-        "the reference depends on the device"
-    )
+    ids = torch.arange(140, dtype=torch.int32, device=device).view(70, 2) % 3
+    weights = builtin.kernel_projections(seeded(format, 3, 384, 128, "plain", device))[0]
+    rule, calibrated = format_named(format).activations, None
+    if weights.input_scales is not None:  # small enough to saturate
+        weights = replace(weights, input_scales=weights.input_scales / 2)
+        calibrated = weights.input_scales[ids.flatten()]
+    codes, scales = quantize(values, weights, ids=ids)
+    decoded = (codes.float().unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
+    rows = values.float().repeat_interleave(len(codes) // len(values), 0)
+    on_cpu = round_activations(rule, rows.cpu(), None if calibrated is None else calibrated.cpu())
+    assert torch.equal(decoded.cpu(), on_cpu), "on the CPU"
+    assert torch.equal(decoded, round_activations(rule, rows, calibrated)), "the reference depends on the device"
 
 
 def check_rule(name, native, rows, device):
@@ -299,7 +328,7 @@ def blank(format, shape, target, extras="plain"):
 
 def shaped_down(format, experts, hidden, inner):
     """Enough for the rules that choose a plan, and quicker than `blank`."""
-    return replace(small_down(format), shape=(experts, hidden, inner), row_scales=torch.empty(0, hidden))
+    return replace(small_down(format), shape=(experts, hidden, inner))
 
 
 def compiled(format, shape, tokens, target, extras="plain", plan=None):

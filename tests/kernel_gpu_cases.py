@@ -1,6 +1,6 @@
 """Layers that only a GPU can run in time. Which kernel each one reaches is also checked without one."""
 
-from kernel_cases import HOPPER_FORMATS, PACKED, Case, portable
+from kernel_cases import HOPPER_FORMATS, PACKED, VARIATIONS, Case, portable
 
 from moebench.kernels.hopper.grouped import Grouped, Tile
 from moebench.kernels.hopper.prefill import Block, Prefill
@@ -16,9 +16,51 @@ IN_PLACE = [
     Case("fp8-channel", 1024, 7168, 8, 2, 128, "hopper-grouped", plan=COUNTED),
     Case("fp8-channel", 1024, 7168, 8, 2, 2048, "hopper-prefill", plan=EXTRA),
     Case("fp8-channel", 2048, 256, 128, 8, 4096, "hopper-prefill", plan=WHOLE),
+    Case("int8", 2048, 768, 32, 8, 200, "hopper-grouped", plan=COUNTED),
+    Case("int8", 2048, 768, 32, 8, 520, "hopper-prefill", plan=EXTRA),
     # And a GEMV quantizes its token, in one step or seven.
     Case("fp8-channel", 2048, 768, 32, 8, 1, "hopper-single", plan=Single(Slice(8, 16, 2), Slice(), quantizes=True)),
     Case("fp8-channel", 7168, 256, 32, 8, 1, "hopper-single", plan=Single(Slice(4, 8, 2), Slice(), quantizes=True)),
+    Case("int8", 2048, 768, 32, 8, 1, "hopper-single", plan=Single(Slice(8, 16, 2), Slice(), quantizes=True)),
+]
+# Each variation of a format in every design and tile width that its rule picks.
+VARIED = [
+    *(
+        Case(format, 2048, 768, 32, 8, 1, "hopper-single", plan=Single(Slice(), Slice()), extras=extras)
+        for format, extras in VARIATIONS
+    ),
+    *(Case(format, 2048, 768, 32, 8, 8, "hopper-grouped", extras=extras) for format, extras in VARIATIONS),
+    *(
+        Case(format, 2048, 768, 32, 8, tokens, "hopper-grouped", extras=extras)
+        for format, extras in (("int4-g32", "plain"), ("int4-g64", "plain"), ("int4-g32-asym", "fp16-scales"))
+        for tokens in (130, 1024)
+    ),
+    Case("int8-a16", 2048, 768, 32, 8, 130, "hopper-grouped"),
+    Case("int8-a16", 2048, 768, 32, 8, 1024, "hopper-grouped"),
+    Case("fp8-tensor", 2048, 768, 32, 8, 64, "hopper-grouped"),
+    *(
+        Case(format, 2048, 768, 32, 8, tokens, "hopper-prefill")
+        for format in ("fp8-tensor", "int8")
+        for tokens in (128, 2048)
+    ),
+]
+# Sizes that tiles do not divide, so that two programs store the same rows; and biases with a clamp.
+RAGGED = [
+    *(Case("mxfp4-a16", 2880, 2880, 8, 4, tokens, "hopper-grouped", extras="gpt-oss") for tokens in (1, 64, 500)),
+    Case("mxfp4-a16", 960, 480, 3, 3, 4200, "hopper-prefill", extras="gpt-oss"),
+    *(Case("bf16", 4096, 352, 32, 8, tokens, "hopper-grouped") for tokens in (1, 32)),
+    *(Case("bf16", 4096, 352, 32, 8, tokens, "hopper-prefill") for tokens in (520, 2048)),
+    Case("fp16", 2688, 1856, 8, 6, 3, "hopper-grouped", extras="gpt-oss"),
+    Case("bf16", 2880, 96, 8, 4, 600, "hopper-prefill", extras="gpt-oss"),
+    *(
+        Case(format, 2880, 352, 8, 4, tokens, f"hopper-{design}", extras=extras)
+        for format, extras in (("fp8-channel", "plain"), ("fp8-tensor", "gpt-oss"), ("int8", "gpt-oss"))
+        for tokens, design in ((5, "grouped"), (600, "prefill"))
+    ),
+    Case("fp8-block", 2048, 768, 32, 8, 16, "hopper-grouped", extras="gpt-oss"),
+    Case("fp8-block", 2048, 768, 32, 8, 1024, "hopper-prefill", extras="gpt-oss"),
+    *(Case(format, 2816, 352, 8, 4, 5, "hopper-grouped") for format in ("int4-g32-asym", "int8-a16", "nvfp4-a16")),
+    Case("int8-a16", 960, 480, 3, 3, 4200, "hopper-prefill"),
 ]
 ODD = [
     *(Case(format, 1536, 640, 20, 4, 1, "hopper-single") for format in (*HOPPER_FORMATS, "fp16")),
@@ -92,6 +134,8 @@ REPLAYED = [
     Case("bf16", 1024, 4096, 8, 2, 512, "hopper-prefill"),
     *(Case(format, 2048, 768, 128, 8, 2048, "hopper-prefill", plan=EXTRA) for format in HOPPER_FORMATS[:3]),
     *IN_PLACE,
+    *VARIED,
+    *RAGGED,
     Case("int4-g32-asym", 2048, 768, 32, 8, 200, "portable-tiled"),
     Case("int4-g128", 2048, 768, 32, 8, 1024, "portable-tiled"),
     portable("fp8-tensor-dynamic", 2048, 768, 32, 8, 8),

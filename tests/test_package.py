@@ -1,20 +1,37 @@
 """The wheel and the manual."""
 
+import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
-from commands import as_process, commit, git, moebench
+from commands import as_process, commit, git, moebench, write
 
 from moebench.cli import cli
 from moebench.scenario.kernel import KernelKeys
+from moebench.scenario.serving import ServingKeys
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMITTED_RUN = "results/h200-vllm-branch"
+FROZEN_RUN = ROOT / "tests/results/frozen/1-run"
+
+
+def section(page, heading):
+    """Up to the next heading of the second level."""
+    return (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
+def code_blocks(language, text):
+    blocks = re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+    assert blocks
+    return blocks
 
 
 def test_the_wheel_runs_a_shipped_scenario_from_any_folder(tmp_path):
@@ -27,9 +44,14 @@ def test_the_wheel_runs_a_shipped_scenario_from_any_folder(tmp_path):
     variables = {"PYTHONPATH": str(site)}
     where = [sys.executable, "-c", "from moebench.scenario.source import SHIPPED; print(SHIPPED)"]
     assert subprocess.check_output(where, cwd=empty, env=os.environ | variables, text=True).startswith(str(site))
-    assert (
-        as_process(empty, "run", "--set=kind=kernel", "--set=tokens=1", "--set=format=bf16", env=variables).status == 0
-    )
+    done = as_process(empty, "run", "--set=kind=kernel", "--set=tokens=1", "--set=format=bf16", env=variables)
+    assert done.status == 0
+    # This is the first run of getting-started, cut to one case. Its times differ, so only the words are compared.
+    (quoted,) = code_blocks("text", section("getting-started.md", "A first run"))
+    worded = [line.split() for line in quoted.splitlines() if re.search("[a-z]{3}", line)]
+    printed = [line.split() for line in done.stdout.splitlines()]
+    assert worded
+    assert [line for line in worded if line not in printed] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -42,15 +64,9 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}, anchor
 
 
-def test_the_readme_shows_the_committed_run():
-    report = moebench(ROOT, "report", "results/h200-vllm-branch", "--to", "markdown").stdout
-    headline, table = report.splitlines()[0].removeprefix("### "), re.search(r"\| Case .*?\n\n", report, re.DOTALL)[0]
-    assert f"**{headline}**\n\n{table}" in PAGES[0].read_text()
-    assert table.count("**slower**") == 3
-
-
 def documented_commands():
-    blocks = (block for page in PAGES for block in re.findall(r"```\w+\n(.*?)```", page.read_text(), re.DOTALL))
+    fenced = (found for page in PAGES for found in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL))
+    blocks = (block for language, block in fenced if language != "text")  # text is quoted output
     lines = (line for block in blocks for line in re.findall(r"^\s*moebench (.*)", block.replace("\\\n", " "), re.M))
     return sorted({shlex.join(shlex.split(line.replace('"$@"', ""), comments=True)) for line in lines})
 
@@ -64,29 +80,76 @@ def checkout(tmp_path_factory):
     (repo / "benchmarks").symlink_to(ROOT / "benchmarks")
     (repo / ".venv/bin").mkdir(parents=True)
     (repo / ".venv/bin/python").symlink_to(sys.executable)
+    # A copy without the report, which `report` then has to write.
+    shutil.copytree(ROOT / COMMITTED_RUN, repo / COMMITTED_RUN, ignore=shutil.ignore_patterns("report.*"))
+    for name in ("before", "before-1", "before-2", "after", "after-1", "after-2"):
+        shutil.copytree(FROZEN_RUN, repo / "results" / name)
+    for name in ("base-1", "base-2", "pr-1", "pr-2"):
+        result = {"completed": 8, "total_output_tokens": 1024, "median_ttft_ms": 30.0, "median_tpot_ms": 5.0}
+        write(repo, {f"{name}.json": json.dumps(result)})
     return repo
 
 
+@pytest.fixture(scope="module")
+def run_once(checkout):
+    """Drawing a report's plots takes seconds, and three tests read the same report."""
+    return cache(partial(moebench, checkout, env={"COLUMNS": "160"}))
+
+
+@pytest.mark.xdist_group("manual")
 @pytest.mark.parametrize("line", documented_commands())
-def test_a_documented_command_is_accepted(checkout, line):
-    """Those that measure are planned in full, and start nothing. The others are parsed."""
+def test_a_documented_command_works(run_once, line):
+    """Those that measure are planned in full, and those that read results are run. The rest are parsed."""
     name, *words = shlex.split(line)
-    if name in ("run", "ab"):
-        done = moebench(checkout, name, *words, "--dry-run", "--to", "json")
-        assert (done.status, bool(done.rows)) == (0, True)
+    if name in ("run", "ab", "tune"):
+        planned = [word for word in words if word != "--resume"]  # there is no run to continue
+        done = run_once(name, *planned, "--dry-run", "--to", "json")
+        assert (done.status, bool(done.rows)) == (0, True), done.stderr
+    elif name in ("report", "compare", "list"):
+        done = run_once(name, *words)
+        assert (done.status, bool(done.stdout)) == (0, True), done.stderr
     else:
         cli.commands[name].make_context(name, words)
 
 
-def test_the_reference_has_every_key():
-    text = (ROOT / "docs/scenarios.md").read_text()
-    assert [key for key in KernelKeys.model_fields if f"`{key}`" not in text] == []
+@pytest.mark.xdist_group("manual")
+def test_the_readme_shows_the_committed_run(checkout, run_once):
+    run_once("report", COMMITTED_RUN)
+    report = (checkout / COMMITTED_RUN / "report.md").read_text()
+    headline, table = report.splitlines()[0].removeprefix("### "), re.search(r"\| Case .*?\n\n", report, re.DOTALL)[0]
+    assert f"**{headline}**\n\n{table}" in PAGES[0].read_text()
+    assert table.count("**slower**") == 3
+
+
+@pytest.mark.xdist_group("manual")
+def test_getting_started_quotes_the_lines_that_report_prints(run_once):
+    printed = "\n" + run_once("report", COMMITTED_RUN).stdout
+    quoted = code_blocks("text", section("getting-started.md", "A comparison, line by line"))
+    assert [block for block in quoted if f"\n{block}" not in printed] == []
+
+
+def test_the_serving_guide_quotes_the_committed_table():
+    table = re.search(r"\| Case .*?\n(?=\n)", (ROOT / "docs/serving.md").read_text(), re.DOTALL)[0]
+    assert table in (ROOT / "results/h200-vllm-serving/report.md").read_text()
+
+
+@pytest.mark.parametrize("name", cli.commands)
+def test_the_reference_has_a_command_with_every_flag(name):
+    text = section("cli.md", f"`moebench {name}`")
+    if name in ("run", "ab", "tune"):
+        text += section("cli.md", "Flags of every measuring command")
+    flags = {word for parameter in cli.commands[name].params for word in parameter.opts if word.startswith("-")}
+    assert flags - set(re.findall(r"`(--[\w-]+)", text)) == set()
+
+
+@pytest.mark.parametrize(("page", "keys"), [("scenarios.md", KernelKeys), ("serving.md", ServingKeys)])
+def test_the_reference_has_every_key(page, keys):
+    first_cells = "".join(re.findall(r"^\|[^|]*", (ROOT / "docs" / page).read_text(), re.MULTILINE))
+    assert [key for key in keys.model_fields if f"`{key}`" not in first_cells] == []
 
 
 def test_the_documented_kernels_are_right(tmp_path):
-    (tmp_path / "my_kernel.py").write_text(
-        "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-kernel.md").read_text(), re.DOTALL))
-    )
+    (tmp_path / "my_kernel.py").write_text("\n".join(code_blocks("python", (ROOT / "docs/your-kernel.md").read_text())))
     backends = "backend=[my_kernel.py:fused_moe, my_kernel.py:Kernel]"
     rows = moebench(
         tmp_path, "run", "--set=kind=kernel", "--set", backends, "--set=tokens=8", "--set=padding=0.3", "--to", "json"

@@ -1,28 +1,92 @@
-"""Adapters from a kernel's own interface to the harness, one per file. This module needs no torch."""
+"""Adapters from a kernel's own interface to the harness, one per file. This module needs no torch.
+
+It holds all that the controller knows about a backend.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from moebench.errors import InputError, suggest
+from moebench.formats.facts import format_named
+from moebench.specs import KernelSpec
 
-# A backend's module is imported only in a worker, and has `load(variant: str | None) -> Builder`.
-MODULES = {
-    "torch": "moebench.backends.torch_grouped",
-    "transformers": "moebench.backends.transformers_experts",
-    "triton": "moebench.backends.builtin",
-    "vllm": "moebench.backends.vllm",
+
+@dataclass(frozen=True)
+class TuningInfo:
+    folder_variable: str  # names the folder of its tuned tables
+    space: str  # the class of its search space, as MODULE:NAME
+    file_key: Callable[[KernelSpec], tuple[object, ...]]  # equal for layers that are sure to share a tuned file
+    variant: str | None = None  # the only one that can be tuned
+    names_triton: bool = False  # its files say which Triton they were tuned with
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    module: str  # imported only in a worker; it has `load(variant: str | None) -> Builder`
+    packages: tuple[str, ...] = ()  # its code under test, whose loaded files are hashed
+    variants: tuple[str, ...] = ()  # examples of NAME in BACKEND-NAME, if it takes one
+    harness_folder: str | None = None  # the part of moebench that is its code under test
+    checkout_marker: str | None = None  # in a repository with this file, it is the default backend
+    cache_variables: tuple[str, ...] = ()  # of compile caches that one checkout must never share with another
+    autotuned_variables: tuple[str, ...] = ()  # those of them whose caches also remember an autotuner's choices
+    config_variables: tuple[str, ...] = ()  # if set, they hide a checkout's own tuned configs
+    tuning: TuningInfo | None = None
+
+
+def _builtin_file(spec: KernelSpec) -> tuple[object, ...]:
+    return spec.experts, spec.intermediate, spec.hidden, spec.top_k, spec.format, spec.variant == "swiglu"
+
+
+def _vllm_file(spec: KernelSpec) -> tuple[object, ...]:
+    format = format_named(spec.format)
+    element = "16 bits" if format.bits == 16 else format.element
+    return spec.experts, spec.intermediate, element, bool(format.activations), format.scaling == "block"
+
+
+BACKENDS = {
+    "torch": BackendInfo("moebench.backends.torch_grouped"),
+    "transformers": BackendInfo("moebench.backends.transformers_experts", packages=("transformers",)),
+    "triton": BackendInfo(
+        "moebench.backends.builtin",
+        harness_folder="kernels",
+        tuning=TuningInfo("MOEBENCH_TUNED_FOLDER", "moebench.tuning.builtin_space:BuiltinSpace", _builtin_file),
+    ),
+    "vllm": BackendInfo(
+        "moebench.backends.vllm",
+        packages=("vllm",),
+        variants=("triton", "marlin"),
+        checkout_marker="vllm/__init__.py",
+        cache_variables=("VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE", "DG_JIT_CACHE_DIR", "AITER_JIT_DIR"),
+        autotuned_variables=("VLLM_CACHE_ROOT",),
+        config_variables=("VLLM_TUNED_CONFIG_FOLDER", "AITER_CONFIG_FMOE"),
+        tuning=TuningInfo(
+            "VLLM_TUNED_CONFIG_FOLDER", "moebench.tuning.vllm_space:VllmSpace", _vllm_file, "triton", True
+        ),
+    ),
 }
-WITH_VARIANTS = ("vllm",)  # `vllm-marlin` is the variant `marlin` of `vllm`
-USER_MODULE = "moebench.backends.user"
+USER = BackendInfo(  # FILE.py:NAME or MODULE:NAME, which may import anything
+    "moebench.backends.user",
+    cache_variables=("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"),
+    autotuned_variables=("TORCHINDUCTOR_CACHE_DIR",),
+    config_variables=("SGLANG_MOE_CONFIG_DIR",),
+)
+EVERY_BACKEND = (*BACKENDS.values(), USER)
+TUNABLE = {
+    "-".join(filter(None, (name, info.tuning.variant))): info.tuning for name, info in BACKENDS.items() if info.tuning
+}
 
 
-def locate(backend: str) -> tuple[str, str | None]:
-    """The adapter's module, and the variant to ask it for."""
+def locate(backend: str) -> tuple[BackendInfo, str | None]:
+    """With the variant to ask its module for."""
     if ":" in backend:
-        return USER_MODULE, backend
-    if backend in MODULES:
-        return MODULES[backend], None
-    family, _, variant = backend.partition("-")
-    if family in WITH_VARIANTS and variant:
-        return MODULES[family], variant
+        return USER, backend
+    if backend in BACKENDS:
+        return BACKENDS[backend], None
+    name, _, variant = backend.partition("-")
+    if name in BACKENDS and BACKENDS[name].variants and variant:
+        return BACKENDS[name], variant
     if backend.endswith(".py"):
         raise InputError(f"backend '{backend}' names no function or class. Write it as '{backend}:NAME'.")
-    hint = suggest(backend, [*MODULES, "vllm-triton", "vllm-marlin"])
+    examples = [f"{name}-{variant}" for name, info in BACKENDS.items() for variant in info.variants]
+    hint = suggest(backend, [*BACKENDS, *examples])
     raise InputError(f"unknown backend '{backend}'. {hint} Your own kernel is FILE.py:NAME or MODULE:NAME.")

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from moebench.backends import TUNABLE
 from moebench.backends.base import Builder, Choice, Layer, Setting, Survey
-from moebench.backends.tuned import FOLDER_VARIABLES, Config, nearest, steps_of
+from moebench.backends.tuned import Config, nearest, steps_of
 from moebench.errors import InputError
 from moebench.files import read_json
 from moebench.formats.facts import RULES
@@ -20,7 +21,7 @@ from moebench.formats.weights import Experts, Matrix
 if TYPE_CHECKING:
     from moebench.kernels import FusedMoE, Weights
 
-FOLDER_VARIABLE = FOLDER_VARIABLES["triton"]
+FOLDER_VARIABLE = TUNABLE["triton"].folder_variable
 
 
 def load(variant: str | None) -> Builder:
@@ -119,8 +120,7 @@ class TritonLayer(Layer):
         folder = os.environ.get(FOLDER_VARIABLE)
         if folder and not Path(folder).is_dir():
             raise InputError(f"{FOLDER_VARIABLE} is {folder}, which is no folder. Give an absolute path, or unset it.")
-        files = (Path(place, self.table_name()) for place in (folder, shipped_tables()) if place)
-        self._file = next((file for file in files if file.exists()), None)
+        self._file = self._find_table([Path(place) for place in (folder, shipped_tables()) if place])
         if not (self._file or self._entries):  # the kernels may be those of a commit that knew no tables
             return
         content = read_json(self._file, limit_mib=4) if self._file else {}
@@ -130,8 +130,18 @@ class TritonLayer(Layer):
         except (TypeError, ValueError) as error:
             raise InputError(f"{self._file} is no tuned table: {error}. Remove it, or tune again.") from None
 
+    def _find_table(self, folders: list[Path]) -> Path | None:
+        """This card's, or else another card's for the Hopper path, which runs on one architecture only."""
+        name = self.table_name()
+        files = [folder / name for folder in folders]
+        if self.kernels.path == "hopper":
+            any_card = re.sub("device_name=.*", "device_name=*.json", name)
+            files += [file for folder in folders for file in sorted(folder.glob(any_card))]
+        return next((file for file in files if file.exists()), None)
+
     def survey(self, experts: Experts, sizes: list[int], limit: int) -> Survey:
         from moebench.kernels import tables
+        from moebench.kernels.hopper.single import takes_gemv
         from moebench.kernels.quantize import quantizes_tiles
 
         entries, down = self._entries, self.kernels.down
@@ -144,6 +154,7 @@ class TritonLayer(Layer):
                 "kind": down.kind,
                 "scales_steps": down.input_scaling == "group",
                 "quantizes_tiles": quantizes_tiles(down),
+                "takes_gemv": takes_gemv(down),
             },
             sources=sorted(Path(tables.__file__).parent.rglob("*.py")),
         )

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 Config = dict[str, Any]
-# The backends that can be tuned, each with the variable that names the folder of its tables.
-FOLDER_VARIABLES = {"triton": "MOEBENCH_TUNED_FOLDER", "vllm-triton": "VLLM_TUNED_CONFIG_FOLDER"}
 
 
 def nearest(sizes: Iterable[int], tokens: int) -> int:

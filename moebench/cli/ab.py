@@ -9,6 +9,7 @@ import click
 from moebench.cli.options import (
     Command,
     budget_option,
+    gate_option,
     looks_option,
     margin_option,
     measuring_options,
@@ -18,10 +19,9 @@ from moebench.cli.options import (
 from moebench.errors import InputError
 
 if TYPE_CHECKING:
-    from moebench.runner.sides import Request, Version
+    from moebench.sides.versions import SideRequest, Version
 
 SIDES = ("base", "pr")
-DEFAULT_LAUNCHES = 5
 _PER_SIDE = tuple(f"{side}_{what}" for side in SIDES for what in ("set", "env", "python"))
 
 
@@ -56,60 +56,56 @@ def _per_side_options(command: Command) -> Command:
     "--launches",
     metavar="N",
     type=click.IntRange(1, 1000),
-    default=DEFAULT_LAUNCHES,
-    show_default=True,
-    help="Launches of each side's server, for serving cases.",
+    help="Launches of each side's server, for serving cases.  [default: until settled]",
 )
 @strict_option
+@gate_option
 @placement_options
 def ab(**options: Any) -> None:
     """Measure base against PR, and write a report for the PR description.
 
     With only per-side options, both sides use the working tree and git is not needed.
     """
-    from moebench.cli.measuring import find_target, measure
-    from moebench.cli.outcome import conclude, show
+    from moebench.cli.measuring import measure, read_invocation, rule_of, rule_words, serving_looks, show_plan
+    from moebench.cli.outcome import conclude
     from moebench.cli.progress import ProgressDisplay
-    from moebench.compare.verdict import DEFAULT_LOOKS
-    from moebench.report.build import document_of
-    from moebench.results.records import Rule
-    from moebench.runner import execute, sides
+    from moebench.runner.request import RunRequest
+    from moebench.sides import versions as sides
 
-    dry_run, folder = options["dry_run"], (options["repo"] or Path.cwd()).resolve()
-    out, resume = None if dry_run else options["out"], options["resume"] and not dry_run
-    target = find_target("ab", options["scenarios"], options["overrides"], out, resume)
+    asked, folder = read_invocation("ab", options), (options["repo"] or Path.cwd()).resolve()
     requests = _requests(options)
     same_code = any(options[key] for key in _PER_SIDE) and not any(request.ref for request in requests.values())
-    with ExitStack() as held:
+    launches = ["--launches", str(options["launches"])] if options["launches"] else []
+    with ExitStack() as exit_stack:
         versions, working = sides.resolve_versions(folder, requests, same_code)
-        order = execute.Order(
-            target.scenarios,
-            target.overrides,
+        run_request = RunRequest(
+            asked.scenarios,
+            asked.overrides,
             {name: request.settings for name, request in requests.items()},
-            [*target.words, *_words(options, versions, same_code)],
+            [*asked.words, *_words(options, versions, same_code), *rule_words(options, launches)],
             sides.default_settings(working),
-            Rule(margin=options["margin"] / 100, looks=options["looks"] or DEFAULT_LOOKS, rows=0),
+            rule_of(options),
             options["budget"],
-            options["launches"],
+            serving_looks(options["launches"], asked),
             options["placement"],
         )
-        order.check()
-        if dry_run:
-            show(document_of(execute.dry_run(order, sides.in_place(versions, folder))), options["to"])
+        run_request.possible_cases()  # a mistake shows before any process starts
+        if options["dry_run"]:
+            show_plan(run_request, sides.in_place(versions, folder), options["to"])
             return
-        progress = held.enter_context(ProgressDisplay())
-        checked_out = sides.check_out(versions, working, folder, options["build"], held, progress.say)
-        report = measure(target, order, checked_out, progress)
-    conclude(report, options["to"], options["strict"])
+        progress = exit_stack.enter_context(ProgressDisplay())
+        checked_out = sides.check_out(versions, working, folder, options["build"], exit_stack, progress.say)
+        report = measure(asked, run_request, checked_out, progress)
+    conclude(report, options["to"], options["strict"], options["gates"])
 
 
-def _requests(options: dict[str, Any]) -> dict[str, "Request"]:
+def _requests(options: dict[str, Any]) -> dict[str, "SideRequest"]:
     from dataclasses import replace
 
     from moebench.privacy import hide_values
-    from moebench.runner.side import find_interpreter
-    from moebench.runner.sides import Request
     from moebench.scenario.reader import parse_assignments
+    from moebench.sides.side import find_interpreter
+    from moebench.sides.versions import SideRequest
 
     requests = {}
     for side in SIDES:
@@ -118,7 +114,7 @@ def _requests(options: dict[str, Any]) -> dict[str, "Request"]:
         variables = dict(_variable(side, text) for text in options[f"{side}_env"])
         hide_values(variables)
         settings = parse_assignments(f"--{side}-set", options[f"{side}_set"])
-        requests[side] = Request(python, options[side], variables, settings)
+        requests[side] = SideRequest(python, options[side], variables, settings)
     refs = dict.fromkeys(options["also"])
     return requests | {f"also-{number}": replace(requests["pr"], ref=ref) for number, ref in enumerate(refs, 1)}
 
@@ -139,9 +135,3 @@ def _words(options: dict[str, Any], versions: list["Version"], same_code: bool) 
     for key in ("repo", "python", "build", *_PER_SIDE):
         for value in options[key] if isinstance(options[key], tuple) else filter(None, [options[key]]):
             yield from (f"--{key.replace('_', '-')}", str(value))
-    if options["margin"] != 1:
-        yield from ("--margin", f"{options['margin']:g}")
-    if options["launches"] != DEFAULT_LAUNCHES:
-        yield from ("--launches", str(options["launches"]))
-    if options["looks"]:
-        yield from ("--looks", ",".join(map(str, options["looks"])))

@@ -13,11 +13,10 @@ def doctor(backends: tuple[str, ...], python: str | None) -> None:
 
     Each backend is imported in a process of its own, and checked on a small layer. Name your own to try it too.
     """
-    from moebench.runner.checkup import examine
-    from moebench.runner.side import find_interpreter
-    from moebench.runner.sides import only_side
+    from moebench.runner.kernel.checkup import examine
+    from moebench.sides.versions import only_side
 
-    facts, outcomes = examine(only_side(find_interpreter("--python", python)), backends, partial(click.echo, err=True))
+    facts, outcomes = examine(only_side(python), backends, partial(click.echo, err=True))
     verdicts = {
         backend: "ok" if outcome.status == "ok" else f"{outcome.status} ({outcome.phase}): {outcome.reason}"
         for backend, outcome in outcomes.items()

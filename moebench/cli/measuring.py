@@ -1,29 +1,41 @@
-"""What `run` and `ab` share: finding the scenarios and the folder, measuring, and reporting."""
+"""What `run`, `ab` and `tune` share: finding the scenarios and the folder, measuring, and reporting."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from threading import Thread
 
+import click
+
+from moebench.cli.options import Arguments
 from moebench.cli.progress import ProgressDisplay
-from moebench.compare.stopping import stopping_rule
+from moebench.cluster.placement import open_executor
+from moebench.compare.build import document_of
+from moebench.compare.stopping import stopping_rules
+from moebench.compare.verdict import DEFAULT_LOOKS, SERVING_LOOKS
 from moebench.errors import InputError
-from moebench.report.build import document_of
 from moebench.report.render import PAGES, Report
 from moebench.results import store
-from moebench.results.records import Header
-from moebench.runner.execute import Order, execute, existing_run
-from moebench.runner.side import Side
+from moebench.results.records import Rule
+from moebench.runner.execute import dry_run, execute
+from moebench.runner.request import RunRequest
+from moebench.scenario.case import of_kind
 from moebench.scenario.source import DEFAULT, Scenario, open_scenario
+from moebench.sides.side import Side
+from moebench.tuning import folder as tuning
 
 
 @dataclass(frozen=True)
-class Target:
+class Invocation:
     """What to measure, and where it goes."""
 
     label: str  # the command's name
     scenarios: list[Scenario]
     overrides: tuple[str, ...]
     folder: Path | None
-    continued: Header | None = None  # of the run in that folder
+    resumes: bool  # that folder holds what is to be continued
 
     @property
     def words(self) -> list[str]:
@@ -32,30 +44,71 @@ class Target:
         return ["moebench", self.label, *(scenario.name for scenario in self.scenarios), *settings]
 
 
-def find_target(
-    label: str, names: tuple[str, ...], overrides: tuple[str, ...], out: Path | None, resume: bool
-) -> Target:
-    continued = existing_run(out, resume, label)
-    if out and not continued:
-        refuse_to_replace_report(out)
-    header = store.read_header(continued) if continued else None
-    if header and not names:
-        names = tuple(header.scenarios)
-        overrides = (*(kept for kept in header.overrides if kept not in overrides), *overrides)
-    return Target(label, [open_scenario(name) for name in names or (DEFAULT,)], overrides, continued or out, header)
+def read_invocation(label: str, options: Arguments) -> Invocation:
+    """What is resumed supplies the scenarios and overrides that the command leaves out."""
+    out, resume = (None, False) if options["dry_run"] else (options["out"], options["resume"])
+    names, overrides, continued = options["scenarios"], options["overrides"], _continued(label, out, resume)
+    if continued and not names:
+        header = (tuning.read_header if label == "tune" else store.read_header)(continued)
+        names, overrides = header.scenarios, (*(kept for kept in header.overrides if kept not in overrides), *overrides)
+    scenarios = [open_scenario(name) for name in names or ("tuning" if label == "tune" else DEFAULT,)]
+    return Invocation(label, scenarios, overrides, continued or out, bool(continued))
 
 
-def refuse_to_replace_report(folder: Path) -> None:
-    """For a folder without a run. An empty file is what a shell leaves when it redirects the command's output."""
-    for file in (folder / name for name in PAGES):
-        if file.is_file() and file.stat().st_size:
-            raise InputError(f"{file} belongs to no run, and would be replaced. Move it, or name another --out.")
+def _continued(label: str, out: Path | None, resume: bool) -> Path | None:
+    """Without `--out`, that is the newest folder of the same command under results/."""
+    what, header = ("tuning", tuning.HEADER) if label == "tune" else ("run", store.HEADER)
+    if out is None:
+        pattern = "*" if label == "tune" else f"{'[0-9]' * 8}-*-{label}*"
+        newest = max(store.DEFAULT_PARENT.glob(f"{pattern}/{header}"), default=None) if resume else None
+        if resume and not newest:
+            raise InputError(f"--resume found no `moebench {label}` under results/. Name its folder with --out.")
+        return newest and newest.parent
+    if os.path.isfile(out / header):  # noqa: PTH113 - pathlib raises on a name that is too long
+        if not resume:
+            raise InputError(f"{out} already holds a {what}. Continue it with --resume, or name another folder.")
+        return out
+    # An empty file is what a shell leaves when it redirects the command's output.
+    present = [
+        name
+        for name in (store.HEADER, tuning.JOURNAL, *PAGES)
+        if (out / name).is_file() and (out / name).stat().st_size
+    ]
+    if label == "tune" and set(present) - set(PAGES):
+        raise InputError(f"{out} already holds a run, but no {header}. Name another folder.")
+    if page := next((name for name in present if name in PAGES), None):
+        raise InputError(f"{out / page} belongs to no run, and would be replaced. Move it, or name another --out.")
+    return None
 
 
-def measure(target: Target, order: Order, sides: list[Side], progress: ProgressDisplay) -> Report:
-    folder, run = execute(
-        order, sides, lambda: target.folder or store.new_folder(target.label), stopping_rule, progress, target.continued
-    )
+def rule_of(options: Arguments) -> Rule:
+    return Rule(margin=options["margin"] / 100, looks=options["looks"] or DEFAULT_LOOKS, rows=0)
+
+
+def serving_looks(launches: int | None, asked: Invocation) -> tuple[int, ...]:
+    """Without `--launches`, a resumed run keeps its own."""
+    stored = store.read_header(asked.folder).serving_rule if asked.folder and asked.resumes else None
+    return (launches,) if launches else stored.looks if stored else SERVING_LOOKS
+
+
+def rule_words(options: Arguments, launches: Sequence[str] = ()) -> list[str]:
+    """Those of the command line that repeats the run."""
+    margin = ["--margin", f"{options['margin']:g}"] if options["margin"] != 1 else []
+    return [*margin, *launches, *(["--looks", ",".join(map(str, options["looks"]))] if options["looks"] else [])]
+
+
+def show_plan(request: RunRequest, sides: list[Side], to: str) -> None:
+    click.echo(Report(document_of(dry_run(request, sides))).text(to), nl=False)
+
+
+def measure(asked: Invocation, request: RunRequest, sides: list[Side], progress: ProgressDisplay) -> Report:
+    def choose_folder() -> Path:
+        return asked.folder or store.new_folder(asked.label)
+
+    if of_kind("kernel", request.possible_cases()):  # while the first workers start, the controller is idle
+        Thread(target=lambda: [import_module(name) for name in ("scipy.special", "matplotlib.figure")]).start()
+    continued = store.read_header(asked.folder) if asked.folder and asked.resumes else None
+    folder, run = execute(request, sides, choose_folder, open_executor, stopping_rules, progress, continued)
     progress.working_on("drawing the report")
     report = Report(document_of(run))
     report.write(folder)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import click
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+Arguments = dict[str, Any]  # as click hands them to a command
 
 
 def finite(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
@@ -34,6 +35,14 @@ margin_option = click.option(
     help="Changes smaller than this count as the same.",
 )
 strict_option = click.option("--strict", is_flag=True, help="Exit with 4 if a row is unresolved.")
+gate_option = click.option(
+    "--gate",
+    "gates",
+    metavar="METRIC",
+    multiple=True,
+    type=click.Choice(["tokens_per_second", "step_ms", "gpu_step_ms", "gpu_prompt_ms", "kernel_us"]),
+    help="Also exit with 3 if a detail of this metric is slower.",
+)
 python_option = click.option(
     "--python", metavar="PATH", help="The engine's interpreter or virtual environment. It needs torch, not moebench."
 )
@@ -73,7 +82,7 @@ def placement_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def placed(gpus: tuple[int, ...], ray: str | None, ray_gpu: str | None, **options: Any) -> Any:
-        from moebench.runner.cards.placement import Placement
+        from moebench.runner.executor import Placement
 
         if ray is not None and (gpus or not ray):
             raise click.UsageError("give either --gpus, for this machine's cards, or --ray with a cluster's address.")

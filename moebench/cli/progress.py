@@ -47,6 +47,9 @@ class ProgressDisplay:
     def working_on(self, text: str) -> None:
         self._bar.update(self._task, description=_printable(text))
 
+    def under_way(self, cases: list[str]) -> None:
+        """Only an agent beside another GPU has anybody to tell."""
+
     def recorded(self, record: Record) -> None:
         self._bar.advance(self._task)
         for side, outcome in record.sides.items():

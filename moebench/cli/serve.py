@@ -16,11 +16,10 @@ def serve(model: str, overrides: tuple[str, ...], port: int, python: str | None)
 
     MODEL is a checkpoint folder, a hub id, or a preset, whose weights are seeded.
     """
-    from moebench.runner.side import find_interpreter
-    from moebench.runner.sides import only_side
-    from moebench.runner.standalone import plan_server
+    from moebench.runner.serving.standalone import plan_server
+    from moebench.sides.versions import only_side
 
-    side = only_side(find_interpreter("--python", python))
-    with ExitStack() as held:
-        command, variables, _ = plan_server({"model": model, "concurrency": "8"}, overrides, side, port, held)
+    side = only_side(python)
+    with ExitStack() as exit_stack:
+        command, variables, _ = plan_server({"model": model, "concurrency": "8"}, overrides, side, port, exit_stack)
         os.execve(command[0], command, variables)  # signals and the exit status are then the server's own

@@ -24,7 +24,7 @@ def trace(source: str, out: Path, overrides: tuple[str, ...]) -> None:
     SOURCE is a checkpoint folder or hub id, which then answers the prompts, or a file of vLLM's replies with
     their routed experts. OUT ends in .safetensors.
     """
-    from moebench.layer.traces import SUFFIX
+    from moebench.worker.traces import SUFFIX
 
     if out.suffix != SUFFIX or not out.absolute().parent.is_dir():
         raise InputError(f"{out} should end in {SUFFIX}, and lie in a folder that exists.")
@@ -35,9 +35,9 @@ def trace(source: str, out: Path, overrides: tuple[str, ...]) -> None:
 
 
 def _convert(source: str, out: Path, overrides: tuple[str, ...]) -> None:
-    from moebench.layer.traces import write_trace
     from moebench.scenario.reader import parse_assignments
     from moebench.serving.routed import read_routed_experts
+    from moebench.worker.traces import write_trace
 
     ids, settings = read_routed_experts(Path(source)), parse_assignments("--set", overrides)
     seen = int(ids.max()) + 1
@@ -48,17 +48,16 @@ def _convert(source: str, out: Path, overrides: tuple[str, ...]) -> None:
 
 
 def _record(model: str, out: Path, overrides: tuple[str, ...]) -> None:
-    from moebench.runner.side import find_interpreter
-    from moebench.runner.sides import only_side
-    from moebench.runner.standalone import plan_server
+    from moebench.runner.serving.standalone import plan_server
     from moebench.serving.prompts import read_prompts
+    from moebench.sides.versions import only_side
 
-    side, fixed = only_side(find_interpreter("--python", None)), ("timing=eager", "speculative=none")
-    with ExitStack() as held:
-        command, variables, workload = plan_server({"model": model}, (*overrides, *fixed), side, 0, held)
-        if workload.prompts is None or any(word.startswith("--routing=") for word in command):
+    side, fixed = only_side(None), ("timing=eager", "speculative=none")
+    with ExitStack() as exit_stack:
+        command, variables, workload = plan_server({"model": model}, (*overrides, *fixed), side, 0, exit_stack)
+        if workload.spec.prompts is None or any(word.startswith("--routing=") for word in command):
             raise InputError("a trace needs real weights and real prompts. Give a checkpoint, and --set prompts=FILE.")
-        requests = workload.timed(workload.forms[0])[: len(read_prompts(workload.prompts, workload.requests))]
+        requests = workload.timed(workload.forms[0])[: len(read_prompts(workload.spec.prompts, workload.spec.requests))]
         bodies = json.dumps([request.body for request in requests])
         done = subprocess.run([*command, f"--record={out}"], env=variables, input=bodies, text=True, check=False)
     if done.returncode:

@@ -1,1 +1,1 @@
-"""Pairing, intervals and verdicts, as pure functions. docs/statistics.md explains the method."""
+"""From results to rows, verdicts and findings, as pure functions. docs/method.md explains the method."""

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
+from moebench.common import changes
 from moebench.results.records import BASE, PR, Environment, Loaded, Outcome, Record
 
 _ENVIRONMENT = {"device": "device", "driver": "driver", "platform": "platform", "torch": "torch", "triton": "Triton"}
@@ -20,10 +22,8 @@ def case_differences(base: Sequence[Outcome], pr: Sequence[Outcome]) -> Iterator
     ):
         if before != after:
             yield f"{label}: {before or 'none'} → {after or 'none'}"
-    configs = old.config or {}, new.config or {}
-    keys = configs[0] | configs[1] if configs[0] != configs[1] else {}
-    if changed := [key for key in keys if configs[0].get(key) != configs[1].get(key)]:
-        yield "config: " + ", ".join(f"{k} {_show(configs[0].get(k))} → {_show(configs[1].get(k))}" for k in changed)
+    if changed := [f"{k} {_show(was)} → {_show(now)}" for k, was, now in changes(old.config or {}, new.config or {})]:
+        yield f"config: {', '.join(changed)}"
     counts = [sum(launch.count for launch in side.launches) for side in (old, new)]
     if old.launches and new.launches and round(counts[0], 2) != round(counts[1], 2):
         yield f"launches per call: {counts[0]:g} → {counts[1]:g}"
@@ -49,11 +49,20 @@ def environment_differences(base: Environment | None, pr: Environment | None) ->
     return [f"{label} {old or 'none'} → {new or 'none'}" for label, old, new in values if old != new]
 
 
-def all_loaded(side_outcomes: Iterable[Outcome]) -> Loaded | None:
-    reports = [outcome.loaded for outcome in side_outcomes if outcome.loaded is not None]
-    files = {name: content for report in reports for name, content in report.files.items()}
-    packages = {name: version for report in reports for name, version in report.packages.items()}
-    return Loaded(files=files, packages=packages) if reports else None
+@dataclass
+class CodeSeen:
+    """What one side's processes loaded, and how their cases ended."""
+
+    loaded: Loaded | None = None
+    statuses: set[str] = field(default_factory=set)
+
+    def add(self, outcomes: Iterable[Outcome]) -> None:
+        for outcome in outcomes:
+            self.statuses.add(outcome.status)
+            if outcome.loaded is not None:
+                self.loaded = self.loaded or Loaded()
+                self.loaded.files |= outcome.loaded.files
+                self.loaded.packages |= outcome.loaded.packages
 
 
 def changed_files(base: Loaded, pr: Loaded) -> list[str]:
@@ -64,12 +73,8 @@ def changed_files(base: Loaded, pr: Loaded) -> list[str]:
 
 
 def changed_packages(base: Loaded, pr: Loaded) -> list[str]:
-    shared = sorted((base.packages.keys() & pr.packages.keys()) - _ENVIRONMENT.keys())
-    return [
-        f"{name} {base.packages[name]} → {pr.packages[name]}"
-        for name in shared
-        if base.packages[name] != pr.packages[name]
-    ]
+    found = changes(base.packages, pr.packages)
+    return sorted(f"{name} {old} → {new}" for name, old, new in found if old and new and name not in _ENVIRONMENT)
 
 
 def _show(value: object) -> str:

@@ -1,12 +1,14 @@
 """From the replies of a launch to its numbers, and what two sides' replies have in common."""
 
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from moebench.results.serving import Drafts, Reply, Served, Spread, Summary, time_per_token
+from moebench.results.serving import Drafts, Percentiles, Reply, Served, Summary, time_per_token
 
 BUSY_CLIENT, LATE_CLIENT_MS = 0.8, 5.0
+TRIMMED = 0.1  # at each end
 _BRIEF_SECONDS = 0.2  # in less, setting up the requests is most of the client's time
 
 
@@ -16,24 +18,52 @@ def summarize(served: Served, notes: Sequence[str] = ()) -> Summary:
     outputs, cached = _known(reply.output_tokens for reply in good), _known(reply.cached_tokens for reply in good)
     strained = served.client_busy > BUSY_CLIENT or served.client_lag_ms > LATE_CLIENT_MS
     return Summary(
-        ttft=Spread.of(reply.ttft_ms for reply in good),
-        tpot=Spread.of(time_per_token(reply.ttft_ms, reply.latency_ms, reply.output_tokens) for reply in good),
-        itl=Spread.of(gap for reply in good for gap in reply.gaps_ms),
-        latency=Spread.of(reply.latency_ms for reply in good),
+        ttft=Percentiles.of(reply.ttft_ms for reply in good),
+        tpot=Percentiles.of(map(_time_per_token, good)),
+        itl=Percentiles.of(gap for reply in good for gap in reply.gaps_ms),
+        latency=Percentiles.of(reply.latency_ms for reply in good),
         requests=len(served.replies),
         failed=len(errors),
         first_error=errors[0] if errors else None,
         input_tokens=mean_of(reply.input_tokens for reply in good),
         output_tokens=mean_of(outputs),
-        tokens_per_second=sum(outputs) / served.seconds if outputs and served.seconds else None,
+        tokens_per_second=sum(outputs) / served.seconds
+        if outputs and served.seconds and len(outputs) == len(good)
+        else None,
         acceptance_length=acceptance_length(served.drafts, outputs) if served.drafts else None,
         cached_tokens=sum(cached) if cached else None,
         truncated=sum(reply.truncated for reply in good),
         held_back=sum(reply.held_back for reply in good),
+        overlong=sum(reply.overlong for reply in good),
+        buffered=sum(reply.buffered and not reply.hidden_tokens for reply in good),
+        hiding=sum(reply.hidden_tokens > 0 for reply in good),
+        uncounted=len(good) - len(outputs),
+        first_token_ms=_trimmed_mean(served.first_token_ms),
         accuracy=mean_of(reply.correct for reply in served.replies),
         client_bound=strained and served.seconds > _BRIEF_SECONDS,
         notes=list(notes),
     )
+
+
+def _time_per_token(reply: Reply) -> float | None:
+    """Over the tokens that were streamed as they were made."""
+    tokens = reply.output_tokens and reply.output_tokens - reply.hidden_tokens
+    return None if reply.buffered else time_per_token(reply.ttft_ms, reply.latency_ms, tokens)
+
+
+def _trimmed_mean(values: Sequence[float]) -> float | None:
+    """A host flips between a fast and a slow state, where a median would flip too. The ends are stalls."""
+    cut = int(TRIMMED * len(values))
+    return mean_of(sorted(values)[cut : len(values) - cut])
+
+
+def fails_more(base: tuple[int, int], pr: tuple[int, int]) -> bool:
+    """Each is the failed requests and all of them. Any failure counts if the base has none; else Fisher's test does."""
+    (old, old_sent), (new, new_sent) = base, pr
+    if not (old and new):
+        return new > old
+    ways = (math.comb(new_sent, n) * math.comb(old_sent, old + new - n) for n in range(new, old + new + 1))
+    return 100 * sum(ways) < math.comb(old_sent + new_sent, old + new)
 
 
 def acceptance_length(drafts: Drafts, output_tokens: Sequence[int]) -> float | None:

@@ -1,56 +1,86 @@
 """The stopping rules that the runner is handed."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from moebench.compare.comparison import Method, compare
 from moebench.compare.interval import deviation, mean
-from moebench.compare.replicates import in_order, log_ratios, paired_times
-from moebench.compare.verdict import judge
-from moebench.results.records import Record, Rule
+from moebench.compare.launches import Launches
+from moebench.compare.measured import Measured
+from moebench.compare.settling import wants_launches
+from moebench.results.records import BASE, PR, Header, Record, Rule, Sample
 
 STEADY_SAMPLES, DRIFTING_SAMPLES = 4, 16  # per side: 2 and 8 ABBA blocks
 DRIFT = 0.003  # relative deviation between samples
 SINGLE_SAMPLES = 6
 SLOW_CALL_US = 50_000  # calls this long are their own average, and more of them would only run into the timeout
-
-
-class SingleReplicate:
-    """For `run`."""
-
-    def replicates_wanted(self, records: Sequence[Record]) -> int:
-        return 1
-
-    def wants_samples(self, samples: Mapping[str, Sequence[float]]) -> bool:
-        return any(len(side) < SINGLE_SAMPLES and not _slow(side) for side in samples.values())
+FEWEST_FIRST_TOKENS, MOST_FIRST_TOKENS = 8, 200  # turns of a launch, with requests for one token
+FIRST_TOKEN_SECONDS, FIRST_TOKEN_SHARE = 8.0, 4  # of a launch: in all, and as a multiple of its timed requests' time
 
 
 @dataclass(frozen=True)
 class Sequential:
-    """For `ab`: goes on to the next look while the row is unresolved."""
+    """For a kernel case: goes on to the next look while its row is unresolved."""
 
-    rule: Rule
+    rule: Rule | None  # without one there is a single replicate, as in `run`
 
     def replicates_wanted(self, records: Sequence[Record]) -> int:
-        pairs = paired_times(records)
-        if len(pairs) < len(in_order(records)):
-            return 1  # a side failed, or there is nothing to time
-        if pairs and judge(log_ratios(pairs), self.rule).verdict != "unresolved":
+        if self.rule is None or (records and not self.is_open(list(records), Method(self.rule, True))):
             return 1
-        return next((look for look in self.rule.looks if look > len(pairs)), 1)
+        pairs = len({record.replicate for record in records})
+        return next((look for look in self.rule.looks if look > pairs), 1)
 
-    def wants_samples(self, samples: Mapping[str, Sequence[float]]) -> bool:
+    def is_open(self, records: list[Record], method: Method) -> bool:
+        base, pr = (Measured.stored({}, records, side).series("time_us") for side in (BASE, PR))
+        result = compare(base, pr, method)
+        return result.verdict == "unresolved" and result.change is not None
+
+    def wants_samples(self, samples: Sequence[Sequence[Sample]]) -> bool:
         """Looks only at each side's own spread, never at their difference, so it cannot bias the ratio."""
-        if any(_slow(side) for side in samples.values()):
+        sides = [[sample["time_us"] for sample in side] for side in samples]
+        if any(side and min(side) > SLOW_CALL_US for side in sides):
             return False
+        if self.rule is None:
+            return any(len(side) < SINGLE_SAMPLES for side in sides)
         return any(
             len(side) < STEADY_SAMPLES or (len(side) < DRIFTING_SAMPLES and deviation(side) > DRIFT * mean(side))
-            for side in samples.values()
+            for side in sides
         )
 
 
-def _slow(samples: Sequence[float]) -> bool:
-    return bool(samples) and min(samples) > SLOW_CALL_US
+@dataclass(frozen=True)
+class ServingSequential(Sequential):
+    cases: int = 1  # serving cases in the table
+
+    def is_open(self, records: list[Record], method: Method) -> bool:
+        base, pr = (Launches.stored({}, records, side) for side in (BASE, PR))
+        if len(method.rule.looks) == 1:  # a number of launches was asked for
+            return base.status == pr.status == "ok"
+        return wants_launches(base, pr, method, self.cases)
+
+    def wants_samples(self, samples: Sequence[Sequence[Sample]]) -> bool:
+        """The timed requests, then requests for one token until a launch's own noise no longer matters."""
+        return any(map(self._lacks_first_tokens, samples))
+
+    def _lacks_first_tokens(self, side: Sequence[Sample]) -> bool:
+        times = [sample["first_token_ms"] for sample in side if "first_token_ms" in sample]
+        if len(times) < 2 or self.rule is None:
+            return True
+        spent = math.fsum(sample["seconds"] for sample in side if "first_token_ms" in sample)
+        timed = math.fsum(sample["seconds"] for sample in side) - spent
+        if len(times) < FEWEST_FIRST_TOKENS:
+            return spent < FIRST_TOKEN_SHARE * timed
+        if len(times) >= MOST_FIRST_TOKENS or spent > min(FIRST_TOKEN_SECONDS, FIRST_TOKEN_SHARE * timed):
+            return False
+        return deviation(times) / math.sqrt(len(times)) > self.rule.margin / 4 * mean(times)
 
 
-def stopping_rule(rule: Rule | None) -> SingleReplicate | Sequential:
-    return Sequential(rule) if rule else SingleReplicate()
+def stopping_rules(header: Header) -> dict[str, Sequential]:
+    """By case."""
+    served = sum(case.kind == "serving" for case in header.cases)
+    rules = {case.name: (case.kind, header.rule_of(case)) for case in header.cases}
+    return {
+        name: ServingSequential(rule, served) if kind == "serving" else Sequential(rule)
+        for name, (kind, rule) in rules.items()
+    }

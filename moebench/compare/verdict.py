@@ -7,7 +7,7 @@ from typing import NamedTuple
 from moebench.compare.interval import Change, deviation, half_width, mean, paired
 from moebench.results.records import Rule
 
-DEFAULT_LOOKS = (8, 16, 24)
+DEFAULT_LOOKS, SERVING_LOOKS = (8, 16, 24), (6, 12, 18)
 _PAIR_COUNTS = (*range(2, 32), *range(32, 100, 4), *range(100, 1001, 50))
 
 

@@ -8,9 +8,12 @@ import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import torch
 from aiohttp import web
+from torch.autograd.profiler import profile
 
 from moebench.engine.requests import read_request
 from moebench.engine.scheduler import Request, Scheduler
@@ -21,8 +24,11 @@ Pieces = AsyncIterator[tuple[str, str | None]]  # text, and the finish reason wi
 
 
 class Api:
-    def __init__(self, scheduler: Scheduler, text: Text, model: str, facts: dict[str, Any]) -> None:
-        """`facts` is what /health answers: how the engine was set up, for the runner."""
+    def __init__(
+        self, scheduler: Scheduler, text: Text, model: str, facts: dict[str, Any], traces: Path | None = None
+    ) -> None:
+        """`facts` is what /health answers: how the engine was set up. Given a folder for `traces`, it can profile."""
+        self._traces = traces
         self._scheduler, self._text, self._model, self._facts = scheduler, text, model, facts
 
     def start(self, listener: socket.socket) -> None:
@@ -31,6 +37,9 @@ class Api:
         application.router.add_get("/v1/models", self._models)
         application.router.add_post("/v1/completions", self._complete)
         application.router.add_post("/v1/chat/completions", self._complete)
+        if self._traces:
+            application.router.add_post("/start_profile", self._start_profile)
+            application.router.add_post("/stop_profile", self._stop_profile)
         options: dict[str, Any] = {"print": None, "access_log": None, "handle_signals": False}
         options |= {"sock": listener, "handler_cancellation": True}
         listener.listen()
@@ -38,6 +47,19 @@ class Api:
 
     async def _health(self, http: web.Request) -> web.Response:
         return web.json_response(self._facts)
+
+    async def _start_profile(self, http: web.Request) -> web.Response:
+        """A GPU's kernels are seen whichever thread launches them."""
+        gpu = torch.cuda.is_available()
+        self._profiler = profile(use_device="cuda" if gpu else None, use_cpu=not gpu, use_kineto=True)
+        self._profiler.__enter__()
+        return web.Response()
+
+    async def _stop_profile(self, http: web.Request) -> web.Response:
+        assert self._traces
+        self._profiler.__exit__(None, None, None)
+        self._profiler.export_chrome_trace(str(self._traces / "trace.json"))
+        return web.Response()
 
     async def _models(self, http: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [{"id": self._model, "object": "model"}]})

@@ -15,7 +15,7 @@ from torch import Tensor
 from moebench.engine.drafters import Drafter, Verified
 from moebench.engine.model import TABLE_ROWS, Model, Parts
 from moebench.engine.ops import Rows
-from moebench.layer.replay import Calls, Replay
+from moebench.worker.replay import Calls, Replay
 
 # A prompt is padded to the next of these and replayed. Longer ones keep the GPU busy while the host launches.
 PROMPT_SIZES = (*range(16, 128, 16), *range(128, 513, 64))

@@ -7,10 +7,10 @@ from torch import Tensor
 from moebench.backends.base import Builder, Layer, Setting
 from moebench.engine.architecture import Architecture
 from moebench.formats.weights import Experts
-from moebench.layer.check import Checker, WrongResult
-from moebench.layer.inputs import seeded_draws
-from moebench.layer.job import Job
-from moebench.layer.replay import Calls, Replay
+from moebench.specs import TrialSpec
+from moebench.worker.check import Checker, WrongResult
+from moebench.worker.inputs import seeded_draws
+from moebench.worker.replay import Calls, Replay
 
 Capture = Callable[[Calls], Replay]
 
@@ -47,12 +47,11 @@ class CheckedBuilder:
     def _check(self, layer: Layer, experts: Experts, top_k: int, tokens: int) -> None:
         """Two calls on the same buffers with other values. If steps are graphs, the second is a replay."""
         count, hidden, width = experts.w2.shape
-        job = Job(
-            hidden=hidden, intermediate=width, experts=count, top_k=top_k, tp=1, ep=1, format=experts.format.name,
-            variant="swiglu", checkpoint=None, layer=None, producer=None, scale_shape=None, routing="uniform",
-            padding=0.0, seed=0, timing="graph" if self._capture else "eager", tokens=tokens, draws=2,
-        )  # fmt: skip
-        draws = seeded_draws(job, experts.device.type, normalized=layer.routes_itself)
+        format = experts.format.name
+        spec = TrialSpec(
+            hidden=hidden, intermediate=width, experts=count, top_k=top_k, format=format, tokens=tokens, draws=2
+        )
+        draws = seeded_draws(spec, experts.device.type, normalized=layer.routes_itself)
         checker = Checker(experts, draws, layer.declaration)
         buffers = [tensor.clone() for tensor in layer.arguments(draws.draw(0))]
 

@@ -24,8 +24,8 @@ from moebench.errors import InputError
 from moebench.formats.checkpoints.locate import has_weights
 from moebench.formats.detect import format_of, read_object
 from moebench.formats.facts import Format, format_named
-from moebench.layer.replay import GraphReplay, leave_default_stream
 from moebench.serving.launchers.base import EngineKeys
+from moebench.worker.replay import GraphReplay, leave_default_stream
 
 _EAGER_PROMPT_SIZES = (16, 128)  # that are checked where nothing is captured
 

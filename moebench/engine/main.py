@@ -1,4 +1,4 @@
-"""The engine's process, which `layer/boot.py` starts. Its flags are written by `serving/launchers/builtin.py`."""
+"""The engine's process, which `worker/boot.py` starts. Its flags are written by `serving/launchers/builtin.py`."""
 
 import argparse
 import gc
@@ -20,10 +20,10 @@ from moebench.engine.requests import read_request
 from moebench.engine.scheduler import Scheduler
 from moebench.engine.text import Text
 from moebench.errors import InputError
-from moebench.layer.check import WrongResult
-from moebench.layer.provenance import use_own_neighbours, watch_backend
-from moebench.layer.traces import write_trace
-from moebench.layer.worker import is_refusal
+from moebench.worker.check import WrongResult
+from moebench.worker.main import is_refusal
+from moebench.worker.provenance import use_own_neighbours, watch_backend
+from moebench.worker.traces import write_trace
 
 HOST = "127.0.0.1"
 
@@ -48,9 +48,9 @@ def _run(flags: argparse.Namespace, repository: str | None) -> None:
     text = Text(options.model)
     provenance = watch_backend(options.backend, repository)
     use_own_neighbours(options.backend, repository)
-    module, variant = locate(options.backend)
+    backend, variant = locate(options.backend)
     try:
-        decoder, notes = load(options, importlib.import_module(module).load(variant))
+        decoder, notes = load(options, importlib.import_module(backend.module).load(variant))
     except NotImplementedError as error:
         if not is_refusal(error):
             raise
@@ -59,7 +59,7 @@ def _run(flags: argparse.Namespace, repository: str | None) -> None:
     if listener is None:
         _record(scheduler, text, flags.record, flags.name)
         return
-    Api(scheduler, text, flags.name, {"notes": notes, "loaded": provenance.report()}).start(listener)
+    Api(scheduler, text, flags.name, {"notes": notes, "loaded": provenance.report()}, flags.profile).start(listener)
     gc.freeze()  # or a collection would walk everything that was imported, in the middle of a reply
     print(f"Serving {flags.name} on http://{HOST}:{listener.getsockname()[1]}", *notes, sep="; ", file=sys.stderr)
     while True:
@@ -103,6 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--name")
     parser.add_argument("--port", type=int)
     parser.add_argument("--record", type=Path)
+    parser.add_argument("--profile", type=Path)
     return parser
 
 

@@ -13,7 +13,7 @@ from moebench.engine.ops import Cache, Ops, Projection, Rows
 from moebench.engine.weights import Weights
 from moebench.formats.facts import format_named
 from moebench.formats.weights import Experts, Matrix
-from moebench.layer.routing import route
+from moebench.worker.routing import route
 
 TABLE_ROWS = 4096  # positions after which controlled routing repeats
 _ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router")

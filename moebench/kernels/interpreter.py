@@ -31,6 +31,8 @@ def install() -> None:
 
     def shrink(values: Any, name: str) -> Any:
         real, bits = narrow[name]
+        if name == "fp8e4nv":  # the GPU saturates
+            values = values.clip(-448, 448)
         return torch.from_numpy(values).to(real).view(bits).numpy()
 
     def cast(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
@@ -53,6 +55,10 @@ def install() -> None:
         halves = (widen(np.ascontiguousarray(word).view(np.uint16), "bf16") for word in words)
         return shrink(operation(*halves), "bf16").view(np.int32)
 
+    def dot_bytes(left: Any, right: Any) -> Any:
+        left, right = (np.ascontiguousarray(words[..., None]).view(np.int8) for words in (left, right))
+        return (left.astype(np.int32) * right).sum(-1, dtype=np.int32)
+
     def store_words(addresses: Any, wanted: Any, *words: Any) -> Any:
         for address, run in zip(addresses[wanted >= 0], np.stack(words, -1)[wanted >= 0], strict=True):
             ctypes.memmove(int(address), run.ctypes.data, run.nbytes)
@@ -66,10 +72,12 @@ def install() -> None:
         "mov": lambda halves: halves.repeat(2, -1).view(np.int32),
         "mul": lambda *words: on_halves(np.multiply, *words),
         "cvt": lambda pairs: widen(pairs.copy().view(np.uint8), "fp8e4nv").astype(np.float16).view(np.int32),
+        "dp4a": dot_bytes,
         "fence": lambda: np.zeros(1, np.int32),
         "griddepcontrol": lambda *tie: np.zeros(1, np.int32),
         "ld": np.vectorize(lambda address, *tie: ctypes.c_int32.from_address(int(address)).value, [np.int32]),
         "lop3": lambda value, mask, bits: value & mask | bits,
+        "prmt": lambda words: words >> 8 & 0x00FF00FF,
         "shf": lambda words, bits: (words.view(np.uint32) >> bits | words << 32 - bits).astype(np.int32),
         "tanh": np.tanh,
     }

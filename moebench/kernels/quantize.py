@@ -1,4 +1,6 @@
-"""The Hopper path's activations: e4m3, with one scale per token, or per token and 128 columns."""
+"""The Hopper path's activations: e4m3 or int8, with a scale per token, per token and 128 columns, or per expert."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,55 +15,87 @@ ELEMENTS = 4096  # per program, unless a group is longer
 LONGEST_GROUP = 2**15  # that a program holds in its registers
 
 
+class Rows(NamedTuple):
+    """A projection's input or result, with a row for each token, pair or slot."""
+
+    values: Tensor
+    scales: Tensor | None = None  # fp32 [rows, groups], if the values are codes
+
+
 def quantizes_tiles(down: Weights) -> bool:
     """Whether `quantize_tile` suits its input. Longer rows would cost all of gate-up's programs their registers.
 
     A row's pieces are unrolled, and hundreds of them take minutes to compile.
     """
     columns = down.shape[2]
-    return down.kind == "fp8-channel" and columns <= min(8192, 16 * (columns & -columns))
+    return down.input_scaling == "token" and columns <= min(8192, 16 * (columns & -columns))
 
 
-def empty_quantized(like: Tensor, rows: int, columns: int, group: int = 128) -> tuple[Tensor, Tensor]:
-    """Room for codes and scales."""
-    codes = like.new_empty(rows, columns, dtype=torch.float8_e4m3fn)
-    return codes, like.new_empty(rows, columns // group, dtype=torch.float32)
+@triton.constexpr_function
+def has_token_scales(kind: str) -> bool:
+    """Whether a row of the input has one scale, and so has a row of the weights."""
+    return kind in ("fp8-channel", "fp8-tensor", "int8")
+
+
+@triton.constexpr_function
+def most_writers(kind: str, columns: int) -> int:
+    """Of a down tile's input, with a flag each. Where a scale needs the whole row, they share one flag."""
+    return 1 if kind in ("fp8-channel", "int8") else columns // 32
+
+
+def empty_quantized(weights: Weights, rows: int) -> Rows:
+    """Room for the codes and scales of that projection's input."""
+    data, columns = weights.data, weights.shape[2]
+    scales = data.new_empty(rows, columns // weights.input_group, dtype=torch.float32)
+    return Rows(data.new_empty(rows, columns), scales)
 
 
 def quantize(
-    values: Tensor, group: int = 128, overlap: str | None = None, tiles: Tiles | None = None
-) -> tuple[Tensor, Tensor]:
-    """Codes [rows, K] and fp32 scales [rows, K/group].
+    values: Tensor, weights: Weights, overlap: str | None = None, tiles: Tiles | None = None, ids: Tensor | None = None
+) -> Rows:
+    """The input of that projection. Calibrated scales differ by expert, so they give a row for each pair of `ids`.
 
     `overlap` is this launch's place among overlapped ones: "first", "beside" a previous launch whose result it does
     not need, or "after" the one that writes `values`. If the groups are the slots of `tiles`, padding is skipped.
     """
-    codes, scales = empty_quantized(values, len(values), values.shape[1], group)
-    width = triton.next_power_of_2(group)
+    ids = None if weights.input_scales is None else ids
+    out, group = empty_quantized(weights, len(values) if ids is None else ids.numel()), weights.input_group
+    groups, width = out.values.numel() // group, triton.next_power_of_2(group)
     block = max(1, ELEMENTS // width)
-    warps = 4 if group == 128 else min(16, block * width // 512)
-    slots = (tiles.filled, tiles.pairs.shape[1]) if tiles else (None, None)
-    _quantize[(triton.cdiv(scales.numel(), block),)](
-        values, codes, scales, scales.numel(), *slots, group, block, width, overlap,
-        num_warps=warps, **launch_options(overlap in ("beside", "after")),
-    )  # fmt: skip
-    return codes, scales
+    _quantize[(triton.cdiv(groups, block),)](
+        values=values,
+        codes=out.values,
+        scales=out.scales,
+        groups=groups,
+        tile_filled=tiles.filled if tiles else None,
+        ids=ids,
+        calibrated=weights.input_scales,
+        READERS=len(out.values) // len(values),
+        TILE=tiles.pairs.shape[1] if tiles else None,
+        GROUP=group,
+        BLOCK=block,
+        WIDTH=width,
+        PLACE=overlap,
+        num_warps=4 if group == 128 else min(16, block * width // 512),
+        **launch_options(overlap in ("beside", "after")),
+    )
+    return out
 
 
 @triton.jit
-def fit_e4m3(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """fp32 values divided by their scale, and that scale, which keeps the axis."""
-    scale = _scale_for(tl.max(tl.abs(values), AXIS, keep_dims=True))
-    return divide(values, scale), scale
+def fit_codes(values: tl.tensor, AXIS: tl.constexpr, CODE: tl.constexpr) -> tl.tuple:
+    """The codes of fp32 values, and their scale, which keeps the axis."""
+    scale = _scale_for(tl.max(tl.abs(values), AXIS, keep_dims=True), CODE)
+    return to_codes(values, scale, CODE), scale
 
 
 @triton.jit
-def scale_of_row(values: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def scale_of_row(values: tl.tensor, K: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
     WIDTH: tl.constexpr = min(K & -K, 1024)
     largest = tl.zeros([WIDTH], tl.float32)
     for start in tl.range(0, K, WIDTH, loop_unroll_factor=min(K // WIDTH, 8)):
         largest = tl.maximum(largest, tl.abs(tl.load(values + start + tl.arange(0, WIDTH)).to(tl.float32)))
-    return _scale_for(tl.max(largest))
+    return _scale_for(tl.max(largest), CODE)
 
 
 @triton.jit
@@ -85,19 +119,32 @@ def quantize_tile(
         for piece in tl.static_range(K // WIDTH):
             pieces += (tl.load(values + place + piece * WIDTH, used, 0.0, cache_modifier=".cg").to(tl.float32),)
             largest = tl.maximum(largest, tl.abs(pieces[piece]))
-        scale = _scale_for(tl.max(largest, 1, keep_dims=True))
+        scale = _scale_for(tl.max(largest, 1, keep_dims=True), codes.dtype.element_ty)
         for piece in tl.static_range(K // WIDTH):
-            tl.store(codes + place + piece * WIDTH, divide(pieces[piece], scale).to(codes.dtype.element_ty), used)
+            tl.store(codes + place + piece * WIDTH, to_codes(pieces[piece], scale, codes.dtype.element_ty), used)
         tl.store(scales + row, scale, used)
 
 
 @triton.jit
-def _scale_for(largest: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.div_rn(largest, 448.0), 1 / (448 * 512))
+def _scale_for(largest: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    if CODE.is_int():
+        scale = tl.div_rn(tl.maximum(largest, 1e-10), 127.0)
+    else:
+        scale = tl.maximum(tl.div_rn(largest, 448.0), 1 / (448 * 512))
+    return scale
 
 
 @triton.jit
-def divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def to_codes(values: tl.tensor, scale: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """e4m3 saturates. For int8 the scale must fit the values."""
+    quotients = _divide(values, scale)
+    if CODE.is_int():  # Adding a number whose last bit is worth 1 rounds to even, and leaves the code in the low byte.
+        quotients = (quotients + 1.5 * 2**23).to(tl.int32, bitcast=True)
+    return quotients.to(CODE)
+
+
+@triton.jit
+def _divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Quotients of bf16 numbers often lie exactly between two codes, so one Newton step makes the division exact."""
     inverse = tl.div_rn(1.0, scale)
     rough = values * inverse
@@ -108,8 +155,10 @@ def divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["groups"])
 def _quantize(
     values: tl.tensor, codes: tl.tensor, scales: tl.tensor, groups: tl.tensor, tile_filled: tl.tensor,
-    TILE: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, PLACE: tl.constexpr,
+    ids: tl.tensor, calibrated: tl.tensor, READERS: tl.constexpr, TILE: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK: tl.constexpr, WIDTH: tl.constexpr, PLACE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """READERS groups of codes come from one group of `values`."""
     if PLACE is not None:
         start_next()
     group, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :]
@@ -117,11 +166,19 @@ def _quantize(
     if TILE is not None:
         own, before = tl.load(tile_filled + group // TILE, used, 0), tile_filled + group // TILE - 1
         used = group % TILE < tl.maximum(own, tl.load(before, used & (group >= TILE), 0) - TILE)  # its extra pairs
+    if calibrated is not None:
+        expert = tl.load(ids + group, used, -1)
+        used = expert >= 0
     if PLACE == "after":
         wait_for_previous()
-    place, inside = group * GROUP + column, used if GROUP == WIDTH else used & (column < GROUP)
-    scaled, scale = fit_e4m3(tl.load(values + place, inside, 0.0).to(tl.float32), 1)
-    tl.store(codes + place, scaled.to(codes.dtype.element_ty), inside)
+    inside = used if GROUP == WIDTH else used & (column < GROUP)
+    loaded = tl.load(values + (group // READERS * GROUP + column), inside, 0.0).to(tl.float32)
+    if calibrated is None:
+        coded, scale = fit_codes(loaded, 1, codes.dtype.element_ty)
+    else:
+        scale = tl.load(calibrated + expert, used, 1.0)
+        coded = to_codes(loaded, scale, codes.dtype.element_ty)
+    tl.store(codes + (group * GROUP + column), coded, inside)
     tl.store(scales + group, scale, used)
     if PLACE == "beside" and tl.program_id(0) == 0:
         wait_for_previous()

@@ -29,11 +29,21 @@ def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool, extra: int =
     tiles = Tiles(ids.new_empty(count), ids.new_empty(count, size), ids.new_empty(count), finished)
     choices = triton.next_power_of_2(top_k)
     block = min(max(triton.next_power_of_2(tokens), 64), max(16384 // choices, 1))
-    warps = min(max(block // 32, 4), 16)
     _sort[(experts,)](
-        ids, tiles.experts, tiles.pairs, tiles.filled, finished, tokens, top_k, choices, size, extra, block, overlap,
-        num_warps=warps,
-    )  # fmt: skip
+        ids=ids,
+        tile_experts=tiles.experts,
+        tile_pairs=tiles.pairs,
+        tile_filled=tiles.filled,
+        tile_finished=finished,
+        tokens=tokens,
+        TOP_K=top_k,
+        CHOICES=choices,
+        SIZE=size,
+        EXTRA=extra,
+        BLOCK=block,
+        OVERLAP=overlap,
+        num_warps=min(max(block // 32, 4), 16),
+    )
     return tiles
 
 
@@ -52,9 +62,17 @@ def sum_pairs(parts: Tensor, ids: Tensor, out: Tensor, overlap: bool, swapped: b
     tokens, hidden = out.shape
     block = min(triton.next_power_of_2(hidden), 1024)
     _sum[(triton.cdiv(hidden, block), tokens)](
-        parts, ids, out, hidden, ids.shape[1], len(parts) // ids.numel(), block, overlap, swapped,
+        parts=parts,
+        ids=ids,
+        out=out,
+        HIDDEN=hidden,
+        TOP_K=ids.shape[1],
+        SPLITS=len(parts) // ids.numel(),
+        BLOCK=block,
+        OVERLAP=overlap,
+        SWAPPED=swapped,
         **launch_options(overlap),
-    )  # fmt: skip
+    )
 
 
 @triton.jit

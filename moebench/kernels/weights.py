@@ -6,14 +6,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-_UNQUANTIZED_INPUT = {  # kinds by element and group
-    ("bf16", 128): "dense",
-    ("fp16", 128): "dense",
-    ("int4", 128): "int4",
-    ("e2m1", 32): "mxfp4",
-    ("e2m1", 16): "nvfp4",
-}
-
 
 @dataclass(frozen=True)
 class Quantizer:
@@ -30,6 +22,42 @@ class Quantizer:
     def microscaled(self) -> bool:
         """NVFP4 or MX."""
         return self.scaling not in ("static", "tensor", "token", "group")
+
+
+_BY_GROUP = {  # kinds by element and group, where the input stays in 16 bits
+    ("bf16", 128): "dense",
+    ("fp16", 128): "dense",
+    **{("int4", group): "int4" for group in (32, 64, 128)},
+    ("e2m1", 32): "mxfp4",
+    ("e2m1", 16): "nvfp4",
+}
+_BY_ROW = {  # kinds by element and quantizer, where no scale varies along a row
+    ("e4m3", Quantizer("e4m3", "token")): "fp8-channel",
+    ("e4m3", Quantizer("e4m3", "static")): "fp8-tensor",
+    ("int8", Quantizer("int8", "token")): "int8",
+    ("int8", None): "int8-a16",
+}
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How hopper/layout.py stored weights that are decoded in registers. Kernels take it as a constant."""
+
+    kind: str
+    group: int
+    zeros: bool = False  # int4: each group has a whole word, which also holds its zero point
+    fp16: bool = False  # int4: and the three bits of an fp16 scale that bf16 lacks
+
+    @property
+    def planes(self) -> int:
+        """Words of codes for 8 weights."""
+        return 2 if self.kind == "int8-a16" else 1
+
+    @property
+    def scale_words(self) -> int:
+        """For one row's 128 columns. Where that is none, two rows share a word, or there are only row scales."""
+        bits = {"int4": 32 if self.zeros else 16, "mxfp4": 8, "nvfp4": 8, "int8-a16": 0}[self.kind]
+        return 128 // self.group * bits // 32
 
 
 @dataclass(frozen=True)
@@ -57,20 +85,25 @@ class Weights:
     # These two describe the layer, so both of its projections have the same.
     clamped_swiglu: tuple[float, float] | None = None  # limit and alpha
     weight_on_input: bool = False  # the routing weight multiplies the expert's input, not its output
+    # Repacking for the Hopper path sets these two.
+    packing: Packing | None = None
+    factors: Tensor | None = None  # fp32 [E, 2], for the results of gate and of up
 
     @cached_property
     def kind(self) -> str:
-        """Which of the Hopper path's formats this is, or "other". None of them has extras."""
-        if self.bias is not None or self.groups is not None or self.clamped_swiglu or self.weight_on_input:
+        """Which of the Hopper path's formats this is, or "other"."""
+        if self.groups is not None or self.weight_on_input:
             return "other"
         if self.quantizer == Quantizer("e4m3", "group", 128):
             return "fp8-block"
-        if self.quantizer == Quantizer("e4m3", "token") and self.element == "e4m3" and self.scales is None:
-            by_row = self.row_scales is not None and self.row_scales.shape[1] == self.shape[1]
-            return "fp8-channel" if by_row else "other"
-        if self.quantizer or self.zeros is not None:
-            return "other"
-        return _UNQUANTIZED_INPUT.get((self.element, self.group), "other")
+        if self.scales is None and self.row_scales is not None:
+            return _BY_ROW.get((self.element, self.quantizer), "other")
+        return "other" if self.quantizer else _BY_GROUP.get((self.element, self.group), "other")
+
+    @property
+    def plain(self) -> bool:
+        """Without a bias or a clamp."""
+        return self.bias is None and self.clamped_swiglu is None
 
     @property
     def input_group(self) -> int:

@@ -5,13 +5,12 @@ import io
 import json
 import math
 from dataclasses import fields
-from functools import lru_cache
 from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel
 
-from moebench.report.document import Document
+from moebench.compare.document import Document
 from moebench.report.text import lines
 
 _ENCODER = json.JSONEncoder(allow_nan=False, default=BaseModel.model_dump)
@@ -61,7 +60,6 @@ def _cell(value: object) -> object:
     return str(value) if value in ([], {}) else _json(value)  # most are empty, and the encoder is slow to start
 
 
-@lru_cache(maxsize=256)  # most cells repeat those above them
 def _as_text(value: str) -> str:
     """A spreadsheet would run some as formulas; the apostrophe marks them as text."""
     text = lines(value)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
+from moebench.compare.document import Document
 from moebench.report.blocks import TONES, Block, Bullets, Chart, Code, Column, Paragraph, Part, Rank, Table
-from moebench.report.document import Document
 from moebench.report.mermaid import mermaid
 from moebench.report.text import clip, line, lines
 

@@ -3,11 +3,11 @@
 import json
 import shlex
 
+from moebench.common import counted, grouped
+from moebench.compare.document import Document, Row
 from moebench.report.blocks import Block, Bullets, Code, Column, Part, Rank, Table
-from moebench.report.document import Document, Row
 from moebench.report.sections import section_parts
-from moebench.report.sweeps import grouped
-from moebench.report.text import MISSING, counted, number, tail
+from moebench.report.text import MISSING, number, tail
 from moebench.results.records import BASE, ONLY, PR, Environment, SideRecord
 
 _FAILED = ("wrong", "crashed", "timeout")

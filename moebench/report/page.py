@@ -2,11 +2,10 @@
 
 import base64
 import html
-from functools import lru_cache
 from importlib.resources import files
 
+from moebench.compare.document import Document
 from moebench.report.blocks import TONES, Block, Bullets, Chart, Code, Column, Paragraph, Part, Rank, Table
-from moebench.report.document import Document
 from moebench.report.text import line, lines
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -57,18 +56,12 @@ def _block(block: Block) -> str:
             opening = '<ul class="warning">' if block.warning else "<ul>"
             return f"{caption}{opening}{''.join(f'<li>{_text(item)}</li>' for item in block.items)}</ul>\n"
         case Table():
-            layouts = [(column.numeric, column.status) for column in block.columns]
-            head = _head(tuple(block.columns))
-            rows = "".join(f"<tr>{''.join(map(_cell, row, layouts))}</tr>\n" for row in block.rows)
+            head = "".join(map(_heading, block.columns))
+            rows = "".join(f"<tr>{''.join(map(_cell, row, block.columns))}</tr>\n" for row in block.rows)
             table = f"<table>\n<thead><tr>{head}</tr></thead>\n<tbody>\n{rows}</tbody></table>"
             return f'{caption}<div class="scroll">{table}</div>\n'
         case Chart():
             return ""  # the plots say more
-
-
-@lru_cache(maxsize=64)
-def _head(columns: tuple[Column, ...]) -> str:
-    return "".join(map(_heading, columns))
 
 
 def _heading(column: Column) -> str:
@@ -76,11 +69,9 @@ def _heading(column: Column) -> str:
     return f"<th{_classes('number' if column.numeric else '')}>{_text(column.title)}{subtitle}</th>"
 
 
-@lru_cache(maxsize=4096)
-def _cell(text: str, column: tuple[bool, bool]) -> str:
-    numeric, status = column
-    layout = "number" if numeric else "long" if len(text) > _LONG_CELL else ""
-    return f"<td{_classes(layout, TONES.get(text, '') if status else '')}>{_text(text)}</td>"
+def _cell(text: str, column: Column) -> str:
+    layout = "number" if column.numeric else "long" if len(text) > _LONG_CELL else ""
+    return f"<td{_classes(layout, TONES.get(text, '') if column.status else '')}>{_text(text)}</td>"
 
 
 def _classes(*names: str) -> str:

@@ -4,11 +4,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from moebench.compare.document import Document
 from moebench.errors import InputError, suggest
 from moebench.files import write_whole
 from moebench.report.blocks import Part
 from moebench.report.data import to_csv, to_json
-from moebench.report.document import Document
 from moebench.report.markdown import to_markdown
 from moebench.report.outline import outline
 from moebench.report.page import to_html
@@ -65,7 +65,3 @@ class Report:
     @cached_property
     def _page(self) -> str:
         return to_html(self.document, self._parts, [(plot.description, svg) for plot, svg in self._plots])
-
-
-def render(document: Document, to: str) -> str:
-    return Report(document).text(to)

@@ -2,34 +2,34 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
+from moebench.common import grouped
+from moebench.compare.document import Document
 from moebench.report.blocks import Column, Part, Rank, Table
-from moebench.report.document import Document
-from moebench.report.sweeps import grouped
 from moebench.report.text import MISSING, known, number
 
 if TYPE_CHECKING:
     from moebench.report.plots.canvas import Plot
 
-# Kind to two modules: one with `parts(document, terminal)`, and one with `plots(document)` or None.
+# Kind to the functions that give the parts of a run, the parts of a comparison, and the plots.
 # Each is handed a document with the rows of its kind only, and is imported only then.
-SECTIONS: dict[str, tuple[str, str | None]] = {
-    "kernel": ("moebench.report.kernel", "moebench.report.plots.kernel"),
-    "serving": ("moebench.report.serving", "moebench.report.serving.plots"),
+SECTIONS = {
+    "kernel": ("kernel.run:run_parts", "kernel.comparison:comparison_parts", "plots.kernel:plots"),
+    "serving": ("serving.tables:run_parts", "serving.tables:comparison_parts", "serving.plots:plots"),
 }
 
 
 def section_parts(document: Document, terminal: bool) -> Iterator[Part]:
     for kind, own in _by_kind(document):
-        yield from import_module(SECTIONS[kind][0]).parts(own, terminal) if kind in SECTIONS else [_plain(own)]
+        name = SECTIONS[kind][document.is_comparison] if kind in SECTIONS else None
+        yield from resolve_name(f"{__package__}.{name}")(own, terminal) if name else [_plain(own)]
 
 
 def section_plots(document: Document) -> Iterator["Plot"]:
     for kind, own in _by_kind(document):
-        if kind in SECTIONS and (module := SECTIONS[kind][1]):
-            yield from import_module(module).plots(own)
+        yield from resolve_name(f"{__package__}.{SECTIONS[kind][2]}")(own) if kind in SECTIONS else ()
 
 
 def _by_kind(document: Document) -> Iterator[tuple[str, Document]]:

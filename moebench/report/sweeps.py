@@ -1,16 +1,12 @@
 """Finds the kernel rows that differ only in their tokens, and so may share a table, a line or a row of cells."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
 
-from moebench.report.document import Row
+from moebench.compare.document import Row
 from moebench.report.text import known, line
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 CHANGED = ("slower", "faster")
 _KEYS = ("model", "format", "hidden", "intermediate", "experts", "top_k", "tp", "ep", "routing", "padding", "seed")
@@ -49,13 +45,6 @@ def interest(row: Row) -> tuple[bool, float]:
     """Sorts first what a plot with little room should show: what broke, then the largest changes."""
     changed = row.get("verdict") in CHANGED and known(row.get("delta"))
     return row.get("verdict") != "broke", -abs(row["delta"]) if changed else 0.0
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def find_sweeps(rows: list[Row], is_comparison: bool) -> list[Sweep]:

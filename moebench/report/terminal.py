@@ -11,8 +11,8 @@ from itertools import groupby, zip_longest
 
 import click
 
+from moebench.compare.document import Document
 from moebench.report.blocks import TONES, Block, Bullets, Code, Column, Paragraph, Table
-from moebench.report.document import Document
 from moebench.report.outline import outline
 from moebench.report.text import line, lines
 

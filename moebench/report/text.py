@@ -33,10 +33,6 @@ def tail(log: str, count: int = 15, limit: int = 1500) -> str:
     return end if end == whole else f"…\n{end}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def known(value: object) -> TypeGuard[float]:
     return isinstance(value, _NUMBERS) and math.isfinite(value)
 

@@ -1,6 +1,7 @@
 """Reads `records.jsonl`. A parsed record takes ten times the memory of its line, so a case is parsed when asked for."""
 
 import codecs
+import json
 import re
 import string
 from collections.abc import Collection, Iterator, Mapping
@@ -9,8 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from moebench.errors import InputError
-from moebench.files import is_wide, json_values, read_bytes, read_text
-from moebench.results.quick import view_of
+from moebench.files import json_values, read_bytes, read_text
 from moebench.results.records import Record
 
 LIMIT_MIB = 4096
@@ -21,12 +21,12 @@ _DIGITS = string.hexdigits.encode()
 class RecordLines(Mapping[str, list[Record]]):
     """Records by case, in the order written. A last line that was cut short is left out."""
 
-    def __init__(self, path: Path, cases: Collection[str], views: bool) -> None:
-        self._path, self._views = path, views
+    def __init__(self, path: Path, cases: Collection[str]) -> None:
+        self._path = path
         self._numbers: dict[str, list[int]] = {}  # case to its lines
         self._shapes: set[bytes] = set()
         data = read_bytes(path, LIMIT_MIB) if path.exists() else b""
-        self.recoded = is_wide(data)
+        self.recoded = json.detect_encoding(data) in ("utf-16", "utf-32")  # the names that mean a byte order mark
         self._lines = (read_text(path, LIMIT_MIB).encode() if self.recoded else data).splitlines(keepends=True)
         self.whole_bytes = len(data) - (len(self._lines.pop()) if self._is_torn() else 0)
         names = {name.encode(errors="replace"): name for name in cases}
@@ -43,7 +43,7 @@ class RecordLines(Mapping[str, list[Record]]):
             self._numbers.setdefault(name, []).append(number)
 
     def __getitem__(self, case: str) -> list[Record]:
-        return [(self._views and view_of(self._lines[n])) or self._parse(n) for n in self._numbers[case]]
+        return [self._parse(number) for number in self._numbers[case]]
 
     def __contains__(self, case: object) -> bool:
         return case in self._numbers

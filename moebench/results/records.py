@@ -1,19 +1,20 @@
 """The schema of `run.json` and `records.jsonl`. They hold raw samples; every statistic is derived when read."""
 
 import shlex
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field, model_validator
 
-from moebench.results.serving import Served
+from moebench.results import Stored
+from moebench.results.serving import Profile, Served
+from moebench.specs import with_defaults
 
 FORMAT_VERSION = 1
 Status = Literal["ok", "wrong", "crashed", "timeout", "skipped"]
 BASE, PR, ONLY = "base", "pr", "run"  # names of sides; any other side gives a status only
-
-
-class Stored(BaseModel):
-    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+TIMED_SIDES = (BASE, PR, ONLY)
+Sample = Mapping[str, float]  # what one turn measured, by metric
 
 
 class Roofline(Stored):
@@ -41,16 +42,23 @@ class SideRecord(Stored):
     native: str | None = None  # hash of its native sources
     interpreter: str | None = None  # hash of the path
     setup: str | None = None  # hash of whatever else a resumed run must share: variables, built files, kernel files
-    env: dict[str, str] = {}
-    settings: dict[str, Any] = {}  # keys set for this side alone
+    env: dict[str, str] = Field(default_factory=dict)
+    settings: dict[str, Any] = Field(default_factory=dict)  # keys set for this side alone
+    changed_files: list[str] = Field(default_factory=list)  # in git, against the base
     environment: Environment | None = None
-    notes: list[str] = []
+    notes: list[str] = Field(default_factory=list)
 
 
 class CaseRecord(Stored):
     name: str
     kind: str
-    sides: dict[str, dict[str, Any]]  # the resolved keys on each side
+    sides: dict[str, dict[str, Any]]  # each side's spec
+    looks: tuple[int, ...] | None = None  # if they are not its kind's
+
+    @model_validator(mode="after")
+    def _fill_in_newer_keys(self) -> Self:
+        self.sides = {side: with_defaults(self.kind, keys) for side, keys in self.sides.items()}
+        return self
 
 
 class Rule(Stored):
@@ -69,13 +77,21 @@ class Header(Stored):
     command: list[str]
     scenarios: dict[str, str]  # name to text
     folder: str | None = None  # where it ran, if below the repository's root
-    overrides: list[str] = []  # of --set
+    overrides: list[str] = Field(default_factory=list)  # of --set
     sides: list[SideRecord]
     environment: Environment | None = None  # of the first side
     roofline: Roofline | None = None
     rule: Rule | None = None  # only `ab` has one
     serving_rule: Rule | None = None  # for its serving cases, whose looks count launches; the two share their rows
     cases: list[CaseRecord]
+
+    def rule_of(self, case: CaseRecord) -> Rule | None:
+        rule = (self.serving_rule if case.kind == "serving" else None) or self.rule
+        return rule.model_copy(update={"looks": case.looks}) if rule and case.looks else rule
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.environment is not None and not self.environment.gpu
 
     @property
     def shell_line(self) -> str:
@@ -140,13 +156,14 @@ class Outcome(Stored):
 class Record(Stored):
     """One replicate of one case, on all sides: a line of `records.jsonl`.
 
-    A new kind of check, here or in its parts, must be taught to `quick.py` too.
+    Servers are profiled after all their cases, so a replicate's profiles follow in a record without `sides`.
     """
 
     case: str
     replicate: int
     sides: dict[str, Outcome]
-    card: str | None = None  # a hash that tells cards apart
+    profiles: dict[str, Profile] = Field(default_factory=dict)  # by side
+    card: str | None = None  # a hash that tells GPUs apart
     telemetry: Telemetry | None = None
     seconds: float = 0.0  # of wall time, shared out among the replicates that were measured together
-    start_seconds: float = 0.0  # likewise, of starting their workers; those serve other cases too
+    start_seconds: float = 0.0  # likewise, of starting their sessions; those serve other cases too

@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from pydantic import ValidationError
 
 from moebench.errors import InputError, JobError
-from moebench.files import read_bytes, read_json, write_whole
+from moebench.files import read_json, write_whole
+from moebench.results import Stored
 from moebench.results.lines import RecordLines, first_problem
-from moebench.results.quick import plain_json
 from moebench.results.records import BASE, FORMAT_VERSION, ONLY, PR, Header, Record
 
+StoredT = TypeVar("StoredT", bound=Stored)
 HEADER, RECORDS = "run.json", "records.jsonl"
 DEFAULT_PARENT = Path("results")
 _HEADER_MIB = 1024
@@ -41,25 +42,24 @@ class Run:
 class Recorder:
     """Appends to a run. A record is on disk when `append` returns."""
 
-    def __init__(self, run: Run, file: BinaryIO, folder: Path) -> None:
-        self.run, self._file, self._folder = run, file, folder
+    def __init__(self, run: Run, file: BinaryIO) -> None:
+        self.run, self._file = run, file
 
     def append(self, record: Record) -> None:
-        try:
-            append_line(self._file, record.model_dump_json(exclude_defaults=True))
-            os.fsync(self._file.fileno())
-        except OSError as error:
-            raise JobError(
-                f"cannot write to {self._folder}: {error.strerror}. Earlier records are safe: make room, then --resume."
-            ) from None
+        append_line(self._file, record.model_dump_json(exclude_defaults=True), "records")
         self.run.add(record)
 
 
-def append_line(file: BinaryIO, text: str) -> None:
-    """An unbuffered write may take only a part."""
+def append_line(file: BinaryIO, text: str, what: str, sync: bool = True) -> None:
     rest = memoryview(text.encode() + b"\n")
-    while rest:
-        rest = rest[file.write(rest) :]
+    try:
+        while rest:  # an unbuffered write may take only a part
+            rest = rest[file.write(rest) :]
+        if sync:
+            os.fsync(file.fileno())
+    except OSError as error:
+        advice = f"Earlier {what} are safe: make room, then --resume."
+        raise JobError(f"cannot write to {Path(file.name).parent}: {error.strerror}. {advice}") from None
 
 
 def is_run(folder: Path) -> bool:
@@ -88,31 +88,29 @@ def new_folder(label: str) -> Path:
 def read_header(folder: Path) -> Header:
     if not is_run(folder):
         raise InputError(f"{folder} is not a stored run: it has no {HEADER}. `moebench list` shows the stored runs.")
-    content = plain_json(read_bytes(folder / HEADER, _HEADER_MIB)) or read_json(folder / HEADER, _HEADER_MIB)
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder} is in format {version}, from moebench {content.get('moebench')}; "
-            f"this version reads up to format {FORMAT_VERSION}. Upgrade moebench."
-        )
-    try:
-        header = Header.model_validate(content)
-        problem = next(_contradictions(header), None)
-    except ValidationError as error:
-        problem = first_problem(error)
-    if problem:
+    header = read_versioned(folder / HEADER, Header, FORMAT_VERSION)
+    if problem := next(_contradictions(header), None):
         raise InputError(f"{folder / HEADER} is damaged: {problem}. Restore it from a copy.")
     return header
+
+
+def read_versioned(path: Path, model: type[StoredT], newest: int) -> StoredT:
+    """The header of a run or of a tuning."""
+    content = read_json(path, _HEADER_MIB)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > newest:
+        maker = f"from moebench {content['moebench']}" if "moebench" in content else "tuned by a later moebench"
+        limit = f"this version reads up to format {newest}"
+        raise InputError(f"{path.parent} is in format {version}, {maker}; {limit}. Upgrade moebench.")
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged: {first_problem(error)}. Restore it from a copy.") from None
 
 
 def read_run(folder: Path) -> Run:
     """Each look-up in its records parses them anew, and is where a damaged one may be refused."""
     return Run(*_read(folder))
-
-
-def view_run(folder: Path) -> Run:
-    """As `read_run`, but quicker, for those who only read the records' attributes: see `quick.py`."""
-    return Run(*_read(folder, views=True))
 
 
 @contextmanager
@@ -145,12 +143,12 @@ def recording(folder: Path, header: Header) -> Iterator[Recorder]:
         file.truncate(whole_bytes)
         if whole_bytes and os.pread(file.fileno(), 1, whole_bytes - 1) != b"\n":
             file.write(b"\n")
-        yield Recorder(run, file, folder)
+        yield Recorder(run, file)
 
 
-def _read(folder: Path, views: bool = False) -> tuple[Header, RecordLines]:
+def _read(folder: Path) -> tuple[Header, RecordLines]:
     header = read_header(folder)
-    return header, RecordLines(folder / RECORDS, [case.name for case in header.cases], views)
+    return header, RecordLines(folder / RECORDS, [case.name for case in header.cases])
 
 
 def _contradictions(header: Header) -> Iterator[str]:
@@ -158,7 +156,7 @@ def _contradictions(header: Header) -> Iterator[str]:
     sides = [side.name for side in header.sides]
     if not ({BASE, PR} <= set(sides) if header.rule else sides == [ONLY] and not header.serving_rule):
         yield f"its sides ({', '.join(sides) or 'none'}) do not suit its rule"
-    for rule in filter(None, (header.rule, header.serving_rule)):
+    for rule in filter(None, (header.rule, header.serving_rule, *(header.rule_of(c) for c in header.cases if c.looks))):
         if not (min(rule.looks, default=0) >= 1 and 1e-9 < rule.alpha < 1 and rule.margin >= 0):
             yield "its rule is impossible"
     if (peak := header.roofline) and min(peak.bytes_per_second, peak.flops.get("16-bit", 0), *peak.flops.values()) <= 0:
@@ -168,7 +166,7 @@ def _contradictions(header: Header) -> Iterator[str]:
     for case in header.cases:
         if not case.sides.keys() & ({BASE, PR} if header.rule else {ONLY}):
             yield f"'{case.name}' is on no side"
-        for settings in case.sides.values():
-            for key, kind in _TYPED_KEYS.get(case.kind, {}).items():
-                if (value := settings.get(key)) is not None and type(value) is not kind:
-                    yield f"'{case.name}' has the {key} {value!r}"
+        typed, nested = _TYPED_KEYS.get(case.kind, {}), (list, dict) if case.kind == "kernel" else ()
+        for key, value in (item for keys in case.sides.values() for item in keys.items() if item[1] is not None):
+            if type(value) is not typed.get(key, type(value)) or isinstance(value, nested):
+                yield f"'{case.name}' has the {key} {value!r}"

@@ -1,1 +1,1 @@
-"""Sides, worker processes and the order in which they run. It holds no statistics and never imports torch."""
+"""The loop that measures cases, and the state of a run. It is handed its stopping rules."""

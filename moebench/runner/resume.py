@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from moebench.common import changes
 from moebench.errors import InputError
 from moebench.results.records import Header, Record
 
@@ -43,13 +44,12 @@ def _differences(stored: Header, now: Header) -> Iterator[str]:
     if stored.rule and now.rule:
         yield from _changes("of the verdict rule", dict(stored.rule), dict(now.rule), "rows")
     if stored.serving_rule and now.serving_rule and stored.serving_rule.looks != now.serving_rule.looks:
-        yield f"--launches was {stored.serving_rule.looks[-1]}"
+        first, *later = stored.serving_rule.looks
+        yield f"--launches was {'not given' if later else first}"
 
 
-def _changes(owner: str, old: dict[str, Any], new: dict[str, Any], free: str | None = None) -> Iterator[str]:
-    for key in sorted((old.keys() | new.keys()) - {free}):
-        if old.get(key) != new.get(key):
-            yield f"{key} {owner} was {old.get(key)} and is {new.get(key)}"
+def _changes(owner: str, old: dict[str, Any], new: dict[str, Any], free: str | None = None) -> list[str]:
+    return sorted(f"{key} {owner} was {was} and is {now}" for key, was, now in changes(old, new) if key != free)
 
 
 class CodeWatch:

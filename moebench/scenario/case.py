@@ -1,30 +1,56 @@
 """What every kind of scenario has in common: a case, and the rules that make one."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from moebench.errors import suggest
 from moebench.files import user_path
 from moebench.scenario.reader import Given
+from moebench.specs import KernelSpec, ServingSpec, Spec
 
 KeysT = TypeVar("KeysT", bound=BaseModel)
 
 
 @dataclass(frozen=True)
-class Case:
-    """One point of a sweep, fully resolved."""
+class SideCase:
+    """One point of a sweep on one side, fully resolved. Only its spec is stored."""
 
-    kind: str
-    settings: dict[str, Any]  # JSON; stored with the run
-    labels: dict[str, str]  # scenario key to its word in the case's name, in order; defaults are left out
-    folders: dict[str, Path] = field(default_factory=dict)  # key to where its relative path starts; not stored
+    spec: Spec
+    labels: dict[str, str] = field(default_factory=dict)  # key to its word in the case's name; no defaults
+    folders: dict[str, Path] = field(default_factory=dict)  # key to where its relative path starts
     skip: str | None = None  # why the case cannot exist, such as a size that its format cannot store
-    checkpoint: str | None = None  # the folder or hub id of real weights; not stored
+    checkpoint: str | None = None  # the folder or hub id of real weights
+
+    @property
+    def kernel(self) -> KernelSpec:
+        assert isinstance(self.spec, KernelSpec)
+        return self.spec
+
+    @property
+    def serving(self) -> ServingSpec:
+        assert isinstance(self.spec, ServingSpec)
+        return self.spec
+
+
+@dataclass(frozen=True)
+class Case:
+    """The same on every side, but for the keys that were set per side."""
+
+    name: str
+    sides: dict[str, SideCase]
+
+    @property
+    def kind(self) -> str:
+        return next(iter(self.sides.values())).spec.kind
+
+
+def of_kind(kind: str, cases: Iterable[Case]) -> list[Case]:
+    return [case for case in cases if case.kind == kind]
 
 
 @dataclass(frozen=True)
@@ -32,7 +58,7 @@ class Kind:
     """A value of the `kind` key."""
 
     keys: type[BaseModel]
-    build: Callable[[Mapping[str, Given], bool], Case]  # from one value per key, and whether there is a GPU
+    build: Callable[[Mapping[str, Given], bool], SideCase]  # from one value per key, and whether there is a GPU
     aliases: Mapping[str, str] = field(default_factory=dict)
     unswept: frozenset[str] = frozenset()  # keys whose list is one value
     numeric: frozenset[str] = frozenset()  # keys where `1,2,4` is a list

@@ -11,11 +11,12 @@ from moebench.errors import InputError, suggest
 from moebench.formats.checkpoints.producers import PRODUCERS, producer_misfit
 from moebench.formats.detect import SIZE_FIELDS
 from moebench.formats.facts import format_named
-from moebench.layer.traces import SUFFIX
-from moebench.scenario.case import Case, Kind, Size, validate
-from moebench.scenario.models import Model, find_model
+from moebench.scenario.case import Kind, SideCase, Size, validate
+from moebench.scenario.models import ModelFacts, find_model
 from moebench.scenario.reader import Given
 from moebench.scenario.routing import Routing, find_routing
+from moebench.specs import KernelSpec
+from moebench.worker.traces import SUFFIX
 
 _NAMED_BY_VALUE = ("model", "format", "backend", "routing", "timing", "producer")
 
@@ -64,10 +65,10 @@ class KernelKeys(BaseModel):
     timeout: Annotated[float, Field(gt=0, le=86_400)] = 120.0
 
 
-def _build(values: Mapping[str, Given], gpu: bool) -> Case:
+def _build(values: Mapping[str, Given], gpu: bool) -> SideCase:
     keys = validate(KernelKeys, values)
     with _blame(values.get("model")):
-        model = find_model(keys.model, values["model"].folder) if keys.model else Model("", {})
+        model = find_model(keys.model, values["model"].folder) if keys.model else ModelFacts("", {})
     defaults = {key: field.default for key, field in KernelKeys.model_fields.items()} | model.sizes
     defaults |= {
         "weights": "checkpoint" if model.checkpoint else "seeded",
@@ -93,7 +94,7 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
     folders |= {"routing": values["routing"].folder} if keys.routing.endswith(SUFFIX) else {}
     labels |= {"routing": routing.label} if "routing" in labels else {}
     skip = _misfit(whole, shard) or routing.misfit(whole["experts"], whole["top_k"])
-    return Case("kernel", shard | routing.settings, labels, folders, skip, model.checkpoint if real else None)
+    return SideCase(KernelSpec(**shard, trace=routing.trace), labels, folders, skip, model.checkpoint if real else None)
 
 
 @contextmanager
@@ -104,7 +105,7 @@ def _blame(given: Given | None) -> Iterator[None]:
         raise given.error(str(error)) if given else error from None
 
 
-def _check_sizes(whole: dict[str, Any], model: Model, values: Mapping[str, Given]) -> None:
+def _check_sizes(whole: dict[str, Any], model: ModelFacts, values: Mapping[str, Given]) -> None:
     missing = [key for key in SIZE_FIELDS if whole[key] is None]
     if missing and model.file:
         fields = " or ".join(SIZE_FIELDS[missing[0]])
@@ -117,7 +118,7 @@ def _check_sizes(whole: dict[str, Any], model: Model, values: Mapping[str, Given
         raise given.error(f"top_k {whole['top_k']} exceeds the {whole['experts']} experts. Lower it, or add experts.")
 
 
-def _check_weights(whole: dict[str, Any], own: dict[str, Any], model: Model, values: Mapping[str, Given]) -> None:
+def _check_weights(whole: dict[str, Any], own: dict[str, Any], model: ModelFacts, values: Mapping[str, Given]) -> None:
     if whole["weights"] == "seeded":
         if whole["layer"] is not None:
             raise values["layer"].error("'layer' picks from a checkpoint, but these weights are seeded. Remove it.")

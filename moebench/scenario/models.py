@@ -16,7 +16,7 @@ from moebench.formats.facts import format_named
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelFacts:
     label: str
     sizes: dict[str, int]  # hidden, intermediate, experts, top_k; a config may lack some
     config: dict[str, Any] | None = None
@@ -56,10 +56,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @cache
-def find_model(name: str, folder: Path) -> Model:
+def find_model(name: str, folder: Path) -> ModelFacts:
     if name.lower() in PRESETS:
         sizes = dict(zip(SIZE_FIELDS, PRESETS[name.lower()], strict=True))
-        return Model(name.lower(), sizes, variant=_PRESET_VARIANTS.get(name.lower(), "swiglu"))
+        return ModelFacts(name.lower(), sizes, variant=_PRESET_VARIANTS.get(name.lower(), "swiglu"))
     for start in (folder, Path.cwd()):
         path = start / user_path(name)
         if os.path.exists(path):  # noqa: PTH110 - pathlib raises on a name that is too long
@@ -73,7 +73,7 @@ def find_model(name: str, folder: Path) -> Model:
     raise InputError(f"unknown model '{name}'. {suggest(name, PRESETS)} A config.json, folder or hub id also works.")
 
 
-def _from_config(label: str, file: Path, checkpoint: str | None) -> Model:
+def _from_config(label: str, file: Path, checkpoint: str | None) -> ModelFacts:
     config = read_object(file)
     fields, sizes = text_config(config), {}
     for key, names in SIZE_FIELDS.items():
@@ -83,7 +83,7 @@ def _from_config(label: str, file: Path, checkpoint: str | None) -> Model:
         if type(fields[name]) not in (int, float) or not 1 <= fields[name] < 2**31 or fields[name] % 1:
             raise InputError(f"{file}: {name} is {fields[name]!r}, but it should be a positive whole number.")
         sizes[key] = int(fields[name])
-    return Model(label, sizes, config, file, _FAMILY_VARIANTS.get(family_of(config), "swiglu"), checkpoint)
+    return ModelFacts(label, sizes, config, file, _FAMILY_VARIANTS.get(family_of(config), "swiglu"), checkpoint)
 
 
 @cache

@@ -3,33 +3,20 @@
 import os
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from moebench.errors import InputError
 from moebench.privacy import scrub_paths
-from moebench.scenario.case import Case
+from moebench.scenario.case import Case, SideCase
 from moebench.scenario.source import Scenario
 from moebench.scenario.sweep import Point, Values, canonical_key, expand, keys_in_use
 
 
-@dataclass(frozen=True)
-class Planned:
-    """One row of the result: the same case on every side, but for the keys that were set per side."""
-
-    name: str
-    sides: dict[str, Case]
-
-    @property
-    def kind(self) -> str:
-        return next(iter(self.sides.values())).kind
-
-
 def plan_cases(
     scenarios: Sequence[Scenario], defaults: Values, overrides: Values, sides: Mapping[str, Values], gpu: bool
-) -> list[Planned]:
+) -> list[Case]:
     """`sides` maps each side to its own overrides."""
     per_side = {canonical_key(key) for values in sides.values() for key in values}
-    planned: dict[str, dict[str, Case]] = {}
+    planned: dict[str, dict[str, SideCase]] = {}
     for side, own in sides.items():
         in_use = {key for scenario in scenarios for key in keys_in_use(scenario.root, [overrides, own])}
         for scenario in scenarios:
@@ -42,15 +29,15 @@ def plan_cases(
                 name = _name(point, per_side)
                 if _identity(planned.setdefault(name, {}).setdefault(side, point.case)) != _identity(point.case):
                     raise InputError(f"{point.where}: two different cases are called '{name}'. Give each a name.")
-    return [Planned(name, cases) for name, cases in planned.items()]
+    return [Case(name, cases) for name, cases in planned.items()]
 
 
-def _identity(case: Case) -> tuple[object, ...]:
+def _identity(case: SideCase) -> tuple[object, ...]:
     """Two scenarios may each have a kernel file or a checkpoint of one name."""
-    source = str(case.settings.get("backend")).rpartition(":")[0]
+    source = str(case.spec.backend).rpartition(":")[0]
     file = case.folders["backend"] / source if source.endswith(".py") else None
     found = file and os.path.isfile(file)  # noqa: PTH113 - pathlib raises on a name that is too long
-    return case.settings, case.checkpoint, file.resolve() if file and found else None
+    return case.spec, case.checkpoint, file.resolve() if file and found else None
 
 
 def _name(point: Point, per_side: set[str]) -> str:
@@ -60,7 +47,7 @@ def _name(point: Point, per_side: set[str]) -> str:
         words = [label for key, label in labels.items() if key not in per_side and _shared(key, point, per_side)]
     else:
         words = [point.name, *(labels.get(key, f"{key}={value}") for key, value in point.swept.items())]
-    return unicodedata.normalize("NFC", scrub_paths(" ".join(words))) or point.case.kind
+    return unicodedata.normalize("NFC", scrub_paths(" ".join(words))) or point.case.spec.kind
 
 
 def _shared(key: str, point: Point, per_side: set[str]) -> bool:

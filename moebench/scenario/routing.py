@@ -11,9 +11,9 @@ from pydantic import AfterValidator
 from safetensors import SafetensorError, safe_open
 
 from moebench.errors import InputError, suggest
-from moebench.layer.traces import IDS, SHIPPED, SUFFIX
-from moebench.scenario.case import Case, local_path
+from moebench.scenario.case import SideCase, local_path
 from moebench.scenario.reader import Given
+from moebench.worker.traces import IDS, SHIPPED, SUFFIX
 
 ROUTINGS = ("uniform", "balanced", "zipf-1.2", "last", *SHIPPED)
 
@@ -36,7 +36,7 @@ Routing = Annotated[str, AfterValidator(_routing)]
 @dataclass(frozen=True)
 class Found:
     label: str
-    settings: dict[str, str]  # a trace adds the digest of its ids, so that an edit stops --resume
+    trace: str | None = None  # a hash of its ids
     shape: tuple[int, int] | None = None  # a trace's experts and top_k
 
     def misfit(self, experts: int, top_k: int) -> str | None:
@@ -47,7 +47,7 @@ class Found:
 
 def find_routing(name: str, given: Given | None) -> Found:
     if given is None or not (name.endswith(SUFFIX) or name in SHIPPED):
-        return Found(name, {"routing": name})
+        return Found(name)
     file = SHIPPED.get(name) or local_path(name, given.folder)
     if file is None:
         raise given.error(f"the trace '{name}' does not exist. Paths start at {given.folder}.")
@@ -55,14 +55,14 @@ def find_routing(name: str, given: Given | None) -> Found:
         digest, shape = _read(file, file.stat().st_mtime_ns)
     except (SafetensorError, OSError, ValueError, TypeError) as error:
         raise given.error(f"{file} is no routing trace ({error}). Write one with `moebench trace`.") from None
-    return Found(file.name.removesuffix(SUFFIX), {"routing": name, "trace": digest}, shape)
+    return Found(file.name.removesuffix(SUFFIX), digest, shape)
 
 
-def located_routing(case: Case) -> dict[str, str | None]:
+def located_routing(case: SideCase) -> str | None:
     """The key as another process needs it. A case keeps a path as written, so that runs from two checkouts compare."""
-    name = case.settings["routing"]
+    name = case.spec.routing
     file = name and name.endswith(SUFFIX) and local_path(name, case.folders["routing"])
-    return {"routing": str(file) if file else name}
+    return str(file) if file else name
 
 
 @cache

@@ -4,6 +4,7 @@ import hashlib
 import re
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -14,7 +15,7 @@ from moebench.errors import InputError, suggest
 from moebench.privacy import hide_host, is_secret
 from moebench.results.serving import BUILTIN_KEYS
 from moebench.scenario import builtin
-from moebench.scenario.case import Case, Kind, Size, local_path, validate
+from moebench.scenario.case import Kind, SideCase, Size, local_path, validate
 from moebench.scenario.kernel import Backend, FormatName, Lower
 from moebench.scenario.reader import Given
 from moebench.scenario.routing import Routing
@@ -22,6 +23,7 @@ from moebench.serving import images, weightless
 from moebench.serving.launchers import MODULES
 from moebench.serving.launchers.base import is_url
 from moebench.serving.prompts import ON_THE_HUB, read_prompts
+from moebench.specs import ServingSpec, Speculation
 
 MOST_PROMPT_TOKENS = 2**26  # of all requests of a case, which are built before the first is sent
 _OFF = ("none", "off", "false", "no")
@@ -92,6 +94,21 @@ def _optional(value: object) -> object:
     return None if str(value).lower() in (*_OFF, "inf", ".inf") else value
 
 
+def _range(value: object) -> tuple[int, int] | None:
+    """Such as 100-1k."""
+    match = re.fullmatch(r"(\d{1,9}) ?(k?) *(?:-|–|\.\.|to) *(\d{1,9}) ?(k?)", str(value).lower())
+    if match is None:
+        return None
+    fewest, most = (int(match[place]) * (1024 if match[place + 1] else 1) for place in (1, 3))
+    if not 1 <= fewest <= most:
+        raise InputError(f"'{value}' is no range of lengths. Write the shorter first, as in 100-400.")
+    return fewest, most
+
+
+def _longest(value: object) -> object:
+    return lengths[1] if (lengths := _range(value)) else value
+
+
 class SpeculativeKeys(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
@@ -118,6 +135,8 @@ class ServingKeys(BaseModel):
     model: str | None = None
     weights: Annotated[Literal["real", "dummy"], BeforeValidator(_weights)] = "real"
     layers: Annotated[int, Field(ge=4, le=1024)] | None = None
+    experts: Annotated[Size, Field(ge=1, le=2**16)] | None = None
+    tp: Annotated[int, Field(ge=1, le=1024)] = 1
     format: FormatName | None = None
     backend: Backend | None = None
     routing: Routing | None = None
@@ -128,8 +147,8 @@ class ServingKeys(BaseModel):
     server_args: Annotated[list[str], BeforeValidator(_split), AfterValidator(_arguments)] = []
     prompts: str | None = None
     system_tokens: Annotated[Size, Field(ge=0, le=2**24)] = 0
-    input_tokens: Tokens = 128
-    output_tokens: Tokens = 128
+    input_tokens: Annotated[Tokens, BeforeValidator(_longest)] = 128
+    output_tokens: Annotated[Tokens, BeforeValidator(_longest)] = 128
     image: Annotated[str | None, BeforeValidator(_optional)] = None
     endpoint: Annotated[Literal["chat", "completions"], Lower] | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] = 0.0
@@ -138,20 +157,24 @@ class ServingKeys(BaseModel):
     request_rate: Annotated[Annotated[float, Field(gt=0, le=1e6)] | None, BeforeValidator(_optional)] = None
     requests: Count | None = None
     warmup: Count | None = None
+    launches: Annotated[int, Field(ge=1, le=1000)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     timeout: Annotated[float, Field(gt=0, le=86_400)] = 1200.0
 
 
-def _build(values: Mapping[str, Given], gpu: bool) -> Case:
+def _build(values: Mapping[str, Given], gpu: bool) -> SideCase:
     keys = validate(ServingKeys, values)
     concurrency = keys.concurrency or (None if keys.request_rate else 1)
     requests = keys.requests or max(8, 4 * (concurrency or 1))
-    settings = keys.model_dump(exclude=set(BUILTIN_KEYS)) | {
+    settings: dict[str, Any] = keys.model_dump(exclude=set(BUILTIN_KEYS)) | {
         "input_tokens": None if keys.prompts else keys.input_tokens,
         "concurrency": concurrency,
         "requests": requests,
         "warmup": keys.warmup or 1 + min(concurrency or 1, requests),
     }
+    for key in ("input_tokens", "output_tokens"):
+        lengths = settings[key] and key in values and _range(values[key].plain)
+        settings[f"fewest_{key}"] = lengths[0] if lengths and lengths[0] < lengths[1] else None
     if requests * (keys.system_tokens + keys.input_tokens) > MOST_PROMPT_TOKENS:
         given = values.get("requests") or values.get("input_tokens") or values["server"]
         raise given.error(f"the case's prompts hold more than {MOST_PROMPT_TOKENS:,} tokens. Send fewer or shorter.")
@@ -165,7 +188,9 @@ def _build(values: Mapping[str, Given], gpu: bool) -> Case:
     if keys.backend == "vllm" and keys.server not in MODULES.keys() - {"vllm"}:
         del chosen["backend"]  # the default in a vLLM checkout, and what that checkout's server runs
     # Other servers keep these keys too, so that the row can say that they had no effect.
-    case = Case("serving", settings | chosen, _labels(keys, settings) | chosen, folders)
+    speculation = Speculation(**settings["speculative"]) if keys.speculative else None
+    spec = replace(ServingSpec(**settings, **chosen), speculative=speculation, server_args=tuple(keys.server_args))
+    case = SideCase(spec, _labels(keys, settings) | chosen, folders)
     return builtin.completed(case, values, gpu) if is_builtin else case
 
 
@@ -187,10 +212,12 @@ def _check_server(keys: ServingKeys, values: Mapping[str, Given]) -> tuple[str, 
 def _check_model(keys: ServingKeys, values: Mapping[str, Given]) -> tuple[str, str] | None:
     presets = ", ".join(weightless.SHAPES)
     if is_weightless(keys.server, keys.model, keys.weights):
+        if keys.experts and (misfit := weightless.experts_misfit(str(keys.model).lower(), keys.experts)):
+            return "experts", f"{misfit}."
         if keys.format in (None, *weightless.FORMATS):
             return None
         return "format", f"no dummy model has the format '{keys.format}'. {suggest(keys.format, weightless.FORMATS)}"
-    if key := next((key for key in ("layers", "format", "lm_head") if getattr(keys, key)), None):
+    if key := next((key for key in ("layers", "experts", "format", "lm_head") if getattr(keys, key)), None):
         return key, f"'{key}' needs 'weights: dummy' and a preset ({presets}). For other models use server_args."
     if keys.server in MODULES and keys.model and not _exists(keys.model, values["model"].folder):
         return "model", f"model '{keys.model}' is no path or hub id. With 'weights: dummy' these work too: {presets}."
@@ -239,7 +266,7 @@ def _data_digest(keys: ServingKeys, requests: int, values: Mapping[str, Given]) 
 def _labels(keys: ServingKeys, settings: dict[str, Any]) -> dict[str, str]:
     """A URL or a command is left out, so that runs against two of them have the same cases."""
     usual = {key: field.default for key, field in ServingKeys.model_fields.items() if key not in BUILTIN_KEYS}
-    usual |= {key: settings[key] for key in ("server_args", "warmup", "timeout", "weights")}
+    usual |= {key: settings[key] for key in ("server_args", "warmup", "timeout", "weights", "launches")}
     usual |= {"input_tokens": None, "output_tokens": None, "concurrency": None if keys.request_rate else 1}
     usual |= {"requests": max(8, 4 * (settings["concurrency"] or 1))}
     usual |= {} if keys.server in MODULES else {"server": keys.server}
@@ -251,6 +278,8 @@ def _labels(keys: ServingKeys, settings: dict[str, Any]) -> dict[str, str]:
             labels[key] = f"{value['method']}-{drafter}k{value['tokens']}{synthetic}"
         elif key in ("server", "model", "format", "prompts", "image", "endpoint"):
             labels[key] = Path(value).name
+        elif fewest := settings.get(f"fewest_{key}"):
+            labels[key] = f"{_SHORT[key]}={fewest}-{value}"
         else:
             labels[key] = f"{_SHORT.get(key, key)}={f'{value:g}' if isinstance(value, float) else str(value).lower()}"
     return labels
@@ -260,5 +289,5 @@ SERVING = Kind(
     ServingKeys,
     _build,
     unswept=frozenset({"server_args"}),
-    numeric=frozenset({*_SHORT, "concurrency", "requests", "layers", "seed"} - {"request_rate"}),
+    numeric=frozenset({*_SHORT, "concurrency", "requests", "layers", "seed", "tp", "experts"} - {"request_rate"}),
 )

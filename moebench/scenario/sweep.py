@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 
 from moebench.errors import suggest
-from moebench.scenario.case import Case, Kind
+from moebench.scenario.case import Kind, SideCase
 from moebench.scenario.kernel import KERNEL
 from moebench.scenario.reader import Given
 
@@ -20,7 +20,7 @@ Values = dict[str, Given]
 
 @dataclass(frozen=True)
 class Point:
-    case: Case
+    case: SideCase
     name: str | None  # of its entry in `cases`
     swept: dict[str, str]  # the keys that its entry sweeps, with this point's value as written
     where: str

@@ -6,7 +6,8 @@ from collections import Counter
 from moebench.results.serving import Drafts
 
 _SAMPLE = re.compile(r"^vllm:(\w+)_total(?:\{.*\})? +(\d[\d.]*(?:[eE]\+?\d{1,2})?)(?: \d+)?\s*$", re.MULTILINE)
-_STEPS, _ACCEPTED, _GENERATED = "spec_decode_num_drafts", "spec_decode_num_accepted_tokens", "generation_tokens"
+_STEPS, _ACCEPTED = "spec_decode_num_drafts", "spec_decode_num_accepted_tokens"
+GENERATED, PREEMPTED = "generation_tokens", "num_preemptions"
 
 
 def read_counters(metrics: str) -> Counter[str]:
@@ -17,11 +18,10 @@ def read_counters(metrics: str) -> Counter[str]:
     return totals
 
 
-def drafts_between(before: Counter[str], after: Counter[str]) -> Drafts | None:
-    if _STEPS not in before or _STEPS not in after or after[_STEPS] < before[_STEPS]:
-        return None
-    return Drafts(accepted=after[_ACCEPTED] - before[_ACCEPTED], steps=after[_STEPS] - before[_STEPS])
+def counted_between(before: Counter[str], after: Counter[str]) -> Counter[str]:
+    """Without the counters that started again meanwhile."""
+    return Counter({name: after[name] - count for name, count in before.items() if after.get(name, -1) >= count})
 
 
-def generated_between(before: Counter[str], after: Counter[str]) -> int:
-    return after[_GENERATED] - before[_GENERATED] if _GENERATED in before else 0
+def drafts_in(counted: Counter[str]) -> Drafts | None:
+    return Drafts(accepted=counted[_ACCEPTED], steps=counted[_STEPS]) if _STEPS in counted else None

@@ -15,7 +15,7 @@ _RESHAPING = re.compile(r"-tp|-dp|-q$|--(\w+-)+parallel|--quantization|--dtype|-
 def moe_layers(spec: ServerSpec) -> MoeLayers | None:
     """Only for the servers whose kernel is also a backend."""
     flags = (word.partition("=")[0].replace("_", "-") for word in spec.arguments)
-    if spec.server not in ("builtin", "vllm") or spec.model is None or any(map(_RESHAPING.match, flags)):
+    if spec.server not in ("builtin", "vllm") or spec.model is None or spec.tp > 1 or any(map(_RESHAPING.match, flags)):
         return None
     with suppress(ValueError):  # a model without experts, or of an unknown format, is still served
         if file := _config_file(spec.model):

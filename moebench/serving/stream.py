@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -12,14 +13,16 @@ from moebench.results.serving import Drafts, Reply
 Chunk = tuple[float, bytes]  # milliseconds after sending, and what arrived then
 _THOUGHTS = ("reasoning", "reasoning_content", "tool_calls")
 _LONGEST_ERROR = 400
+_PING = re.compile(r"[: ]*(ping|pong|keep[- _]?alive|heart[- _]?beat)\b.*", re.IGNORECASE)
 _HELD_BACK = 1.1  # the server's own decoding time over ours, beyond which the first text was not the first token
 
 
 @dataclass
-class Capture:
+class RawReply:
     status: int | None = None
     chunks: list[Chunk] = field(default_factory=list)
     broken: str | None = None  # why the connection failed
+    sent_ms: float = 0.0  # after its batch began
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,10 @@ class Parsed:
     text: str = ""  # without thoughts
     finish: str | None = None
     drafts: Drafts | None = None
+    whole_text: str = ""
 
 
-def parse(capture: Capture) -> Parsed:
+def parse(capture: RawReply) -> Parsed:
     if capture.status not in (200, None):
         body = b"".join(data for _, data in capture.chunks).decode(errors="replace")
         return Parsed(Reply(error=f"HTTP {capture.status}: {_message(body)}"))
@@ -47,7 +51,7 @@ def parse(capture: Capture) -> Parsed:
 
 def _events(chunks: Sequence[Chunk]) -> Iterator[tuple[float, str]]:
     """Server-sent events, each at the time when its last line of data was whole."""
-    unread, data, arrived = b"", [], 0.0
+    unread, data, arrived, is_ping = b"", [], 0.0, False
     for arrival, chunk in [*chunks, (chunks[-1][0], b"\n\n")] if chunks else []:
         *lines, unread = (unread + chunk).split(b"\n")
         for line in lines:
@@ -57,9 +61,12 @@ def _events(chunks: Sequence[Chunk]) -> Iterator[tuple[float, str]]:
                 arrived = arrival
             elif name == "error":
                 raise _Refused(f"error in the stream: {_message(value)}")
-            elif not line.strip() and data:
-                yield arrived, "\n".join(data)
-                data = []
+            elif name == "event":
+                is_ping = bool(_PING.fullmatch(value))
+            elif not line.strip():
+                if data and not is_ping and not _PING.fullmatch(data[0]):
+                    yield arrived, "\n".join(data)
+                data, is_ping = [], False
 
 
 class _Refused(Exception):
@@ -75,6 +82,7 @@ class _Reading:
     finish: str | None = None
     finish_time: float = 0.0
     done: bool = False
+    has_thought: bool = False
     last: dict[str, dict[str, Any]] = field(default_factory=lambda: {"usage": {}, "timings": {}, "sglext": {}})
 
     def take(self, arrival: float, data: str) -> None:
@@ -91,6 +99,7 @@ class _Reading:
             thought = next((str(delta[key]) for key in _THOUGHTS if delta.get(key)), "")
             if text or thought:
                 self.text_times.append(arrival)
+                self.has_thought |= bool(thought)
                 self.answer.append(text)
                 self.everything.append(thought + text)
             elif not (delta.get("role") or choice.get("finish_reason")):
@@ -101,24 +110,53 @@ class _Reading:
     def result(self, broken: str | None) -> Parsed:
         if self.finish in ("error", "abort"):
             raise _Refused(f"the server ended the reply with '{self.finish}'")
-        times = self.text_times or self.silent_times or ([self.finish_time] if self.finish else [])
+        usage, timings = self.last["usage"], self.last["timings"]
+        inputs, outputs = usage.get("prompt_tokens"), usage.get("completion_tokens", timings.get("predicted_n"))
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", timings.get("cache_n"))
+        silent = self._silent_tokens(outputs)
+        times = self.text_times or silent or ([self.finish_time] if self.finish else [])
         if not times or not (self.finish or self.done):
             what = "the stream ended before its reply did" if times else "the reply holds no streamed token"
             raise _Refused(broken or what)
-        usage, timings = self.last["usage"], self.last["timings"]
-        first, end = times[0], max(times[-1], self.finish_time)
+        first, end, whole = times[0], max(times[-1], self.finish_time), "".join(self.everything)
         reply = Reply(
             ttft_ms=round(first, 4),
             latency_ms=round(end, 4),
             gaps_ms=[round(later - earlier, 3) for earlier, later in pairwise(times)],
-            input_tokens=usage.get("prompt_tokens"),
-            output_tokens=usage.get("completion_tokens", timings.get("predicted_n")),
-            cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens", timings.get("cache_n")),
-            held_back=min(self.silent_times, default=first) < first
+            input_tokens=inputs,
+            output_tokens=outputs,
+            cached_tokens=cached,
+            held_back=min(silent, default=first) < first
             or timings.get("predicted_ms", 0) > _HELD_BACK * (end - first) + 1,
-            text_hash=hashlib.sha256("".join(self.everything).encode(errors="replace")).hexdigest()[:12],
+            text_hash=hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:12],
         )
-        return Parsed(reply, "".join(self.answer), self.finish, self._drafts())
+        self._check_counts(reply)
+        return Parsed(reply, "".join(self.answer), self.finish, self._drafts(), whole)
+
+    def _silent_tokens(self, tokens: object) -> list[float]:
+        """Some servers greet with an empty chunk. It is no token if there are more events than tokens."""
+        events = len(self.silent_times) + (len(self.text_times) or bool(self.finish))
+        return self.silent_times[max(0, events - tokens) :] if isinstance(tokens, int) else self.silent_times
+
+    def _check_counts(self, reply: Reply) -> None:
+        """Holds the server's counts against what it streamed."""
+        counts = (reply.input_tokens, reply.output_tokens, reply.cached_tokens)
+        tokens, events = reply.output_tokens, len(self.text_times)
+        if min(count or 0 for count in counts) < 0 or (tokens is not None and 2 * tokens < events):
+            raise _Refused(f"its usage is impossible: {counts[0]} tokens in and {tokens} out, in {events} events")
+        if not (tokens and events):
+            return
+        thoughts = (self.last["usage"].get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+        sizes = [len(text.encode(errors="replace")) for text in self.everything]
+        shown = sum(sizes) + len(self.silent_times)  # a token is at least a byte, or an event without text
+        if thoughts > 0 and not self.has_thought and events <= tokens - thoughts:
+            reply.hidden_tokens = thoughts
+        elif 2 * shown < tokens and not self.silent_times:
+            reply.hidden_tokens, reply.buffered = tokens - shown, True  # how many, and when, is not known
+        # No speculation makes the first step long: it gives one token.
+        soon = self.text_times[0] + min(1.0, 0.02 * self.text_times[0])
+        at_once = sum(size for size, time in zip(sizes, self.text_times, strict=True) if time <= soon)
+        reply.buffered |= not reply.held_back and at_once > (0.1 + 2 / (tokens - reply.hidden_tokens)) * sum(sizes)
 
     def _drafts(self) -> Drafts | None:
         if details := self.last["sglext"].get("spec_tokens_details"):

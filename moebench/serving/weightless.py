@@ -2,11 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
+from moebench.formats.detect import SIZE_FIELDS, Config, text_config
 from moebench.serving.workload import TOKEN_IDS, WORDS
 
-Config = dict[str, Any]
 _SHARED: Config = {"hidden_size": 2048, "hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _SHARED |= {"torch_dtype": "bfloat16", "bos_token_id": 0, "eos_token_id": 1}
 _SPECIAL = ["<s>", "</s>", "<unk>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -101,11 +100,26 @@ SHAPES = {
 FORMATS = ("bf16", "int4-g32", "int4-g64", "int4-g128")
 
 
-def model_files(preset: str, layers: int | None, format: str | None, lm_head: str | None) -> dict[str, Config]:
-    config = SHAPES[preset](layers) | {"transformers_version": "5.0.0"}  # without it, the tokenizer is warned about
+def model_files(
+    preset: str, layers: int | None, format: str | None, lm_head: str | None, experts: int | None = None
+) -> dict[str, Config]:
+    config = with_experts(SHAPES[preset](layers), experts)
+    config |= {"transformers_version": "5.0.0"}  # without it, the tokenizer is warned about
     if quantization := _quantization(format, lm_head):
         config["quantization_config"] = quantization
     return files_for(config)
+
+
+def with_experts(config: Config, experts: int | None) -> Config:
+    """A token still takes as many, so its work stays the same while the model shrinks."""
+    if experts and "text_config" in config:
+        return config | {"text_config": with_experts(config["text_config"], experts)}
+    return config | {key: experts for key in SIZE_FIELDS["experts"] if experts and key in config}
+
+
+def experts_misfit(preset: str, experts: int) -> str | None:
+    top_k = text_config(SHAPES[preset](None))["num_experts_per_tok"]
+    return f"each token of {preset} takes {top_k} experts. Give at least that many" if experts < top_k else None
 
 
 def files_for(config: Config) -> dict[str, Config]:

@@ -1,10 +1,11 @@
 """The plans of the `triton` backend, as the flat entries of `kernels/tables.py`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from math import gcd
 from typing import Any
 
 from moebench.backends.tuned import Config
+from moebench.specs import KernelSpec
 from moebench.tuning.entries import Survey
 from moebench.tuning.space import MOST_REGISTERS, Move, Space, power_of_two_from
 
@@ -53,21 +54,26 @@ ELEMENT_BYTES = {  # of an input and of a weight, by the kinds of `kernels/weigh
     "dense": (2, 2),
     "fp8-block": (1, 1),
     "fp8-channel": (1, 1),
+    "fp8-tensor": (1, 1),
+    "int8": (1, 1),
+    "int8-a16": (2, 1),
     "int4": (2, 0.5),
     "mxfp4": (2, 0.5),
     "nvfp4": (2, 0.5),
     "other": (1, 0.5),  # at least
 }
+BY_TOKEN = ("fp8-channel", "int8")  # kinds whose input's scale needs a whole row
 SHORT = 256  # up to this many columns, a step can take them all
 LONG = 4096  # a down projection with this many columns gains from splitting them, and a shorter one from repeats
 
 
 class BuiltinSpace(Space):
-    def __init__(self, settings: Mapping[str, Any], survey: Survey) -> None:
-        super().__init__(settings, survey)
+    def __init__(self, spec: KernelSpec, survey: Survey) -> None:
+        super().__init__(spec, survey)
         self._kind, self._scales_steps = survey.facts["kind"], survey.facts["scales_steps"]
         self._portable = survey.facts["path"] == "portable"
         self._quantizes_tiles = survey.facts["quantizes_tiles"]
+        self._takes_gemv = survey.facts.get("takes_gemv", True)
 
     def seeds(self, tokens: int, start: Config) -> list[Config]:
         """Other designs and tile widths, which no single step reaches."""
@@ -113,12 +119,14 @@ class BuiltinSpace(Space):
 
     def fitted(self, config: Config, tokens: int) -> Config | None:
         config, design = dict(config), config["design"]
+        if design == "single" and not self._takes_gemv:
+            return None
         if "sort" in config:  # Without a sort the batch must fit one tile.
             config["sort"] = config["sort"] or tokens > config["tokens"]
         if design == "grouped":
             config["halvings"] = min(config["halvings"], (config["tokens"] // 16).bit_length() - 1) * config["sort"]
         if design == "single":
-            config["quantizes"] = config["quantizes"] and self._kind == "fp8-channel"
+            config["quantizes"] = config["quantizes"] and self._kind in BY_TOKEN
         if "flags" in config:
             config |= self._fitted_options(config)
         if design == "tiled":
@@ -137,10 +145,10 @@ class BuiltinSpace(Space):
         """Turns off those that would do nothing, or the same kernel would be tried twice."""
         in_place = self._kind == "fp8-block" and (config["design"] == "prefill" or config["up_rows"] == 256)
         by_last = self._quantizes_tiles and config.get("sort", True)
-        takes_extra = config["sort"] if config["design"] == "grouped" else self._kind != "fp8-block"
+        takes_extra = config["sort"] if config["design"] == "grouped" else self._kind not in ("fp8-block", "fp8-tensor")
         return {
             "extra": min(config["extra"], config["tokens"]) * takes_extra,
-            "flags": config["flags"] and (in_place or by_last or not self._kind.startswith("fp8")),
+            "flags": config["flags"] and (in_place or by_last or self._kind not in ("fp8-block", *BY_TOKEN)),
         }
 
     def _fitted_part(self, config: Config, name: str) -> Config | None:
@@ -152,16 +160,19 @@ class BuiltinSpace(Space):
             return part | {"ahead": min(part["ahead"], runs // part["groups"])}
         if config["design"] == "prefill":
             part["whole"] = part["whole"] and not up and columns <= SHORT and self._kind != "fp8-block"
-            part["splits"] = 1 if up or part["whole"] else gcd(part["splits"], columns // 128)
+            part["splits"] = 1 if up or part["whole"] or columns % 128 else gcd(part["splits"], columns // 128)
             if self._kind == "fp8-block":  # On the way up, a whole group of the result is quantized in place.
                 part["rows"] = 256 if up else max(128, part["rows"])
-        part["rows"] = gcd(part["rows"], rows)
-        part["repeats"] = gcd(part["repeats"], rows // part["rows"])
+        spare = rows // 8 if self.hidden % 128 or self.inner % 128 else 0  # rows that two tiles may both compute
+        part["rows"] = max(
+            height for height in _PIPELINED["rows"] if height <= part["rows"] and -rows % height <= spare
+        )
+        part["repeats"] = gcd(part["repeats"], -(-rows // part["rows"]))
         if config["design"] == "grouped":
             part["depth"] = part["depth"] if self._kind == "dense" else 128
-            part["splits"] = 1 if up else gcd(part["splits"], columns // part["depth"])
+            part["splits"] = 1 if up else gcd(part["splits"], -(-columns // part["depth"]))
             part["masked"] = part["masked"] or config["tokens"] < 64
-        depth = columns if part.get("whole") else part.get("depth", 128 if self._kind.startswith("fp8") else 64)
+        depth = columns if part.get("whole") else part.get("depth", 128 // ELEMENT_BYTES[self._kind][0])
         width = config["tokens"] + config["extra"]
         held = bool(part.get("whole"))
         fits = self._fits(width, part["rows"], depth, part["warps"], part["stages"], part["registers"], held)

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from moebench.backends.tuned import Config
-from moebench.results.records import Status, Stored
+from moebench.results import Stored
+from moebench.results.records import Status
 
 Key = tuple[tuple[str, Any], ...]
 Time = Annotated[float, Field(gt=0)]
@@ -49,7 +50,7 @@ class Trial(Line):
     seconds: float = 0.0  # of wall time
 
 
-class Duel(Line):
+class PairedTrial(Line):
     """Configs that took turns with what ran before, on draws that the search never saw."""
 
     kind: Literal["duel"] = "duel"
@@ -68,17 +69,17 @@ class Tuned(Line):
     exhausted: bool = False  # it ran out of candidates, and not of time
 
 
-Entry = Annotated[Survey | Trial | Duel | Tuned, Field(discriminator="kind")]
+Entry = Annotated[Survey | Trial | PairedTrial | Tuned, Field(discriminator="kind")]
 
 
 class Log:
-    """One target's entries so far, as one card sees them. Each new one is also handed to `record`."""
+    """One target's entries so far, as one GPU sees them. Each new one is also handed to `record`."""
 
     def __init__(self, entries: Iterable[Entry], record: Callable[[Entry], None], card: str) -> None:
         self.entries, self._record, self._card = list(entries), record, card
         trials = [entry for entry in self.entries if isinstance(entry, Trial)]
         self.trials = [trial for trial in trials if trial.card == card]
-        self.elsewhere = [trial for trial in trials if trial.card != card]  # never to be ranked with this card's
+        self.elsewhere = [trial for trial in trials if trial.card != card]  # never to be ranked with this GPU's
         self.failures = [trial for trial in self.trials if trial.status != "ok"]
 
     def add(self, *entries: Entry) -> None:
@@ -90,6 +91,6 @@ class Log:
                 self.trials.append(entry)
                 self.failures += [entry] if entry.status != "ok" else []
 
-    def duel(self, tokens: int, configs: list[Config]) -> Duel | None:
-        duels = (entry for entry in self.entries if isinstance(entry, Duel) and entry.card == self._card)
-        return next((duel for duel in duels if (duel.tokens, duel.configs) == (tokens, configs)), None)
+    def paired_trial(self, tokens: int, configs: list[Config]) -> PairedTrial | None:
+        own = (entry for entry in self.entries if isinstance(entry, PairedTrial) and entry.card == self._card)
+        return next((trial for trial in own if (trial.tokens, trial.configs) == (tokens, configs)), None)

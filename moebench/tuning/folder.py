@@ -11,10 +11,11 @@ from typing import BinaryIO
 
 from pydantic import TypeAdapter, ValidationError
 
-from moebench.errors import InputError, JobError
-from moebench.files import read_json, write_whole
-from moebench.results import store
-from moebench.results.records import Environment, Stored
+from moebench.common import changes
+from moebench.errors import InputError
+from moebench.files import write_whole
+from moebench.results import Stored, store
+from moebench.results.records import Environment
 from moebench.tuning.entries import Entry
 
 HEADER, JOURNAL, TABLES = "tuning.json", "trials.jsonl", "configs"
@@ -23,7 +24,7 @@ _ENTRY: TypeAdapter[Entry] = TypeAdapter(Entry)
 _REPORTS = ("report.md", "report.html")
 
 
-class Header(Stored):
+class TuningHeader(Stored):
     format_version: int = FORMAT_VERSION
     scenarios: list[str]
     overrides: list[str]
@@ -32,45 +33,17 @@ class Header(Stored):
     environment: Environment
 
 
-def existing_tuning(out: Path | None, resume: bool) -> Path | None:
-    """The folder to continue. Without `--out`, that is the newest under results/."""
-    if out is None:
-        newest = max(store.DEFAULT_PARENT.glob(f"*/{HEADER}"), default=None) if resume else None
-        if resume and not newest:
-            raise InputError("--resume found no `moebench tune` under results/. Name its folder with --out.")
-        return newest and newest.parent
-    if not (out / HEADER).exists():
-        if store.is_run(out) or ((out / JOURNAL).exists() and (out / JOURNAL).stat().st_size):
-            raise InputError(f"{out} already holds a run, but no {HEADER}. Name another folder.")
-        return None
-    if not resume:
-        raise InputError(f"{out} already holds a tuning. Continue it with --resume, or name another folder.")
-    return out
-
-
-def read_header(folder: Path) -> Header:
-    content = read_json(folder / HEADER, limit_mib=64)
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(f"{folder} was tuned by a later moebench, in format {version}. Upgrade moebench.")
-    try:
-        return Header.model_validate(content)
-    except ValidationError:
-        raise InputError(f"{folder / HEADER} is damaged. Restore it from a copy, or use another --out.") from None
+def read_header(folder: Path) -> TuningHeader:
+    return store.read_versioned(folder / HEADER, TuningHeader, FORMAT_VERSION)
 
 
 class Journal:
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.entries, self._path, self._file = _read_entries(path, file), path, file
+        self.entries, self._file = _read_entries(path, file), file
 
     def add(self, entry: Entry) -> None:
         """The entry outlives this process once this returns."""
-        try:
-            store.append_line(self._file, entry.model_dump_json())
-        except OSError as error:
-            raise JobError(
-                f"cannot write to {self._path}: {error.strerror}. Earlier trials are safe: make room, then --resume."
-            ) from None
+        store.append_line(self._file, entry.model_dump_json(), "trials", sync=False)
         self.entries.append(entry)
 
     def of(self, target: str) -> list[Entry]:
@@ -78,7 +51,7 @@ class Journal:
 
 
 @contextmanager
-def open_journal(folder: Path, header: Header) -> Iterator[Journal]:
+def open_journal(folder: Path, header: TuningHeader) -> Iterator[Journal]:
     """Starts a tuning in the folder, or continues the one that is there."""
     with store.appending_alone(folder, JOURNAL) as file:
         if (folder / HEADER).exists():
@@ -114,15 +87,10 @@ def write_tables(folder: Path, texts: Mapping[str, str]) -> Path | None:
     return kept
 
 
-def _check_resumable(folder: Path, stored: Header, now: Header) -> None:
-    names = stored.targets | now.targets
-    differences = [
-        f"the cases of {name} changed" for name in names if stored.targets.get(name) != now.targets.get(name)
-    ]
+def _check_resumable(folder: Path, stored: TuningHeader, now: TuningHeader) -> None:
+    differences = [f"the cases of {name} changed" for name, *_ in changes(stored.targets, now.targets)]
     differences += [
-        f"{key} was {old} and is {new}"
-        for (key, old), (_, new) in zip(stored.environment, now.environment, strict=True)
-        if old != new
+        f"{k} was {old} and is {new}" for k, old, new in changes(*map(vars, (stored.environment, now.environment)))
     ]
     if stored.from_scratch != now.from_scratch:
         differences.append(f"it began {'with' if stored.from_scratch else 'without'} --from-scratch")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from moebench.backends.tuned import Config
+from moebench.specs import KernelSpec
 from moebench.tuning.entries import Survey
 
 Move = Mapping[str, int]  # keys, each with a step up (1) or down (-1) its axis
@@ -12,9 +13,9 @@ MOST_REGISTERS = 256  # of one thread
 
 
 class Space(ABC):
-    def __init__(self, settings: Mapping[str, Any], survey: Survey) -> None:
-        self.hidden, self.inner, self.top_k = settings["hidden"], settings["intermediate"], settings["top_k"]
-        self._pairs_per_token = self.top_k / (settings["experts"] * settings["ep"])
+    def __init__(self, spec: KernelSpec, survey: Survey) -> None:
+        self.hidden, self.inner, self.top_k = spec.hidden, spec.intermediate, spec.top_k
+        self._pairs_per_token = self.top_k / (spec.experts * spec.ep)
         self.shared_bytes, self.amd = survey.shared_bytes, survey.arch.startswith("gfx")
 
     def load(self, tokens: int) -> float:

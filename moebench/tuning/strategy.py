@@ -67,7 +67,7 @@ def propose(
 ) -> dict[int, list[Config]]:
     """Up to `width` untried configs for each size that has any left, likeliest first.
 
-    The leaders among another card's trials, `elsewhere`, are the first guesses.
+    The leaders among another GPU's trials, `elsewhere`, are the first guesses.
     """
     ranked, hints, sizes = standings(starts, trials), standings(starts, elsewhere), sorted(starts)
     failures = [trial for trial in trials if trial.status != "ok"]

@@ -10,7 +10,7 @@ from itertools import pairwise
 from moebench.backends.tuned import Config, nearest
 from moebench.tuning.entries import Survey
 
-Table = dict[int, Config | None]
+TunedTable = dict[int, Config | None]
 USUAL_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)  # as in vLLM's files
 
 
@@ -18,11 +18,11 @@ def entry_before(survey: Survey, tokens: int) -> Config | None:
     return survey.steps[bisect_right([first for first, _ in survey.steps], tokens) - 1][1]
 
 
-def entry_at(table: Table, tokens: int) -> Config | None:
+def entry_at(table: TunedTable, tokens: int) -> Config | None:
     return table[nearest(table, tokens)]
 
 
-def table_of(survey: Survey, sizes: Collection[int], winners: Mapping[int, Config]) -> Table:
+def table_of(survey: Survey, sizes: Collection[int], winners: Mapping[int, Config]) -> TunedTable:
     """Away from the tuned sizes, it gives each batch size just what it had before."""
     border = survey.facts.get("cuda_up_to")  # no entry may serve both of vLLM's int4 kernels
     keys = {*sizes, *(survey.keys or USUAL_SIZES), *((border, border + 1) if border else ())}
@@ -35,7 +35,7 @@ def table_of(survey: Survey, sizes: Collection[int], winners: Mapping[int, Confi
     return {size: winners.get(size) or entry_before(survey, size) for size in sorted(keys)}
 
 
-def edges(survey: Survey, table: Table, sizes: Collection[int]) -> list[int]:
+def edges(survey: Survey, table: TunedTable, sizes: Collection[int]) -> list[int]:
     """The sizes that are furthest from the key that serves them, where the table changes what runs.
 
     Twice the last key stands for all that lies beyond it.
@@ -45,7 +45,7 @@ def edges(survey: Survey, table: Table, sizes: Collection[int]) -> list[int]:
     return sorted(size for size in ends - {*sizes} if entry_at(table, size) != entry_before(survey, size))
 
 
-def mends(survey: Survey, table: Table, edge: int, for_good: bool) -> Table:
+def mends(survey: Survey, table: TunedTable, edge: int, for_good: bool) -> TunedTable:
     """Entries that give a size its old tiles back.
 
     They halve the reach of the key that served it, or `for_good` end it.

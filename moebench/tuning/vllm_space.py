@@ -5,6 +5,7 @@ from math import gcd
 from typing import Any
 
 from moebench.backends.tuned import Config
+from moebench.specs import KernelSpec
 from moebench.tuning.entries import Survey
 from moebench.tuning.space import MOST_REGISTERS, Move, Space, power_of_two_from
 
@@ -51,8 +52,8 @@ SEEDS = (
 
 
 class VllmSpace(Space):
-    def __init__(self, settings: Mapping[str, Any], survey: Survey) -> None:
-        super().__init__(settings, survey)
+    def __init__(self, spec: KernelSpec, survey: Survey) -> None:
+        super().__init__(spec, survey)
         dtype, block = survey.facts["dtype"] or "", survey.facts["block"] or (0, 0)
         self._cuda_up_to, self._group = survey.facts["cuda_up_to"], block[1]
         self._weight_only = dtype.endswith("a16")

@@ -9,7 +9,7 @@ from moebench.backends import torch_grouped
 from moebench.backends.base import Setting
 from moebench.formats.facts import NAMES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.layer.reference import reference
+from moebench.worker.reference import reference
 
 
 @pytest.fixture(params=["grouped_mm", "bmm"])

@@ -7,13 +7,13 @@ from moebench.backends import locate, transformers_experts
 from moebench.backends.base import Draw, Setting
 from moebench.formats.facts import error_limit, format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.layer.reference import reference
+from moebench.worker.reference import reference
 
 
 @pytest.fixture
 def build(need):
     need(find_spec("transformers"), "transformers")
-    assert locate("transformers") == (transformers_experts.__name__, None)
+    assert locate("transformers")[0].module == transformers_experts.__name__
     return lambda experts, ep=1: transformers_experts.load(None)(experts.clone(), Setting(2, 16, ep=ep))
 
 

@@ -11,7 +11,7 @@ from backends.vllm_matrix import NEW, OLD
 from commands import write
 from tuning import forks, planted
 from tuning.command import journal, tables, tune
-from tuning.surface import settings_of, survey_of
+from tuning.surface import spec_of, survey_of
 
 from moebench.tuning.vllm_space import NVIDIA_AXES, K, M, N, VllmSpace
 
@@ -81,7 +81,7 @@ def test_vllm_launches_what_a_table_says(ask, tmp_path, format, sizes, ending):
     """At 16 tokens, where int4 has left the CUDA kernel."""
     name, survey = ask(probes.surveyed, format, sizes)
     assert name == f"E=2,N=128,{H200}{ending}.json"
-    space = VllmSpace(settings_of((128, 128, 2, 2)), survey_of(**survey.facts))
+    space = VllmSpace(spec_of((128, 128, 2, 2)), survey_of(**survey.facts))
     entry = space.fitted(survey.starts[1] | {M: 64, N: 128, K: 256}, 16)
     facts = ask(probes.run_with_table, str(tmp_path), name, {"triton_version": "3", "16": entry}, format, 16, sizes)
     assert facts["wrong"] is None
@@ -97,7 +97,7 @@ def test_of_vllms_own_entries_for_hopper_only_tiles_of_mere_padding_are_pruned(v
     entries, pruned = 0, []
     for match in filter(None, (re.fullmatch(name, file.name) for file in folder.iterdir())):
         survey = survey_of(dtype=match[3], block=match[4] and [128, 128])
-        space = VllmSpace(settings_of((4096, int(match[2]), int(match[1]), 8)), survey)
+        space = VllmSpace(spec_of((4096, int(match[2]), int(match[1]), 8)), survey)
         for size, entry in json.loads((folder / match[0]).read_text()).items():
             if size != "triton_version":
                 entries += 1

@@ -9,7 +9,7 @@ from moebench.formats.facts import NAMES, format_named
 OLD, NEW = "0.24.0", "0.35.0"
 CT = "compressed-tensors"
 
-# The versions, a pattern for the case's name, and one for its outcome. docs/vllm.md explains each.
+# The versions, a pattern for the case's name, and one for its outcome. docs/backends.md explains each.
 FAULTS = (
     ([OLD], r"(auto|emulation) mxfp6\S+( quark| .p=2| llama4| gpt-oss)?$", "wrong: .* without activation quantization"),
     ([OLD], rf"\w+ int8-a16 ({CT}|llama4)", "crashed: AssertionError"),

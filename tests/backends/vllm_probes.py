@@ -18,8 +18,8 @@ from moebench.backends.base import Draw, Setting
 from moebench.formats.detect import variant_of
 from moebench.formats.facts import format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.layer.check import Checker, WrongResult
-from moebench.layer.inputs import Draws
+from moebench.worker.check import Checker, WrongResult
+from moebench.worker.inputs import Draws
 
 EXPERTS, HIDDEN, INTERMEDIATE, TOP_K = 4, 256, 128, 2
 

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from commands import ON_CPU, SMALL, commit, git, kernel, write
 
-PAGE = Path(__file__).parents[2] / "docs/bisect.md"
+PAGE = Path(__file__).parents[2] / "docs/compare-a-pr.md"
 
 
 def test_bisect_finds_the_commit_that_broke_the_kernel(tmp_path):
-    step, _, recipe = re.findall(r"```sh\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    section = PAGE.read_text().split("## Finding a regression")[1].split("\n## ")[0]
+    step, _, recipe = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
     write(tmp_path, {"step.sh": step, "regression.yaml": SMALL + "tokens: 2\nbackend: k.py:fused_moe"})
     repo, wrong = tmp_path / "repo", kernel(after="out *= 2")
     git(repo, "tag", "v1.2", commit(repo, {"k.py": kernel()}))

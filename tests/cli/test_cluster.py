@@ -12,8 +12,8 @@ import pytest
 from commands import SMALL, commit, is_gone, kernel, moebench, start, wait_for, write
 from ray_cluster import Cluster
 
+from moebench.cluster import placement
 from moebench.results import store
-from moebench.runner.cards import placement
 
 pytestmark = pytest.mark.xdist_group("cluster")
 SELECTORS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")

@@ -205,3 +205,10 @@ def test_help_imports_nothing_heavy():
     code = "import sys, moebench.cli; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "pandas", "pydantic", "matplotlib", "scipy", "rich", "yaml"}.intersection(modules)
+
+
+def test_an_interpreter_that_cannot_start_is_named(tmp_path):
+    write(tmp_path, {"python": "#!/no/such/file\n", "s.yaml": SMALL})
+    (tmp_path / "python").chmod(0o755)
+    done = moebench(tmp_path, "run", "s.yaml", "--python", "./python")
+    assert (done.status, "cannot start" in done.stderr, "Check the interpreter" in done.stderr) == (1, True, True)

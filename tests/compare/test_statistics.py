@@ -10,7 +10,7 @@ from moebench.compare.interval import Change, overall, paired, unpaired
 from moebench.compare.stopping import Sequential
 from moebench.compare.verdict import DEFAULT_LOOKS, classify, judge, pairs_needed, status_verdict
 from moebench.results.records import Outcome, Record, Rule
-from moebench.runner.wave import turns
+from moebench.runner.session import abba
 
 # Deviations measured on an H200 at 1, 32, 512 and 8,192 tokens: between processes, and between samples.
 BETWEEN_PROCESSES = np.array([0.0025, 0.0013, 0.0012, 0.0062])
@@ -26,7 +26,7 @@ def simulate(seed, tables, rows, effect=0.0, tails=None, drift=0.0):
         return random.standard_t(tails, shape) if tails else random.standard_normal(shape)
 
     kind = np.arange(rows) % 4
-    is_pr = np.array([[side == "pr" for side in turns(["base", "pr"], pair) * BLOCKS] for pair in range(PAIRS)])
+    is_pr = np.array([[side == "pr" for side in abba(["base", "pr"], pair) * BLOCKS] for pair in range(PAIRS)])
     # A process is slow or fast for all of its rows, and each allocation adds its own luck.
     offsets = (0.6 * noise(2, tables, 1, PAIRS, 1) + 0.8 * noise(2, tables, rows, PAIRS, 1)) * BETWEEN_PROCESSES[
         kind, None, None
@@ -136,7 +136,11 @@ def test_many_samples_of_one_pair_are_one_replicate():
 
 def test_only_a_drifting_case_gets_more_blocks():
     stopping = Sequential(Rule(margin=0.01, looks=DEFAULT_LOOKS, rows=1))
-    assert stopping.wants_samples({"base": [10, 10], "pr": [10, 10]})
-    assert not stopping.wants_samples({"base": [10] * 4, "pr": [20] * 4})
-    assert stopping.wants_samples({"base": [10] * 4, "pr": [10, 10.1, 10.2, 10.3]})
-    assert not stopping.wants_samples({"base": [10, 11] * 8, "pr": [10, 11] * 8})
+
+    def wants_samples(*sides):
+        return stopping.wants_samples([[{"time_us": time} for time in side] for side in sides])
+
+    assert wants_samples([10, 10], [10, 10])
+    assert not wants_samples([10] * 4, [20] * 4)
+    assert wants_samples([10] * 4, [10, 10.1, 10.2, 10.3])
+    assert not wants_samples([10, 11] * 8, [10, 11] * 8)

@@ -2,13 +2,13 @@
 
 import pytest
 from commands import write
+from report.documents import render
 
-from moebench.report.build import document_of
-from moebench.report.render import render
+from moebench.compare.build import document_of
 from moebench.results.records import Outcome, Record, Rule, SideRecord
 from moebench.results.serving import Drafts, MoeLayers, Reply, Served
 from moebench.results.store import Run
-from moebench.runner.execute import Order, _header
+from moebench.runner.request import RunRequest
 from moebench.scenario.source import open_scenario
 
 LAYERS = MoeLayers(count=8, hidden=256, intermediate=128, experts=8, top_k=2, format="bf16")
@@ -18,8 +18,10 @@ OUTSIDE_MS = 2.4  # of a step, beside 8 calls of 200 us for each token
 def document(folder, kernel_keys, serving_keys="", slowdown=1.25):
     text = f"model: tiny\ncases:\n- {{{kernel_keys}}}\n- {{name: s, kind: serving, server: builtin, {serving_keys}}}"
     scenario = open_scenario(str(write(folder, {"s.yaml": text}) / "s.yaml"))
-    order = Order([scenario], (), {"base": {}, "pr": {}}, [], rule=Rule(margin=0.01, looks=(3,), rows=0), launches=3)
-    run = Run(_header(order, order.cases(False), [SideRecord(name=side) for side in order.side_settings]))
+    request = RunRequest(
+        [scenario], (), {"base": {}, "pr": {}}, [], rule=Rule(margin=0.01, looks=(3,), rows=0), serving_looks=(3,)
+    )
+    run = Run(request.header(request.cases(False), [SideRecord(name=side) for side in request.side_settings]))
 
     def outcome(keys, factor):
         if "tokens" in keys:

@@ -12,8 +12,8 @@ from moebench.backends.torch_grouped import GroupedLayer
 from moebench.engine.experts import CheckedBuilder
 from moebench.engine.ops import Ops
 from moebench.engine.scheduler import Request, Scheduler
-from moebench.layer.check import WrongResult
-from moebench.layer.replay import Replay
+from moebench.worker.check import WrongResult
+from moebench.worker.replay import Replay
 
 aten = torch.ops.aten
 

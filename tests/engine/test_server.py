@@ -18,7 +18,7 @@ from engine.models import PROMPTS, exact_decoder
 from moebench.cli import cli
 from moebench.engine.main import _bound
 from moebench.engine.scheduler import Request, Scheduler
-from moebench.layer.traces import write_trace
+from moebench.worker.traces import write_trace
 
 CHAT = {"messages": [{"role": "user", "content": "t7 t9 t8"}], "max_tokens": 6, "temperature": 0}
 

@@ -13,16 +13,16 @@ from engine.models import PROMPTS, exact_decoder
 from safetensors.numpy import load_file, save_file
 
 from moebench.cli import cli
+from moebench.cluster.needs import named_files
 from moebench.engine.record import record_routing
 from moebench.engine.scheduler import Request, Scheduler
 from moebench.errors import InputError
-from moebench.layer.inputs import seeded_draws
-from moebench.layer.job import Job
-from moebench.layer.traces import SHIPPED, write_trace
-from moebench.runner.cards.needs import named_files
 from moebench.scenario.plan import plan_cases
 from moebench.scenario.routing import located_routing
 from moebench.scenario.source import open_scenario
+from moebench.specs import TrialSpec
+from moebench.worker.inputs import seeded_draws
+from moebench.worker.traces import SHIPPED, write_trace
 
 IDS = np.array([[[token, 7 - layer] for layer in range(3)] for token in range(5)])  # tells both apart
 
@@ -59,15 +59,15 @@ def test_a_model_answers_prompts_into_a_trace(zoo, desk):
 def test_a_kernel_case_replays_runs_of_tokens_in_one_layer(tmp_path):
     write_trace(tmp_path / "t.safetensors", IDS, 8, "test")
     ((name, case),) = planned(tmp_path, "model: tiny\nrouting: t.safetensors\ntokens: 7").items()
-    job = Job.from_settings(case.settings | located_routing(case) | {"checkpoint": None, "draws": 3})
-    ids = seeded_draws(job, "cpu").topk_ids
-    assert case.settings["routing"] == "t.safetensors"
+    spec = TrialSpec(**vars(case.spec) | {"routing": located_routing(case)}, draws=3)
+    ids = seeded_draws(spec, "cpu").topk_ids
+    assert case.spec.routing == "t.safetensors"
     assert (name, named_files(case)) == ("tiny bf16 torch t tokens=7", {"routing": tmp_path / "t.safetensors"})
     assert ids[..., 1].tolist() == [[7] * 7, [6] * 7, [5] * 7]
     assert (ids[..., 0].diff() % 5 == 1).all()
 
     write_trace(tmp_path / "t.safetensors", IDS[::-1], 8, "test")  # which must stop a resumed run
-    assert planned(tmp_path, "model: tiny\nrouting: t.safetensors\ntokens: 7")[name].settings != case.settings
+    assert planned(tmp_path, "model: tiny\nrouting: t.safetensors\ntokens: 7")[name].spec != case.spec
 
 
 def test_the_shipped_trace_fits_its_model_and_is_skewed(tmp_path):

@@ -2,7 +2,7 @@
 
 import torch
 
-from moebench.layer.reference import ROUNDINGS, reference
+from moebench.worker.reference import ROUNDINGS, reference
 
 VARIANTS = {
     "plain": {},

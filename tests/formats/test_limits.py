@@ -14,7 +14,7 @@ from moebench.formats.codecs import round_activations
 from moebench.formats.facts import NAMES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
 from moebench.formats.weights import Matrix
-from moebench.layer.reference import reference
+from moebench.worker.reference import reference
 
 SEEDS = int(os.environ.get("MOEBENCH_TEST_SEEDS", 4))
 

@@ -13,7 +13,7 @@ from moebench.formats.checkpoints.locate import open_checkpoint
 from moebench.formats.checkpoints.write import write_experts
 from moebench.formats.facts import format_named
 from moebench.formats.weights import Matrix
-from moebench.layer.reference import reference
+from moebench.worker.reference import reference
 
 FOLDERS = {
     "awq_int4_g128": "int4-g128-asym",

@@ -11,7 +11,7 @@ from moebench.formats.calibration import converted
 from moebench.formats.codecs import NVFP4_MAX
 from moebench.formats.facts import format_named
 from moebench.formats.seeded import seeded_experts
-from moebench.layer.reference import reference
+from moebench.worker.reference import reference
 
 
 def seeded(name, count=4, seed=0, **variant):

@@ -65,10 +65,31 @@ def test_hopper_path_fits(compiling, format, tokens, launches):
     kernels = compiling(compiled, format, QWEN, tokens, Target("cuda", 90))
     assert len(kernels) == launches
     assert max(shared for _, shared, _ in kernels) <= 227 * 1024
-    assert all("wgmma" in text for kernel, _, text in kernels if kernel in ("_project", "_gemm"))
+    products = [text for kernel, _, text in kernels if kernel in ("_project", "_gemm")]
+    assert len(products) == (0 if tokens == 1 else 2)
+    assert all("wgmma" in text for text in products)
     assert not any(left_running(text) for _, _, text in kernels)
     if tokens == 1:  # A step's weights would take 2 KiB or more if they went through shared memory.
         assert max(shared for _, shared, _ in kernels) < 1024
+
+
+@pytest.mark.parametrize(
+    ("format", "extras", "shape"),
+    [
+        ("int4-g32-asym", "fp16-scales", QWEN),
+        ("int8-a16", "plain", QWEN),
+        ("mxfp4-a16", "gpt-oss", (2880, 2880, 32, 4)),
+    ],
+)
+def test_decoded_weights_stay_in_registers(compiling, format, extras, shape):
+    kernels = compiling(compiled, format, shape, 8, Target("cuda", 90), extras)
+    products = [text for kernel, _, text in kernels if kernel == "_project"]
+    assert len(products) == 2
+    for text in products:
+        assert re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", text)
+        decoding = re.search(r"(fma|mul)\.rn\.bf16x2.*?wgmma\.mma_async", text, re.DOTALL)[0]
+        assert not re.search(r"stmatrix|st\.shared", decoding)
+        assert not left_running(text)
 
 
 def test_flags_are_lowered_before_the_next_launch_and_awaited_before_tma_reads(compiling):

@@ -1,7 +1,9 @@
 import pytest
 from kernel_cases import (
+    DECODED,
     HOPPER_FORMATS,
-    PACKED,
+    QUANTIZED,
+    VARIATIONS,
     Case,
     check,
     check_checkpoint,
@@ -21,6 +23,7 @@ from moebench.kernels.hopper.single import Single, Slice
 
 # The interpreter's cost is per program, so most Hopper cases name larger tiles than the rules would.
 SINGLE = Single(Slice(128, 1), Slice(128, 2, ahead=2))
+GEMVS = Single(Slice(128, 1), Slice(128, 2))
 SPLIT = Grouped(16, Tile(128, repeats=2), Tile(64, repeats=2, splits=2), sort=False)
 HALVED = Grouped(64, Tile(256), Tile(), halvings=2)
 OVERFULL = Grouped(32, Tile(256), Tile(), halvings=1, extra=16, flags=True)
@@ -58,6 +61,39 @@ HOPPER = [
     Case("fp16", 128, 128, 2, 1, 80, "hopper-prefill"),
     Case("fp8-block", 384, 128, 2, 1, 80, "hopper-prefill"),
     Case("int4-g128", 128, 128, 2, 2, 21, "hopper-grouped", max_tokens=8),
+]
+
+
+def hopper(format, *sizes, plan, **options):
+    return Case(format, *sizes, f"hopper-{type(plan).__name__.lower()}", plan=plan, **options)
+
+
+# Tiles of rows that overlap, in both projections.
+OVERLAPPING = Grouped(16, Tile(repeats=3), Tile(), extra=16, flags=True)
+OVERLAPPING_BLOCKS = Prefill(64, Block(band=1), Block(128, repeats=2, band=1), extra=16, flags=True)
+VARIED = [
+    *(hopper(format, 256, 128, 3, 2, 1, plan=GEMVS, extras=extras) for format, extras in VARIATIONS),
+    *(hopper(format, 256, 256, 2, 1, 3, plan=SPLIT, extras=extras) for format, extras in VARIATIONS),
+    hopper("int4-g32-asym", 128, 128, 2, 1, 9, plan=WIDE),
+    hopper("int4-g32", 128, 128, 2, 1, 9, plan=FLAGGED),
+    hopper("int8", 256, 128, 2, 1, 70, plan=EXTRA),
+    hopper("fp8-tensor", 128, 128, 2, 1, 9, plan=Prefill(64, Block(128, band=1), Block(128, band=1))),
+    hopper("fp8-tensor", 128, 128, 3, 2, 1, plan=GEMVS, dropped=0.5),
+    # Sizes that no tile divides, with and without biases and a clamp.
+    *(
+        hopper(format, 192, 160, 2, 2, tokens, plan=plan, extras=extras, dropped=0.05)
+        for format, extras in (
+            *(("bf16", "plain"), ("mxfp4-a16", "gpt-oss"), ("int4-g32-asym", "plain"), ("int8-a16", "plain")),
+            *(("fp8-tensor", "gpt-oss"), ("int8", "plain")),
+        )
+        for tokens, plan in ((20, OVERLAPPING), (72, OVERLAPPING_BLOCKS))
+    ),
+    hopper("fp16", 320, 352, 2, 1, 3, plan=Grouped(16, Tile(256), Tile(256, splits=3)), extras="gpt-oss"),
+    hopper("fp8-channel", 192, 96, 2, 1, 9, plan=WHOLE),
+    hopper("nvfp4-a16", 64, 32, 2, 1, 3, plan=FLAGGED, extras="gpt-oss"),
+    hopper("fp8-block", 256, 256, 2, 1, 3, plan=SPLIT, extras="gpt-oss"),
+    hopper("fp8-block", 256, 256, 2, 1, 9, plan=Prefill(64, Block(band=1), Block(band=1, splits=2)), extras="gpt-oss"),
+    hopper("bf16", 384, 256, 2, 1, 9, plan=SHARED, extras="gpt-oss"),
 ]
 PORTABLE = [
     Case("bf16", 72, 44, 5, 3, 1, "portable-tiled"),
@@ -116,7 +152,7 @@ def test_no_format_is_left_out():
     assert {case.format for case in PORTABLE} >= set(NAMES)
 
 
-@pytest.mark.parametrize("case", HOPPER + PORTABLE, ids=str)
+@pytest.mark.parametrize("case", HOPPER + VARIED + PORTABLE, ids=str)
 def test_matches_the_reference(interpreted, case):
     interpreted(check, case, "cpu")
 
@@ -141,9 +177,10 @@ def test_the_last_of_three_writers_quantizes_a_tile_with_its_extra_tokens(interp
     interpreted(check_quantizing_in_place, case, "cpu")
 
 
-def test_a_gemv_quantizes_a_token_of_three_steps_as_the_separate_launch_does(interpreted):
+@pytest.mark.parametrize("format", ["fp8-channel", "int8"])
+def test_a_gemv_quantizes_a_token_of_three_steps_as_the_separate_launch_does(interpreted, format):
     plan = Single(SINGLE.up, SINGLE.down, quantizes=True)
-    interpreted(check_quantizing_in_place, Case("fp8-channel", 384, 256, 4, 3, 1, "hopper-single", plan=plan), "cpu")
+    interpreted(check_quantizing_in_place, Case(format, 384, 256, 4, 3, 1, "hopper-single", plan=plan), "cpu")
 
 
 def test_every_checkpoint(interpreted, shared_data):
@@ -154,13 +191,14 @@ def test_every_checkpoint(interpreted, shared_data):
         interpreted(check_checkpoint, folder, "cpu")
 
 
-@pytest.mark.parametrize("format", PACKED)
-def test_repacked_weights_decode_exactly(interpreted, format):
-    interpreted(check_decoding, format, "cpu")
+@pytest.mark.parametrize(("format", "extras"), DECODED)
+def test_repacked_weights_decode_exactly(interpreted, format, extras):
+    interpreted(check_decoding, format, extras, "cpu")
 
 
-def test_quantizer_is_bit_exact(interpreted):
-    interpreted(check_quantizer, "cpu")
+@pytest.mark.parametrize("format", QUANTIZED)
+def test_quantizer_is_bit_exact(interpreted, format):
+    interpreted(check_quantizer, format, "cpu")
 
 
 @pytest.mark.parametrize(("rule", "native"), [*((rule, True) for rule in RULES), ("fp8-group128", False)])

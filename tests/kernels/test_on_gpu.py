@@ -1,7 +1,8 @@
 import pytest
 import torch
 from kernel_cases import (
-    PACKED,
+    DECODED,
+    QUANTIZED,
     assert_right,
     build,
     check,
@@ -64,17 +65,18 @@ def test_huge_offsets_and_grids(case):
     check(case, "cuda")
 
 
-@pytest.mark.parametrize("format", PACKED)
-def test_repacked_weights_decode_exactly(format):
+@pytest.mark.parametrize(("format", "extras"), DECODED)
+def test_repacked_weights_decode_exactly(format, extras):
     if not find_target().hopper:
         pytest.skip("needs a Hopper GPU")
-    check_decoding(format, "cuda")
+    check_decoding(format, extras, "cuda")
 
 
-def test_quantizer_is_bit_exact():
+@pytest.mark.parametrize("format", QUANTIZED)
+def test_quantizer_is_bit_exact(format):
     if not find_target().multiplies_e4m3:
         pytest.skip("needs e4m3")
-    check_quantizer("cuda")
+    check_quantizer(format, "cuda")
 
 
 @pytest.mark.parametrize(("rule", "native"), [*((rule, True) for rule in RULES), ("fp8-group128", False)])

@@ -7,8 +7,9 @@ import torch
 import triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import HOPPER_FORMATS, blank, seeded, shaped_down
+from kernel_cases import EIGHT_BITS, HOPPER_FORMATS, blank, seeded, shaped_down
 from kernel_gpu_cases import HUGE, ODD, REPLAYED
+from tuning.surface import spec_of, survey_of
 
 from moebench.backends import builtin
 from moebench.errors import InputError
@@ -17,32 +18,61 @@ from moebench.kernels import FusedMoE, Target, tables
 from moebench.kernels.hopper import plans
 from moebench.kernels.hopper.grouped import Grouped, Tile
 from moebench.kernels.hopper.prefill import Block, Prefill
-from moebench.kernels.hopper.single import Single, Slice
+from moebench.kernels.hopper.single import Single, Slice, takes_gemv
+from moebench.tuning.builtin_space import BuiltinSpace
 
 HOPPER = Target("cuda", 90)
-sizes = st.integers(1, 64).map(lambda groups: 128 * groups)
+
+
+def multiples(step):
+    return st.integers(1, 8192 // step).map(lambda count: step * count)
 
 
 @settings(max_examples=1000)
 @given(
-    st.sampled_from(HOPPER_FORMATS),
-    sizes,
-    sizes,
+    st.sampled_from([*HOPPER_FORMATS, *EIGHT_BITS, "int4-g32"]),
+    multiples(128) | multiples(64),
+    multiples(128) | multiples(32),
     st.integers(10, 256),
     st.integers(1, 10),
     st.sampled_from([1, 2, 5, 16, 17, 100, 400, 1000, 3000, 30000]),
 )
-def test_hopper_tiles_divide_every_shape(format, hidden, inner, experts, top_k, tokens):
-    plan = plans.choose(shaped_down(format, experts, hidden, inner), top_k, tokens)
-    for part, rows, columns, choices in ((plan.up, 2 * inner, hidden, 1), (plan.down, hidden, inner, top_k)):
-        assert rows % (part.rows * getattr(part, "repeats", 1)) == 0
+def test_hopper_tiles_suit_every_shape(format, hidden, inner, experts, top_k, tokens):
+    if format in ("fp8-block", "int4-g128"):
+        hidden, inner = hidden + -hidden % 128, inner + -inner % 128
+    down = shaped_down(format, experts, hidden, inner)
+    plan, up = plans.choose(down, top_k, tokens), replace(down, shape=(experts, 2 * inner, hidden))
+    for part, weights, choices in ((plan.up, up, 1), (plan.down, down, top_k)):
+        _, rows, columns = weights.shape
+        if hidden % 128 == inner % 128 == 0:  # no row is computed twice
+            assert rows % (part.rows * getattr(part, "repeats", 1)) == 0
         if isinstance(plan, Single):
             steps, rest = divmod(columns * choices, 128 * part.groups)
+            assert takes_gemv(down)
             assert rest == 0
             assert 1 <= part.ahead <= steps
-        elif isinstance(plan, Grouped):
-            assert columns % (part.depth * part.splits) == 0
-            assert plan.sort or tokens <= plan.tokens
+        else:
+            part.check(weights, gated=weights is up)
+            assert getattr(plan, "sort", True) or tokens <= plan.tokens
+
+
+@pytest.mark.parametrize(
+    ("format", "hidden", "inner", "extras"),
+    [("mxfp4-a16", 2880, 2880, "gpt-oss"), ("bf16", 4096, 352, "plain"), ("int8", 2688, 96, "plain")],
+)
+@pytest.mark.parametrize("tokens", [1, 32, 2048])
+def test_the_tuners_candidates_suit_sizes_that_no_tile_divides(format, hidden, inner, extras, tokens):
+    layer = blank(format, (hidden, inner, 32, 4), HOPPER, extras)
+    survey = builtin.TritonLayer(layer).survey(None, [tokens], 1)
+    space = BuiltinSpace(spec_of((hidden, inner, 32, 4)), survey_of(**survey.facts))
+    (start,) = survey.starts
+    assert space.fitted(start, tokens), "the rule's own plan is pruned"
+    for origin in filter(None, (space.fitted(config, tokens) for config in [start, *space.seeds(tokens, start)])):
+        for config in filter(None, (space.fitted(config, tokens) for config in [origin, *space.neighbours(origin)])):
+            plan = tables.plan_of(config, "hopper", HOPPER)
+            assert plans.fit(plan, hidden, inner, 4) == plan
+            plan.up.check(layer.up, gated=True)
+            plan.down.check(layer.down, gated=False)
 
 
 @pytest.mark.parametrize(("format", "tokens"), [("fp8-block", 256), ("fp8-channel", 256), ("int4-g128", 32)])
@@ -77,9 +107,16 @@ def test_a_pass_stays_within_offsets_and_grids(shape, tokens):
         ("int4-g128", (2048, 1408, 64, 6), HOPPER, "hopper"),
         ("int4-g128", (2048, 1408, 64, 6), Target("cuda", 100), "portable"),
         ("int4-g128", (8192, 8192, 256, 8), HOPPER, "portable"),
-        ("int4-g128-asym", (2048, 1408, 64, 6), HOPPER, "portable"),
-        ("int4-g64", (2048, 1408, 64, 6), HOPPER, "portable"),
-        ("bf16", (2880, 2880, 32, 4), HOPPER, "portable"),
+        ("int4-g128-asym", (2048, 1408, 64, 6), HOPPER, "hopper"),
+        ("int4-g64", (2048, 1408, 64, 6), HOPPER, "hopper"),
+        ("int4-g16", (2048, 1408, 64, 6), HOPPER, "portable"),
+        ("bf16", (2880, 352, 32, 4), HOPPER, "hopper"),
+        ("bf16", (2880, 368, 32, 4), HOPPER, "portable"),
+        ("bf16", (2848, 352, 32, 4), HOPPER, "portable"),
+        ("fp8-tensor", (2048, 1408, 64, 6), HOPPER, "hopper"),
+        ("int8", (2048, 1408, 64, 6), HOPPER, "hopper"),
+        ("int8-a16", (2048, 1408, 64, 6), HOPPER, "hopper"),
+        ("int8-a16", (8192, 2048, 256, 8), HOPPER, "portable"),
         ("fp8-block", (2048, 1408, 64, 6), HOPPER, "hopper"),
         ("fp8-block-a16", (2048, 1408, 64, 6), HOPPER, "portable"),
         ("fp8-channel", (2048, 1408, 64, 6), HOPPER, "hopper"),
@@ -117,33 +154,47 @@ def test_scales_that_repacking_would_change_take_the_portable_path(format, scale
 
 def test_each_gpu_case_reaches_the_kernel_that_it_names():
     for case in (case for case in ODD + HUGE + REPLAYED if case.kernel.startswith("hopper") and not case.plan):
-        layer = blank(case.format, (case.hidden, case.inner, case.experts, case.top_k), HOPPER)
+        layer = blank(case.format, (case.hidden, case.inner, case.experts, case.top_k), HOPPER, case.extras)
         assert builtin.TritonLayer(layer).choice(case.tokens).kernel == case.kernel, str(case)
 
 
-def test_int4_with_fp16_scales_takes_the_portable_path():
+@pytest.mark.parametrize(("dtype", "path"), [(torch.float16, "hopper"), (torch.float32, "portable")])
+def test_int4_scales_must_have_16_bits(dtype, path):
     layer = blank("int4-g128", (128, 128, 2, 1), Target("cuda", 80))
-    up, down = (replace(one, scales=one.scales.half()) for one in (layer.up, layer.down))
-    assert FusedMoE(up, down, 1, HOPPER).path == "portable"
+    assert FusedMoE(replace(layer.up, scales=layer.up.scales.to(dtype)), layer.down, 1, HOPPER).path == path
+
+
+@pytest.mark.parametrize(("zero", "path"), [(31, "hopper"), (32, "portable")])
+def test_a_zero_point_must_fit_its_five_bits(zero, path):
+    up, down = builtin.kernel_projections(seeded("int4-g32-asym", 1, 128, 128, "plain", "cpu"))
+    down.zeros[0, 0, 0] = zero
+    assert FusedMoE(up, down, 1, HOPPER).path == path
 
 
 @pytest.mark.parametrize(
-    ("projection", "extra"),
+    ("projection", "extra", "kernel"),
     [
-        ("up", {"bias": torch.empty(2, 256)}),
-        ("down", {"bias": torch.empty(2, 128)}),
-        ("up", {"groups": torch.empty(2, 2, 128)}),
-        ("down", {"groups": torch.empty(2, 1, 128)}),
-        ("up", {"clamped_swiglu": (7.0, 1.702)}),
-        ("up", {"weight_on_input": True}),
+        ("up", {}, "hopper-single"),
+        ("up", {"bias": torch.empty(8, 1024)}, "hopper-grouped"),
+        ("down", {"bias": torch.empty(8, 512)}, "hopper-grouped"),
+        ("down", {"clamped_swiglu": (7.0, 1.702)}, "hopper-grouped"),
+        ("up", {"groups": torch.empty(8, 2, 512)}, "portable-tiled"),
+        ("down", {"groups": torch.empty(8, 1, 512)}, "portable-tiled"),
+        ("up", {"weight_on_input": True}, "portable-tiled"),
     ],
 )
-def test_any_extra_takes_the_portable_path(projection, extra):
-    layer = blank("int4-g128", (128, 128, 2, 1), Target("cuda", 80))
+def test_an_extra_on_either_projection_reaches_a_kernel_that_applies_it(projection, extra, kernel):
+    layer = blank("int4-g128", (512, 512, 8, 2), Target("cuda", 80))
     weights = {"up": layer.up, "down": layer.down}
-    assert FusedMoE(**weights, top_k=1, target=HOPPER).path == "hopper"
     weights[projection] = replace(weights[projection], **extra)
-    assert FusedMoE(**weights, top_k=1, target=HOPPER).path == "portable"
+    assert builtin.TritonLayer(FusedMoE(**weights, top_k=2, target=HOPPER)).choice(1).kernel == kernel
+
+
+@pytest.mark.parametrize(("inner", "extras"), [(96, "plain"), (128, "gpt-oss")])
+def test_the_gemvs_refuse_a_layer_that_needs_masks_or_biases(inner, extras):
+    layer, x = blank("bf16", (256, inner, 8, 2), HOPPER, extras), torch.empty(1, 256, device="meta")
+    with pytest.raises(ValueError, match="multiples of 128, and no bias"):
+        Single(Slice(8, 1), Slice(8, 1))(x, x[:, :2], x[:, :2].int(), layer.up, layer.down, x)
 
 
 @pytest.mark.parametrize("arch", [80, 89, 90, 100, "gfx942", "gfx1151"])
@@ -177,6 +228,7 @@ def test_wrong_input_shapes_are_named():
         ("fp8-block", Prefill(64, Block(128), Block()), "needs 256 rows"),
         ("fp8-block", Prefill(64, Block(), Block(whole=True)), "not in fp8-block"),
         ("bf16", Prefill(64, Block(splits=2), Block()), "only the down projection"),
+        ("bf16", Grouped(16, Tile(repeats=3), Tile()), "does not fit"),
     ],
 )
 def test_a_plan_that_would_compute_something_else_is_refused(monkeypatch, format, plan, cause):
@@ -194,11 +246,7 @@ def test_rows_that_are_long_or_in_many_pieces_keep_their_quantizer_and_lose_thei
     monkeypatch, plan, inner, in_place
 ):
     launches = []
-
-    def launch(kernel, *arguments, **options):
-        launches.append(dict(zip(kernel.arg_names, arguments, strict=True)))
-
-    monkeypatch.setattr(triton.JITFunction, "run", launch)
+    monkeypatch.setattr(triton.JITFunction, "run", lambda kernel, **arguments: launches.append(arguments))
     layer, x = blank("fp8-channel", (256, inner, 8, 2), HOPPER), torch.empty(4, 256, device="meta")
     plan(x, x[:, :2], x[:, :2].int(), layer.up, layer.down, x)
     assert len(launches) == (5 if in_place else 6)
@@ -248,6 +296,20 @@ def test_a_shipped_table_serves_unless_the_users_folder_has_one(with_table, tmp_
     (tmp_path / layer.table_name()).unlink()
     layer.reread_table()
     assert (layer.kernels.plan(8), layer.choice(8).tuned_file) == (plan, str(shipped / layer.table_name()))
+
+
+@pytest.mark.parametrize(("target", "shared"), [(HOPPER, True), (Target("cuda", 80), False)])
+def test_a_hopper_table_serves_another_card_that_has_none(with_table, tmp_path, target, shared):
+    layer = builtin.TritonLayer(blank("bf16", (256, 128, 8, 2), target), "bf16")
+    own = tmp_path / layer.table_name()
+    other = own.with_name(own.name.replace("CPU", "A_Card"))
+    other.write_text("{}")
+    other.with_name(other.name.replace("bf16", "bf1")).write_text("{}")  # another format's
+    layer.reread_table()
+    assert layer.choice(8).tuned_file == (str(other) if shared else None)
+    own.write_text("{}")
+    layer.reread_table()
+    assert layer.choice(8).tuned_file == str(own)
 
 
 def test_every_shipped_entry_is_a_plan_that_fits_its_layer_as_it_stands():

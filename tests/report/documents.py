@@ -1,6 +1,7 @@
 """Documents made by hand. The numbers are of a realistic size, and are no measurements."""
 
-from moebench.report.document import Document
+from moebench.compare.document import Document
+from moebench.report.render import Report
 from moebench.results.records import Environment, Roofline, SideRecord
 
 H200 = Environment(
@@ -114,3 +115,7 @@ def typical_comparison():
         notes=["Intervals hold at 95% for the whole table."],
         geomean={"delta": -0.01123, "low": -0.01441, "high": -0.00809, "rows": 5},
     )
+
+
+def render(document, to):
+    return Report(document).text(to)

@@ -2,9 +2,10 @@
 
 import pytest
 
+from moebench.compare.comparison import NOT_MEASURED
+from moebench.compare.differences import CodeSeen
+from moebench.compare.findings import code_findings, comparison_headline
 from moebench.errors import InputError
-from moebench.report.document import NOT_MEASURED
-from moebench.report.findings import code_findings, comparison_headline
 from moebench.results.records import Header, Loaded, Outcome, SideRecord
 from moebench.runner.resume import check_resumable
 
@@ -12,7 +13,8 @@ from moebench.runner.resume import check_resumable
 def says_identical(status="ok", files=None, **pr_facts):
     base = Outcome(status=status, loaded=Loaded(files={"checkout:k.py": "1"}))
     pr = Outcome(status=status, loaded=Loaded(files=files or {"checkout:k.py": "1"}))
-    warnings, _ = code_findings(SideRecord(name="base"), SideRecord(name="pr", **pr_facts), [base], [pr])
+    seen = (CodeSeen(outcome.loaded, {outcome.status}) for outcome in (base, pr))
+    warnings, _ = code_findings(SideRecord(name="base"), SideRecord(name="pr", **pr_facts), *seen)
     return any("identical code" in warning for warning in warnings)
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 from report.awkward import TEXT, full_of
-from report.documents import H200, compared, comparison_of, measured, run_of, typical_comparison, typical_run
+from report.documents import H200, compared, comparison_of, measured, render, run_of, typical_comparison, typical_run
 
+from moebench.compare.document import Document
 from moebench.errors import InputError
 from moebench.report import sections
-from moebench.report.document import Document
-from moebench.report.render import FORMS, render
+from moebench.report.render import FORMS
 from moebench.results.records import SideRecord
 
 
@@ -155,7 +155,7 @@ def test_an_unknown_form_is_bad_input():
 
 def test_text_forms_import_no_heavy_library():
     script = (
-        "import sys; from report.documents import typical_run; from moebench.report.render import render\n"
+        "import sys; from report.documents import render, typical_run\n"
         "for to in ('json', 'csv', 'markdown'): render(typical_run(), to)\n"
         "print(*sorted({'matplotlib', 'pandas', 'rich', 'numpy', 'torch'} & set(sys.modules)))"
     )

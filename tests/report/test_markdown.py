@@ -7,10 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from report.awkward import TEXT, full_of
-from report.documents import broken, compared, comparison_of, measured, run_of, typical_comparison, typical_run
+from report.documents import broken, compared, comparison_of, measured, render, run_of, typical_comparison, typical_run
 
 from moebench.report.kernel.launches import short_names
-from moebench.report.render import render
 from moebench.report.text import line
 from moebench.results.records import SideRecord
 
@@ -103,6 +102,12 @@ def test_signatures_are_shortened_only_while_they_stay_distinct():
         "aten::add": "aten::add",
     }
     assert short_names([*expected, *alike]) == expected | {name: name for name in alike}
+
+
+def test_instances_of_one_template_are_shown_from_where_they_differ():
+    types = ", ".join(["1125899906909960l"] * 4)
+    names = [f"void marlin_moe::Marlin<{types}, {tile}, 4>(int4 const*, int4*)" for tile in ("128, true", "128, false")]
+    assert list(short_names(names).values()) == ["Marlin<…, true, 4>", "Marlin<…, false, 4>"]
 
 
 def test_a_huge_run_sheds_launches_before_times():

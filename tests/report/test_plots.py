@@ -14,15 +14,16 @@ from report.documents import (
     compared,
     comparison_of,
     measured,
+    render,
     run_of,
     typical_comparison,
     typical_run,
     unmeasured,
 )
 
-from moebench.report.build import read_document
-from moebench.report.render import Report, render
+from moebench.report.render import Report
 from moebench.report.sections import section_plots
+from moebench.report.sources import read_document
 
 
 def figures(document):
@@ -69,12 +70,11 @@ def test_the_change_plot_draws_each_interval_and_leaves_a_gap_for_a_broken_case(
     assert "×" in texts(figure)
 
 
-def test_the_serving_plot_marks_an_interval_that_it_cuts_and_a_change_that_has_none():
+def test_the_serving_plot_names_an_interval_too_wide_to_draw_and_marks_a_change_that_has_none():
     document = read_document(str(Path(__file__).parents[2] / "results" / "h200-vllm-serving"))
     ttft, tpot = figures(document)["serving"].axes
-    assert [line.get_xdata()[0] for line in ttft.lines if line.get_marker() in (CARETLEFT, CARETRIGHT)] == [
-        *ttft.get_xlim()
-    ]
+    assert [text.get_text() for text in ttft.texts].count("too noisy") == 1
+    assert max(map(abs, ttft.get_xlim())) < 10
     assert not [line for line in tpot.lines if line.get_marker() in (CARETLEFT, CARETRIGHT)]
     assert [line.get_markerfacecolor() == "none" for line in tpot.lines if line.get_marker() == "o"] == [False, True]
 

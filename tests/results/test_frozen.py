@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import moebench
-from moebench.report.build import compare_sources, read_document
+from moebench.compare.build import compare_results
 from moebench.report.render import Report
+from moebench.report.sources import read_document
 from moebench.results import store
 from moebench.results.records import FORMAT_VERSION
 from moebench.tuning import folder as tuning
@@ -74,6 +75,6 @@ def test_the_time_of_a_new_run_counts_the_pairs_that_it_must_make_again():
 @pytest.mark.parametrize("name", ["1-run", "1-serving-run"])
 def test_the_advice_of_compare_shows_no_backticks_on_github(name):
     runs = [store.read_run(FROZEN / name)]
-    markdown = Report(compare_sources(runs, runs, 0.01, "moebench compare a b")).text("markdown")
+    markdown = Report(compare_results(runs, runs, 0.01, "moebench compare a b")).text("markdown")
     assert "moebench ab" in markdown
     assert "`` `" not in markdown

@@ -6,18 +6,17 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-import msgspec
 import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from report.documents import render
 
 from moebench.cli import cli
+from moebench.compare.build import compare_results, document_of
 from moebench.errors import InputError
-from moebench.report.build import compare_sources, document_of, read_document
-from moebench.report.render import render
+from moebench.report.sources import read_document
 from moebench.results import store
-from moebench.results.quick import plain_json, view_of
 from moebench.results.records import CaseRecord, Header, Outcome, Record, SideRecord
 
 RESULTS = Path(__file__).parents[2] / "results"
@@ -107,7 +106,7 @@ def test_any_edit_gives_a_report_or_a_message(tmp_path_factory, edit, value):
     with suppress(InputError):
         documents = [read_document(folder)]
         if number == 0:
-            documents.append(compare_sources([store.read_run(folder)], [store.read_run(folder)], 0.01, ""))
+            documents.append(compare_results([store.read_run(folder)], [store.read_run(folder)], 0.01, ""))
         for document in documents:
             assert all(document.headline in render(document, to) for to in ("table", "markdown", "json"))
 
@@ -125,25 +124,9 @@ def test_a_serving_case_may_lack_a_key_but_not_have_it_of_another_type(tmp_path,
         read_document(save(tmp_path, edited(run, path, [1])))
 
 
-def test_a_view_is_given_only_of_a_line_that_pydantic_reads_alike():
-    record = RUNS[1]["records"][0]
-    assert view_of(json.dumps(record).encode())
-    for path in filter(None, places(record)):
-        for value in (*VALUES, 1, 1.0, "1", 2**70, float("nan"), float("inf")):
-            line = json.dumps(edited(record, path, value)).encode()
-            if view := view_of(line):  # as text, which tells 1 from 1.0
-                assert repr(msgspec.to_builtins(view)) == repr(Record.model_validate_json(line).model_dump()), line
-
-
-def test_a_line_that_is_not_plain_is_still_read(tmp_path):
+def test_a_number_in_quotes_is_still_read(tmp_path):
     quoted = save(tmp_path / "quoted", RUNS[1], lambda text: text.replace('"replicate":5', '"replicate":"5"'))
     assert read_document(quoted).rows == read_document(save(tmp_path / "clean", RUNS[1])).rows
-
-
-def test_plain_json_has_no_key_twice():
-    assert plain_json(rb'{"a": "\"", "b": [{"a": 1}]}') == {"a": '"', "b": [{"a": 1}]}
-    for text in (b'[{"a": 1, "a": 1}]', rb'{"a": 1, "a": "\u0022\u0022"}', b'"\xff"', b"[" * 10**5):
-        assert plain_json(text) is None
 
 
 OUTCOMES = st.builds(
@@ -178,7 +161,7 @@ def test_rows_name_their_cards_and_a_note_counts_several(tmp_path):
     assert "Measured on 2 cards" in render(spread, "table")
     base, pr = store.read_run(tmp_path / "a"), store.read_run(save(tmp_path / "b", on_cards(RUNS[0], "b")))
     note = "Measured on 2 cards; a difference between times may be one between cards."
-    assert said(compare_sources([base], [pr], 0.01, "")) == (["a", "b"], [note])
+    assert said(compare_results([base], [pr], 0.01, "")) == (["a", "b"], [note])
 
 
 def test_serving_rows_name_their_cards():

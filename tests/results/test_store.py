@@ -101,3 +101,16 @@ def test_the_committed_runs_open_whole():
     assert versus.time_us["qwen3-30b-a3b bf16 triton tokens=1"] == pytest.approx(19.38, abs=0.01)
     assert moebench.load(RESULTS / "h200-identical").verdict.value_counts().to_dict() == {"same": 206, "unresolved": 1}
     assert moebench.load(RESULTS / "h200-tuned-deepseek").verdict.value_counts().to_dict() == {"faster": 16, "same": 2}
+
+
+def test_a_geometric_mean_has_no_interval_where_runs_lack_different_cases(tmp_path):
+    for name, times in {"0": {1: 10.0}, "1": {1: 10.1, 2: 99.0}, "2": {2: 98.0}}.items():
+        stored(tmp_path / f"base-{name}", times)
+        stored(tmp_path / f"pr-{name}", {tokens: time + 0.01 for tokens, time in times.items()})
+    geomean = compare(tmp_path / "base-*", tmp_path / "pr-*")[2]["geomean"]
+    assert (geomean["rows"], geomean["low"]) == (2, None)
+
+
+def test_records_that_a_power_cut_left_as_zeros_are_a_torn_line(tmp_path):
+    (stored(tmp_path, {1: 5.0}) / "records.jsonl").write_bytes(bytes(512))
+    assert list(store.read_run(tmp_path).records) == []

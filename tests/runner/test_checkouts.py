@@ -13,9 +13,11 @@ import pytest
 from commands import commit, git, write
 
 from moebench.errors import InputError, JobError
-from moebench.runner import cache
-from moebench.runner.origins import name_loaded, origin
-from moebench.runner.sides import Request, check_out, resolve_versions
+from moebench.host import cache
+from moebench.scenario.case import SideCase
+from moebench.sides.origins import name_loaded, origin
+from moebench.sides.versions import SideRequest, check_out, resolve_versions
+from moebench.specs import TrialSpec
 
 ENGINE = {
     ".gitignore": "*.so\n_version.py\n/.venv/\n__pycache__/\n",
@@ -33,10 +35,15 @@ def repo(tmp_path):
 
 
 def sides(repo, build=None, base=None, pr=None):
-    requests = {"base": Request(sys.executable, base), "pr": Request(sys.executable, pr)}
-    with ExitStack() as held:
+    requests = {"base": SideRequest(sys.executable, base), "pr": SideRequest(sys.executable, pr)}
+    with ExitStack() as exit_stack:
         versions, working = resolve_versions(repo, requests, False)
-        return check_out(versions, working, repo, build, held, lambda text: None)
+        return check_out(versions, working, repo, build, exit_stack, lambda text: None)
+
+
+def backend_of(side, written, folder):
+    spec = TrialSpec(hidden=8, intermediate=8, experts=2, top_k=1, format="bf16", tokens=1, backend=written)
+    return side.backend_of(SideCase(spec, folders={"backend": folder}))
 
 
 def test_the_base_is_the_merge_base_with_the_freshest_main(repo):
@@ -118,22 +125,22 @@ def test_a_kernel_file_is_taken_from_the_side_then_from_beside_the_scenario(repo
     write(tmp_path, {"elsewhere/adapter.py": ""})
     _, pr = sides(repo)
     for written, folder in (("bench/k.py", tmp_path), ("k.py", repo / "bench"), (repo / "bench/k.py", tmp_path)):
-        assert pr.backend(f"{written}:f", folder) == f"{pr.root}/bench/k.py:f"
-    assert pr.backend("adapter.py:f", tmp_path / "elsewhere") == f"{tmp_path}/elsewhere/adapter.py:f"
+        assert backend_of(pr, f"{written}:f", folder) == f"{pr.root}/bench/k.py:f"
+    assert backend_of(pr, "adapter.py:f", tmp_path / "elsewhere") == f"{tmp_path}/elsewhere/adapter.py:f"
 
 
 def test_the_current_folder_comes_first_and_a_pr_cannot_borrow_the_kernel_that_it_removed(repo, monkeypatch):
     base_commit = commit(repo, {"k.py": "", "sub/k.py": ""})
     monkeypatch.chdir(repo / "sub")
     base, _ = sides(repo, base=base_commit)
-    assert base.backend("k.py:f", repo / "sub") == f"{base.root}/sub/k.py:f"
+    assert backend_of(base, "k.py:f", repo / "sub") == f"{base.root}/sub/k.py:f"
 
     git(repo, "mv", "k.py", "k2.py")
     renamed = commit(repo, {})
     git(repo, "checkout", "-q", base_commit)
     monkeypatch.chdir(repo)
     _, pr = sides(repo, base=base_commit, pr=renamed)
-    assert pr.backend("k.py:f", repo) == f"{pr.root}/k.py:f"
+    assert backend_of(pr, "k.py:f", repo) == f"{pr.root}/k.py:f"
 
 
 def test_a_versioned_library_is_a_binary(repo):
@@ -196,8 +203,8 @@ def test_a_binary_of_the_working_tree_is_refused_on_a_side_with_other_native_sou
 
 def test_old_entries_are_pruned_unless_in_use(monkeypatch):
     monkeypatch.setattr(cache, "KEPT_ENTRIES", 1)
-    with ExitStack() as held:
-        used = cache.cached("pruned", "used", lambda folder: None, held)
+    with ExitStack() as exit_stack:
+        used = cache.cached("pruned", "used", lambda folder: None, exit_stack)
         for age, key in enumerate(("old", "new")):
             for marker in used.parent.glob("*.whole"):
                 os.utime(marker, (age, age))
@@ -208,9 +215,9 @@ def test_old_entries_are_pruned_unless_in_use(monkeypatch):
 
 
 def test_triton_caches_are_pruned_unless_a_command_uses_them(tmp_path, monkeypatch):
-    def triton_cache(name, held):
-        versions, _ = resolve_versions(tmp_path, {name: Request(sys.executable)}, same_code=True)
-        (side,) = check_out(versions, None, tmp_path, None, held, lambda text: None)
+    def triton_cache(name, exit_stack):
+        versions, _ = resolve_versions(tmp_path, {name: SideRequest(sys.executable)}, same_code=True)
+        (side,) = check_out(versions, None, tmp_path, None, exit_stack, lambda text: None)
         return write(Path(side.variables["TRITON_CACHE_DIR"]), {"kernel.cubin": ""})
 
     monkeypatch.setattr(cache, "KEPT_ENTRIES", 0)
@@ -229,7 +236,7 @@ def test_provenance_covers_binaries_and_data_but_not_generated_code(tmp_path, ne
     subprocess.run(["cc", "-shared", "ops.c", "-o", "ops.so"], cwd=side, check=True)
     code = """
 import ctypes, os, sys
-from moebench.layer.provenance import Provenance
+from moebench.worker.provenance import Provenance
 watch = Provenance(set()); watch.report()
 sys.path.append(os.environ["TRITON_CACHE_DIR"])
 import k, launcher, json, yaml

@@ -1,24 +1,19 @@
 """Cold weights, telemetry and pacing, against stand-ins for the vendors' libraries."""
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from moebench.host import pacing
+from moebench.host.machine import Machine
+from moebench.host.telemetry import Reading, open_monitor, summarize
 from moebench.results.records import Environment
-from moebench.runner import pacing, sizing
-from moebench.runner.machine import Machine
-from moebench.runner.telemetry import Reading, open_monitor, summarize
+from moebench.runner.kernel import sizing
+from moebench.specs import TrialSpec
 
-QWEN = {
-    "hidden": 2048,
-    "intermediate": 768,
-    "experts": 128,
-    "top_k": 8,
-    "format": "int4-g128",
-    "tokens": 1,
-    "routing": "uniform",
-}
+QWEN = TrialSpec(hidden=2048, intermediate=768, experts=128, top_k=8, format="int4-g128", tokens=1)
 COOL, HOT = Reading(1980, 3201, 40, ()), Reading(1500, 3201, 60, ("power cap",))
 
 
@@ -29,13 +24,18 @@ def machine(platform="CUDA 13.0", cache_mib=60, free=140e9):
 
 def test_a_larger_cache_gets_more_copies_and_a_tiny_layer_one_for_each_call():
     assert [sizing.weight_copies(QWEN, machine(cache_mib=size)) for size in (60, 256)] == [4, 14]
-    assert sizing.weight_copies(QWEN | {"hidden": 128}, machine()) == sizing.draws(QWEN, gpu=True)
+    assert sizing.weight_copies(replace(QWEN, hidden=128), machine()) == sizing.draws(QWEN, gpu=True)
 
 
 def test_routing_that_repeats_its_experts_gets_enough_copies_to_flush_the_cache():
-    last = QWEN | {"routing": "last"}
+    last = replace(QWEN, routing="last")
     others = (sizing.weight_copies(last, machine()) - 1) * sizing.layer_bytes(last) * 8 / 128
     assert others > 2 * 60 * 2**20
+
+
+def test_only_as_many_workers_load_at_once_as_there_is_room_for_a_further_copy():
+    large = replace(QWEN, format="bf16", hidden=7168, intermediate=256, experts=256)  # 2.8 GB, and 6.5 GB a worker
+    assert [sizing.loads_at_once(large, machine(), workers) for workers in (8, 16, 18)] == [8, 5, 1]
 
 
 def test_memory_limits_the_workers_and_then_the_case():

@@ -11,6 +11,7 @@ from moebench.scenario.models import PRESETS
 from moebench.scenario.plan import plan_cases
 from moebench.scenario.reader import parse, parse_assignments
 from moebench.scenario.source import Scenario, open_scenario, shipped_scenarios
+from moebench.specs import keys_of
 
 SIZES = ("hidden", "intermediate", "experts", "top_k")
 
@@ -23,7 +24,7 @@ def plan(tmp_path, monkeypatch):
         (tmp_path / "s.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
         own = {name: parse_assignments("--side-set", words) for name, words in (sides or {"run": ()}).items()}
         cases = plan_cases([open_scenario("s.yaml")], {}, parse_assignments("--set", overrides), own, gpu)
-        return {case.name: case.sides if sides else case.sides["run"].settings for case in cases}
+        return {case.name: case.sides if sides else keys_of(case.sides["run"].spec) for case in cases}
 
     return run
 
@@ -63,7 +64,7 @@ def test_set_beats_everything_and_without_gpu_applies_only_there(plan):
 def test_a_key_set_per_side_is_no_part_of_the_name(plan, setting):
     cases = plan("model: tiny\ntokens: [1, 2]", sides={"base": (), "pr": (setting,)})
     assert [list(sides) for sides in cases.values()] == [["base", "pr"]] * 2
-    assert all(sides["base"].settings != sides["pr"].settings for sides in cases.values())
+    assert all(sides["base"].spec != sides["pr"].spec for sides in cases.values())
 
 
 @pytest.mark.parametrize(
@@ -144,7 +145,7 @@ def test_sizes_mean_the_same_however_they_are_spelled(tmp_path_factory, sizes, b
     spellings = [data.draw(st.sampled_from([f"{n}k", f"{n} K", f" {n * 1024} "])) for n in sizes]
     root = parse(f"model: tiny\ntokens: {brackets.format(','.join(spellings))}", "s", tmp_path_factory.getbasetemp())
     cases = plan_cases([Scenario("s", "", root)], {}, {}, {"run": {}}, gpu=False)
-    assert [case.sides["run"].settings["tokens"] for case in cases] == [n * 1024 for n in sizes]
+    assert [case.sides["run"].spec.tokens for case in cases] == [n * 1024 for n in sizes]
 
 
 VALUES = st.recursive(

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from commands import Done, wait_for
 
 from moebench.cli import cli
-from moebench.serving.process import ServerProcess, free_port
+from moebench.host.process import ManagedProcess, free_port
 
 PACED = Path(__file__).with_name("paced_server.py")
 
@@ -34,8 +34,8 @@ class Desk:
     def url(self, *flags):
         port = free_port()
         command = [sys.executable, "-S", str(PACED), "--port", str(port), "--journal", f"{self.folder}/journal", *flags]
-        self.started.append(server := ServerProcess(command, self.folder, {}))
-        wait_for(lambda: "listening" in server.last_words()[1])
+        self.started.append(server := ManagedProcess(command, self.folder, {}))
+        wait_for(lambda: "listening" in server.log_tail())
         return f"http://127.0.0.1:{port}"
 
     def moebench(self, *arguments, to="json"):

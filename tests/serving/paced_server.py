@@ -5,6 +5,7 @@ Every token is due at a fixed time after its request arrived, so a late one does
 
 import argparse
 import asyncio
+import fcntl
 import json
 import os
 import subprocess
@@ -22,10 +23,14 @@ parser.add_argument("--journal", help="a file that gets a line of JSON for the s
 parser.add_argument("--key")
 parser.add_argument("--helper", action="store_true", help="start a process that leaves the session")
 parser.add_argument("--strict", action="store_true", help="refuse token ids and fields beyond OpenAI's")
+parser.add_argument("--profile", help="a folder for traces, in the form of torch's profiler")
+parser.add_argument("--kernels", default=os.environ.get("PACED_KERNELS", "attention=1000,experts=2000"), help="µs")
+parser.add_argument("--room", type=int, default=os.environ.get("PACED_ROOM"), help="how many may be awake at once")
 faults = ["start", "request", "long", "hang", "third", "short", "cache", "no-usage"]
 parser.add_argument("--fault", choices=faults, default=os.environ.get("PACED_FAULT"))
 options = parser.parse_args()
 counters = {"spec_decode_num_drafts": 1000, "spec_decode_num_accepted_tokens": 0}
+held, steps = [], []  # the lock that stands for its memory; the steps of each profiled request
 HELPER = "import signal, time; signal.signal(signal.SIGHUP, signal.SIG_IGN); time.sleep(600)"
 
 
@@ -38,6 +43,35 @@ def journal(**entry):
 def die(message):
     print(f"Traceback (most recent call last):\n  File 'moe.py', line 1\nRuntimeError: {message}", flush=True)
     os._exit(1)
+
+
+def take_memory():
+    for slot in range(options.room or 0):
+        with suppress(BlockingIOError):
+            file = open(f"{options.journal}.{slot}", "w")  # noqa: PTH123, SIM115
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return held.append(file)
+    return die("CUDA out of memory") if options.room is not None else None
+
+
+def write_trace():
+    """The prompt runs each kernel once too, for five times as long."""
+    kernels, events, now = [pair.split("=") for pair in options.kernels.split(",")], [], 0.0
+    for scale in (scale for count in steps for scale in [5, *[1] * count]):
+        for name, us in kernels:
+            time = scale * float(us) * (1 + os.getpid() % 7 / 10000)
+            events += [{"cat": "kernel", "name": name, "ts": now, "dur": time}, {"cat": "cpu_op", "name": "launch"}]
+            now += time + 1
+    with open(f"{options.profile}/trace.json", "w") as file:  # noqa: PTH123
+        json.dump({"traceEvents": events}, file)
+
+
+COMMANDS = {
+    "/sleep?level=1": held.clear,
+    "/wake_up": take_memory,
+    "/start_profile": steps.clear,
+    "/stop_profile": write_trace,
+}
 
 
 def answer(writer, status, content):
@@ -81,6 +115,7 @@ async def stream(writer, body, arrived):
         sent, due = sent + count, due + options.step / 1000
         choice = {"delta": {"content": text}} if chat else {"text": text}
         writer.write(event({"choices": [choice | {"finish_reason": "length" if sent == tokens else None}]}))
+    steps.append(-(-(tokens - 1) // (1 + options.accept)))
     usage = {"prompt_tokens": inputs, "completion_tokens": tokens}
     usage["prompt_tokens_details"] = {"cached_tokens": inputs - 1 if options.fault == "cache" else 0}
     took = {"ttft_ms": 1000 * (first - arrived), "latency_ms": 1000 * (time.perf_counter() - arrived)}
@@ -99,6 +134,10 @@ async def connection(reader, writer):
                 answer(writer, 200, "".join(f'vllm:{k}_total{{engine="0"}} {v}.0\n' for k, v in counters.items()))
             elif options.key and path != "/health" and headers.get("authorization") != f"Bearer {options.key}":
                 answer(writer, 401, {"error": f"wrong key: {headers.get('authorization')}"})
+            elif path in COMMANDS:
+                journal(command=path)
+                COMMANDS[path]()
+                answer(writer, 200, {})
             elif not data:
                 answer(writer, 200, {"data": [{"id": "paced"}]})
             else:
@@ -112,9 +151,10 @@ async def connection(reader, writer):
 
 async def main():
     helper = subprocess.Popen([sys.executable, "-S", "-c", HELPER], start_new_session=True) if options.helper else None
-    journal(helper=helper and helper.pid)
+    journal(helper=helper and helper.pid, inductor=os.environ.get("TORCHINDUCTOR_CACHE_DIR"))
     if options.fault == "start":
         die("no kernel for 128 experts")
+    take_memory()
     server = await asyncio.start_server(connection, "127.0.0.1", options.port, backlog=4096)
     print("listening", flush=True)
     await server.serve_forever()

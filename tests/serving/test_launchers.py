@@ -7,8 +7,9 @@ from commands import commit, write
 
 from moebench.serving import weightless
 from moebench.serving.launchers import plan_launch
-from moebench.serving.launchers.base import Place, ServerSpec, Speculation, Unavailable
-from moebench.serving.process import find_cause
+from moebench.serving.launchers.base import Place, ServerSpec, Unavailable
+from moebench.serving.log import find_cause
+from moebench.specs import Speculation
 
 ENGINE_DEATH = """\
 \x1b[0;36m(EngineCore pid=7)\x1b[0m WARNING 10:00 ImportError: no deep_gemm, going on without
@@ -31,7 +32,13 @@ def place(tmp_path):
 
 
 def test_vllm_flags(place):
-    spec = ServerSpec("vllm", "m/n", dummy=True, speculation=Speculation("draft", 3, "/d", 1.87), arguments=("--x",))
+    spec = ServerSpec(
+        "vllm",
+        "m/n",
+        dummy=True,
+        speculation=Speculation(method="draft", tokens=3, model="/d", acceptance=1.87),
+        arguments=("--x",),
+    )
     command = plan_launch(spec, place).command
     assert {"--no-enable-prefix-caching", "dummy", "1234", "127.0.0.1"} < set(command)
     assert command[-1] == "--x"
@@ -42,8 +49,19 @@ def test_vllm_flags(place):
     assert "--enable-prefix-caching" in plan_launch(ServerSpec("vllm", "m/n", prefix_cache=True), place).command
 
 
+@pytest.mark.parametrize(
+    ("server", "flag"),
+    [("vllm", "--tensor-parallel-size"), ("sglang", "--tp-size"), ("{python} s.py {port} --ranks {tp}", "--ranks")],
+)
+def test_tensor_parallelism_reaches_the_server(place, server, flag):
+    command = plan_launch(ServerSpec(server, "m/n", tp=4), place).command
+    assert command[command.index(flag) + 1] == "4"
+
+
 def test_sglang_counts_one_more_draft_token(place):
-    launch = plan_launch(ServerSpec("sglang", "m/n", speculation=Speculation("mtp", 3, acceptance=2.0)), place)
+    launch = plan_launch(
+        ServerSpec("sglang", "m/n", speculation=Speculation(method="mtp", tokens=3, acceptance=2.0)), place
+    )
     line = " ".join(launch.command)
     assert "--disable-radix-cache --speculative-algorithm NEXTN --speculative-num-draft-tokens 4" in line
     assert "--speculative-num-steps 3 --speculative-eagle-topk 1" in line
@@ -140,6 +158,10 @@ def test_shipped_scenarios_plan_four_cases_without_a_download(desk, name):
         ("vllm", "", "'model' is missing"),
         ("vllm", "model: qwen3-30b-a3b", "weights: dummy"),
         ("vllm", "model: a/b\nlayers: 8", "'layers' needs"),
+        ("vllm", "model: a/b\nexperts: 8", "'experts' needs"),
+        ("vllm", "model: qwen3-30b-a3b\nweights: dummy\nexperts: 4", "takes 8 experts"),
+        ("vllm", "model: a/b\ninput_tokens: 400-100", "the shorter first"),
+        ("vllm", "model: a/b\nlaunches: 0", "launches"),
         ("vllm", "model: a/b\nspeculative: eagle3", "needs a draft model"),
         ("vllm", "model: a/b\nspeculative: {method: eagle}", "Did you mean 'eagle3'"),
         ("vllm", "model: a/b\nspeculative: {method: mtp, token: 2}", "Did you mean 'tokens'"),

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from moebench.compare.serving import acceptance_length, summarize
 from moebench.results.serving import Drafts, Served, time_per_token
-from moebench.serving.counters import drafts_between, read_counters
-from moebench.serving.stream import Capture, parse
+from moebench.serving.counters import counted_between, drafts_in, read_counters
+from moebench.serving.stream import RawReply, parse
 
 # Tokens, events with text, TTFT and TPOT, as the recordings' notes give them.
 RECORDED = {
@@ -28,12 +28,12 @@ RECORDED = {
 def replay(captures, name):
     times = json.loads((captures / "llama_requests.json").read_text())[f"llama_{name}.sse"]["event_ms"]
     events = (captures / f"llama_{name}.sse").read_bytes().split(b"\n\n")[:-1]
-    return parse(Capture(200, [(time, event + b"\n\n") for time, event in zip(times, events, strict=True)]))
+    return parse(RawReply(200, [(time, event + b"\n\n") for time, event in zip(times, events, strict=True)]))
 
 
 def stream(*events, broken=None):
     lines = (event if isinstance(event, str) else f"data: {json.dumps(event)}" for event in events)
-    return parse(Capture(200, [(10.0 * i, f"{line}\n\n".encode()) for i, line in enumerate(lines, 1)], broken))
+    return parse(RawReply(200, [(10.0 * i, f"{line}\n\n".encode()) for i, line in enumerate(lines, 1)], broken))
 
 
 def chat(finish=None, **delta):
@@ -59,26 +59,26 @@ def test_acceptance_counts_steps_without_a_draft(captures, name, steps):
 @pytest.mark.parametrize("name", ["vllm_chat", "vllm_chat_eagle3", "vllm_completions_eagle3"])
 def test_vllm_tokens_come_from_usage_however_the_bytes_are_cut(captures, name):
     data = (captures / f"{name}.sse").read_bytes()
-    whole = parse(Capture(200, [(1.0, data)]))
+    whole = parse(RawReply(200, [(1.0, data)]))
     assert whole.reply.output_tokens == len(whole.text.split()) == 24
     assert (len(whole.reply.gaps_ms) < 23) == ("eagle3" in name)
     windows = data.replace(b"\n", b"\r\n")
-    assert parse(Capture(200, [(1.0, windows[i : i + 7]) for i in range(0, len(windows), 7)])) == whole
+    assert parse(RawReply(200, [(1.0, windows[i : i + 7]) for i in range(0, len(windows), 7)])) == whole
 
 
 def test_vllm_counters_give_the_acceptance_of_their_own_tool(captures):
     text = (captures / "vllm_metrics_eagle3.txt").read_text()
     after = text.replace("} 1397.0", f"}} {1397 + 546}.0").replace("} 1202.0", "} 1.677e+03")
-    drafts = drafts_between(read_counters(text), read_counters(after))
+    drafts = drafts_in(counted_between(read_counters(text), read_counters(after)))
     assert drafts == Drafts(accepted=475, steps=546)
     reported = json.loads((captures / "vllm_bench_eagle3.json").read_text())["spec_decode_acceptance_length"]
     assert acceptance_length(drafts, [128] * 8) == pytest.approx(reported)
     llama = read_counters((captures / "llama_metrics_draft.txt").read_text())
-    assert drafts_between(llama, llama) is None
+    assert drafts_in(counted_between(llama, llama)) is None
 
 
 def test_recorded_errors_are_quoted(captures):
-    reply = parse(Capture(400, [(1.0, (captures / "llama_error_context.json").read_bytes())])).reply
+    reply = parse(RawReply(400, [(1.0, (captures / "llama_error_context.json").read_bytes())])).reply
     assert reply.error.startswith("HTTP 400: request (601 tokens) exceeds")
 
 
@@ -109,6 +109,44 @@ def test_without_usage_chunks_are_not_counted():
 )
 def test_half_a_reply_is_a_failure(events, cause):
     assert cause in stream(*events).reply.error
+
+
+def usage(tokens, **more):
+    return {"choices": [], "usage": {"completion_tokens": tokens, **more}}
+
+
+WORDS = [*(chat(content="word ") for _ in range(7)), chat("length", content="word ")]
+
+
+@pytest.mark.parametrize(
+    "noise", ["data: ping", "event: ping\ndata: 17", "data: keep-alive", "data:", chat(content="")]
+)
+def test_pings_and_an_empty_first_chunk_are_no_tokens(noise):
+    reply = stream(noise, *WORDS, usage(8)).reply
+    assert (reply.error, reply.ttft_ms, reply.latency_ms, reply.held_back) == (None, 20, 90, False)
+
+
+@pytest.mark.parametrize("counts", [usage(-8), usage(8, prompt_tokens=-1), usage(2)])
+def test_impossible_usage_fails_the_request(counts):
+    assert "usage is impossible" in stream(*WORDS, counts).reply.error
+
+
+def test_a_reply_that_a_proxy_held_gives_no_tpot():
+    events = [f"data: {json.dumps(event)}\n\n".encode() for event in (*WORDS, usage(8))]
+    reply = parse(RawReply(200, [(80.0, b"".join(events[:-2])), (100.0, b"".join(events[-2:]))])).reply
+    summary = summarize(Served(replies=[reply], seconds=1))
+    assert (summary.tpot.median, summary.buffered) == (None, 1)
+
+
+def test_reasoning_that_is_not_streamed_is_left_out_of_tpot():
+    reply = stream(*WORDS, usage(38, completion_tokens_details={"reasoning_tokens": 30})).reply
+    summary = summarize(Served(replies=[reply], seconds=1))
+    assert (summary.tpot.median, summary.hiding) == (10, 1)
+
+
+def test_one_reply_without_usage_leaves_no_rate():
+    summary = summarize(Served(replies=[stream(*WORDS, usage(8)).reply, stream(*WORDS).reply], seconds=1))
+    assert (summary.tpot.median, summary.tokens_per_second, summary.uncounted) == (10, None, 1)
 
 
 KEYS = st.sampled_from(

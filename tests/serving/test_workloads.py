@@ -10,8 +10,14 @@ from moebench.errors import InputError
 from moebench.serving.answers import expected_answer, is_correct
 from moebench.serving.prompts import Prompt, read_prompts
 from moebench.serving.workload import Workload
+from moebench.specs import ServingSpec
 
 ASKED = Prompt((("user", "How many, then?"),), answer="1,200")
+
+
+def workload_of(**keys):
+    usual = {"server": "", "input_tokens": 128, "output_tokens": 128, "concurrency": 1, "requests": 8, "warmup": 2}
+    return Workload("a", ServingSpec(**usual | keys))
 
 
 def png():
@@ -120,20 +126,20 @@ def test_numbers_as_spreadsheets_write_them(written):
 
 
 def test_token_ids_are_exact_and_share_only_the_system_prompt():
-    workload = Workload("a", input_tokens=10, system_tokens=30, requests=5)
+    workload = workload_of(input_tokens=10, system_tokens=30, requests=5)
     prompts = [request.body["prompt"] for request in (*workload.timed("ids"), *workload.warming("ids"))]
     assert {len(prompt) for prompt in prompts} == {40}
     assert len({tuple(prompt[:30]) for prompt in prompts}) == 1
     assert len({prompt[30] for prompt in prompts}) == 7
-    assert workload.timed("ids") == Workload("a", input_tokens=10, system_tokens=30, requests=5).timed("ids")
+    assert workload.timed("ids") == workload_of(input_tokens=10, system_tokens=30, requests=5).timed("ids")
 
 
 def test_generated_images_have_their_size_and_differ():
-    requests = Workload("a", image="320x240", system_tokens=7, requests=2).timed("chat")
+    requests = workload_of(image="320x240", system_tokens=7, requests=2).timed("chat")
     assert len(requests[0].body["messages"][0]["content"].split()) == 7
     urls = {request.body["messages"][1]["content"][0]["image_url"]["url"] for request in requests}
     assert [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size for url in urls] == [(320, 240)] * 2
 
 
 def test_arrivals_keep_their_rate():
-    assert Workload("a", requests=4001, request_rate=50).arrivals()[-1] == pytest.approx(80, rel=0.05)
+    assert workload_of(requests=4001, request_rate=50).arrivals()[-1] == pytest.approx(80, rel=0.05)

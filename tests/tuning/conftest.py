@@ -5,8 +5,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 from tuning import forks, planted
 
-from moebench.runner.cache import digest
-from moebench.runner.turns import LOCKS
+from moebench.host.cache import digest
+from moebench.host.gpu_lock import LOCKS
 
 
 @pytest.fixture(scope="package")

@@ -6,8 +6,10 @@ They are processes of their own and run the real worker; only the seconds of imp
 import json
 import os
 import runpy
+import signal
 import socket
 import sys
+import threading
 import traceback
 
 # It stands in the worker's place, and ends as the worker does.
@@ -15,10 +17,10 @@ SHIM = """\
 #!{python} -IS
 import json, os, socket, sys
 setup = json.loads(sys.argv[2])
-pipes = [setup[name] for name in ("requests", "replies", "lifeline")]
+pipes = [setup[name] for name in ("requests", "replies")]
 server = socket.socket(socket.AF_UNIX)
 server.connect({address!r})
-asked = dict(boot=sys.argv[1], setup=setup, folder=os.getcwd(), env=dict(os.environ, STARTED_BY=str(os.getppid())))
+asked = dict(boot=sys.argv[1], setup=setup, folder=os.getcwd(), env=dict(os.environ, SUPERVISOR=str(os.getppid())))
 socket.send_fds(server, [b"."], [1, *pipes])
 server.sendall(json.dumps(asked).encode() + b"\\n")
 for pipe in pipes:
@@ -45,25 +47,27 @@ def stop(server):
 
 def serve(server, prepare):
     """Until `stop`. `prepare` runs in each worker before its first request."""
-    keepers = []
+    parents = []
     while True:
         with server.accept()[0] as shim:
             descriptors = socket.recv_fds(shim, 1, 4)[1]
             if not descriptors:
                 break
             asked = json.loads(shim.makefile("rb").readline())
-            keepers.append(os.fork() or _keep(shim, asked, descriptors, prepare))
+            parents.append(os.fork() or _wait_for_worker(shim, asked, descriptors, prepare))
             for descriptor in descriptors:
                 os.close(descriptor)
-    for keeper in keepers:
-        os.waitpid(keeper, 0)
+    for parent in parents:
+        os.waitpid(parent, 0)
 
 
-def _keep(shim, asked, descriptors, prepare):
+def _wait_for_worker(shim, asked, descriptors, prepare):
     try:
         worker = os.fork() or _work(asked, descriptors, prepare)
         for descriptor in descriptors:
             os.close(descriptor)
+        # The worker is no descendant of its supervisor, which ends only the stand-in.
+        threading.Thread(target=lambda: (shim.recv(1), os.kill(worker, signal.SIGKILL)), daemon=True).start()
         shim.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
     finally:
         os._exit(0)
@@ -77,7 +81,7 @@ def _work(asked, descriptors, prepare):
             os.dup2(log, output)
         os.chdir(asked["folder"])
         os.environ.update(asked["env"])
-        setup = asked["setup"] | dict(zip(("requests", "replies", "lifeline"), pipes, strict=True))
+        setup = asked["setup"] | dict(zip(("requests", "replies"), pipes, strict=True))
         sys.argv[:], sys.path[:0] = [asked["boot"], json.dumps(setup)], [os.path.dirname(asked["boot"])]  # noqa: PTH120
         prepare()
         runpy.run_path(asked["boot"], run_name="__main__")

@@ -9,12 +9,14 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import torch
 
 from moebench.backends import builtin
-from moebench.layer import device, timing, trial, worker
-from moebench.layer.job import Job
-from moebench.layer.provenance import Provenance
+from moebench.specs import TrialSpec
+from moebench.worker import device, timing, trial
+from moebench.worker import main as worker
+from moebench.worker.provenance import Provenance
 
 FASTEST = {"rows": 128, "warps": 8}
 SLOW_AT = 12  # tokens; the last size that the entry for 8 serves
@@ -36,8 +38,7 @@ def count_instead_of_timing():
     trial.list_launches = lambda *arguments: []  # the profiler takes seconds to start
     trial.CPU_SOAK = ()
     Provenance._new_modules = lambda self: ([], {})  # and so does hashing an engine's source
-    job_of = Job.from_settings
-    Job.from_settings = lambda settings: job_of(settings | {"draws": min(2, settings["draws"])})
+    worker.TrialSpec = lambda draws, **keys: TrialSpec(draws=min(2, draws), **keys)
 
 
 def warm_up():
@@ -50,7 +51,7 @@ def warm_up():
 def pretend_triton():
     """`CARDS` names each card's kind. The card of the number `LOSE_CARD` is lost in the middle of a search."""
     count_instead_of_timing()
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_INTERPRET"] = os.environ["MOEBENCH_PORTABLE"] = "1"  # the costs below are of portable plans
     number, described = os.environ.get("CUDA_VISIBLE_DEVICES") or "0", device.describe()
     name = os.environ.get("CARDS", "A,A").split(",")[int(number)]
     card = {"device": f"Card {name}", "gpu": True, "uuid": f"{os.environ['CARD_PREFIX']}-{number}"}
@@ -69,7 +70,7 @@ def _call(layer, x, gates, ids):
         once = Path(os.environ["CARD_PREFIX"], "lost")
         if not once.exists():
             once.touch()
-            os.kill(int(os.environ["STARTED_BY"]), signal.SIGKILL)
+            psutil.Process(int(os.environ["SUPERVISOR"])).parents()[1].kill()
     out = _right(layer.kernels, x, gates, ids)
     misses = sum(getattr(plan, key) != best for key, best in FASTEST.items())
     others = (plan.tokens, plan.depth, plan.stages, plan.sort) != (16, 128, 3, tokens > 16)

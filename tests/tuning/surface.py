@@ -6,6 +6,7 @@ import random
 from functools import cache
 from statistics import geometric_mean
 
+from moebench.specs import TrialSpec
 from moebench.tuning.entries import Log, Survey, Trial, key_of
 from moebench.tuning.search import search_on
 from moebench.tuning.table import USUAL_SIZES
@@ -28,8 +29,13 @@ DEFAULT_STEPS = [
 ]
 
 
-def settings_of(shape):
-    return dict(zip(("hidden", "intermediate", "experts", "top_k"), shape, strict=True)) | {"ep": 1}
+def spec_of(shape):
+    return TrialSpec(
+        **dict(zip(("hidden", "intermediate", "experts", "top_k"), shape, strict=True)),
+        format="bf16",
+        backend="vllm-triton",
+        tokens=0,
+    )
 
 
 def survey_of(sizes=(), steps=DEFAULT_STEPS, keys=(), arch="90", shared_bytes=SHARED_BYTES, **facts):
@@ -73,7 +79,7 @@ def every_config():
     return [dict(zip(NVIDIA_AXES, values, strict=True)) for values in itertools.product(*NVIDIA_AXES.values())]
 
 
-class MadeUpRig:
+class MadeUpRunner:
     """`cost(tokens, config)` gives microseconds, infinity for what does not compile, or the status of a failure."""
 
     TRIAL_SECONDS, COMPILE_SECONDS, START_SECONDS = 0.1, 0.2, 30  # a compile takes 3 s on each of 15 cores
@@ -120,15 +126,15 @@ class MadeUpRig:
 def search(
     cost, sizes=USUAL_SIZES, seconds=math.inf, shape=SHAPES["qwen"], entries=(), survey=None, card="a", **options
 ):
-    """The result, the rig, and the journal's entries."""
-    rig, log = MadeUpRig(cost, survey or survey_of(sizes), **options), Log(entries, lambda entry: None, card)
-    target = Target("layer", settings_of(shape) | {"backend": "vllm-triton"}, tuple(sizes))
-    return search_on(rig, target, log, seconds, lambda text: None), rig, log.entries
+    """The result, the runner, and the journal's entries."""
+    runner, log = MadeUpRunner(cost, survey or survey_of(sizes), **options), Log(entries, lambda entry: None, card)
+    target = Target("layer", spec_of(shape), tuple(sizes))
+    return search_on(runner, target, log, seconds, lambda text: None), runner, log.entries
 
 
 def against_the_best(shape, cost, table):
     """The geometric mean of each usual size's time over the best of an exhaustive search."""
-    space = VllmSpace(settings_of(shape), survey_of())
+    space = VllmSpace(spec_of(shape), survey_of())
     fitting = [config for config in every_config() if space.fitted(config, 4096)]
     best = {size: min(cost(size, config) for config in fitting) for size in USUAL_SIZES}
     return geometric_mean(cost(size, table[size]) / best[size] for size in USUAL_SIZES)

@@ -12,8 +12,8 @@ from commands import SMALL, commit, start, wait_for, write
 from tuning.command import journal, tables, tune
 from tuning.planted import SLOW_AT
 
+from moebench.host.gpu_lock import gpu_lock
 from moebench.results import store
-from moebench.runner.turns import turn_on
 
 pytestmark = pytest.mark.xdist_group("tuning")
 SCENARIO = f"{SMALL}tokens: [1, 8]\ntiming: eager\n"
@@ -69,7 +69,7 @@ def test_a_search_outlives_faulty_candidates_and_its_own_death(python, tmp_path,
 def test_a_budget_that_is_too_short_still_gives_a_table_and_resumes(python):
     write(Path(), {"s.yaml": SCENARIO})
     options = ["--python", python, "--looks", "2", "--to", "json"]
-    with turn_on(f"{os.environ['CARD_PREFIX']}-0", lambda: None):
+    with gpu_lock(f"{os.environ['CARD_PREFIX']}-0", lambda: None):
         results = []
         command = Thread(target=lambda: results.append(tune("s.yaml", "--set", "tokens=1", "--budget", 1e-3, *options)))
         command.start()

@@ -21,27 +21,27 @@ def qwen(tokens, config):
     return QWEN(tokens, key_of(config))
 
 
-def searched(rig):
-    return [(tokens, key_of(config)) for stage, tokens, config in rig.runs if stage == "search" and config]
+def searched(runner):
+    return [(tokens, key_of(config)) for stage, tokens, config in runner.runs if stage == "search" and config]
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_it_comes_near_an_exhaustive_search_with_a_fraction_of_the_trials(name):
     cost = partial(modelled_us, SHAPES[name], 0)
-    tuned, rig, _ = search(cost, seconds=210, shape=SHAPES[name])
+    tuned, runner, _ = search(cost, seconds=210, shape=SHAPES[name])
     assert against_the_best(SHAPES[name], cost, tuned.table) < 1.02
-    assert len(rig.runs) < 18 * 1920 / 30
-    assert 190 < rig.clock < 220
+    assert len(runner.runs) < 18 * 1920 / 30
+    assert 190 < runner.clock < 220
     assert not tuned.exhausted
     assert "budget ended the search" in tuned.warnings[0]
 
 
 def test_it_begins_with_what_ran_before_and_drops_losers_after_one_sample():
-    tuned, rig, entries = search(qwen, FEW)
+    tuned, runner, entries = search(qwen, FEW)
     assert tuned.exhausted
-    assert all(next(config for _, tokens, config in rig.runs if tokens == size) is None for size in FEW)
+    assert all(next(config for _, tokens, config in runner.runs if tokens == size) is None for size in FEW)
     trials = [entry for entry in entries if isinstance(entry, Trial) and entry.samples_us]
-    hopeless = [t for t in trials if rig.true_us(t.tokens, t.config) > 1.5 * qwen(t.tokens, tuned.table[t.tokens])]
+    hopeless = [t for t in trials if runner.true_us(t.tokens, t.config) > 1.5 * qwen(t.tokens, tuned.table[t.tokens])]
     assert {len(trial.samples_us) for trial in hopeless if trial.config} == {1}
 
 
@@ -67,8 +67,8 @@ def test_luck_alone_seldom_changes_an_entry():
     """The best of many noisy trials always looks ahead, so only the duel can hold this."""
     changed = 0
     for seed in range(10):
-        tuned, rig, _ = search(lambda tokens, config: 100, FEW, seconds=50, noise=0.02, seed=seed)
-        assert any(stage == "duel" for stage, *_ in rig.runs)
+        tuned, runner, _ = search(lambda tokens, config: 100, FEW, seconds=50, noise=0.02, seed=seed)
+        assert any(stage == "duel" for stage, *_ in runner.runs)
         changed += sum(tuned.table[size] != entry_before(survey_of(), size) for size in FEW)
     assert changed <= 6
 
@@ -80,12 +80,12 @@ def test_a_config_that_fails_at_one_size_is_in_no_entry(status):
             return status if tokens == 64 else qwen(tokens, config) / 2
         return qwen(tokens, config)
 
-    tuned, rig, entries = search(cost, (32, 64), seconds=80)
+    tuned, runner, entries = search(cost, (32, 64), seconds=80)
     failed = [entry.config for entry in entries if isinstance(entry, Trial) and entry.status == status]
     assert failed
     assert not any(entry in failed for entry in tuned.table.values())
-    assert max(Counter(job for job in searched(rig) if dict(job[1]) in failed and job[0] == 64).values()) == 1
-    assert qwen(64, tuned.table[64]) < rig.true_us(64, None)
+    assert max(Counter(job for job in searched(runner) if dict(job[1]) in failed and job[0] == 64).values()) == 1
+    assert qwen(64, tuned.table[64]) < runner.true_us(64, None)
 
 
 def test_where_the_old_tiles_fail_any_right_ones_win():
@@ -104,10 +104,10 @@ def test_sizes_between_entries_never_lose(fault, first_bad):
             return 200 if fault == "slow" else "wrong"
         return 100 * (0.8 if config[WARPS] == 8 else 1) * (1 + 0.1 * abs(math.log2(config[N] / 128)))
 
-    tuned, rig, _ = search(cost, (256,), seconds=60, noise=0.001)
+    tuned, runner, _ = search(cost, (256,), seconds=60, noise=0.001)
     times = {size: cost(size, entry_at(tuned.table, size)) for size in range(1, 1100)}
     assert "wrong" not in times.values()
-    assert all(time <= rig.true_us(size, None) for size, time in times.items())
+    assert all(time <= runner.true_us(size, None) for size, time in times.items())
     assert fault == "wrong" or times[256] == times[193] == 80
 
 
@@ -129,8 +129,8 @@ def test_another_cards_times_only_give_the_first_guess():
     def elsewhere(tokens, config):
         return 100 + 10 * abs(math.log2(config[N] / 32)) + 500 * (config == leader)
 
-    tuned, rig, _ = search(elsewhere, (64,), entries=entries, card="b", seconds=60)
-    assert [config for _, _, config in rig.runs[:2]] == [None, leader]
+    tuned, runner, _ = search(elsewhere, (64,), entries=entries, card="b", seconds=60)
+    assert [config for _, _, config in runner.runs[:2]] == [None, leader]
     assert tuned.table[64][N] == 32
 
 

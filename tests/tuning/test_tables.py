@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kernel_cases import HOPPER_FORMATS, shaped_down
-from tuning.surface import settings_of, survey_of, tiles
+from tuning.surface import spec_of, survey_of, tiles
 
 from moebench.backends.tuned import nearest, steps_of
 from moebench.errors import InputError
@@ -47,7 +47,7 @@ def test_a_table_changes_only_the_sizes_next_to_a_tuned_one(before, tuned, is_fi
 def test_no_entry_serves_both_of_vllms_int4_kernels():
     survey = survey_of(dtype="int4_w4a16", block=[0, 128], cuda_up_to=100)
     assert {100, 101} <= table_of(survey, [96, 128], {}).keys()
-    space = VllmSpace(settings_of((2048, 768, 128, 8)), survey)
+    space = VllmSpace(spec_of((2048, 768, 128, 8)), survey)
     assert space.fitted(tiles(16, 128, 512), 96)[K] == 256  # it must divide 768
     assert "num_warps" not in space.fitted(tiles(16, 128, 256), 96)
     assert space.fitted(tiles(16, 128, 256), 128).items() >= {"num_warps": 4, "SPLIT_K": 1}.items()
@@ -64,7 +64,7 @@ def test_entries_of_a_release_still_load(path, arch):
 
 def test_what_cannot_fit_is_pruned():
     hopper, amd = (
-        VllmSpace(settings_of((2048, 768, 128, 8)), survey_of(**card))
+        VllmSpace(spec_of((2048, 768, 128, 8)), survey_of(**card))
         for card in ({}, {"arch": "gfx942", "shared_bytes": 2**16})
     )
     assert hopper.fitted(tiles(128, 256, 64, warps=8, stages=4), 4096)
@@ -73,7 +73,7 @@ def test_what_cannot_fit_is_pruned():
     assert not hopper.fitted(tiles(128, 64, 64), 1)  # a tile that is all padding
     assert not amd.fitted(tiles(128, 256, 128, warps=8, stages=2), 4096)
     assert "matrix_instr_nonkdim" in amd.fitted(tiles(16, 64, 64), 1)
-    blocks = VllmSpace(settings_of((2048, 768, 128, 8)), survey_of(dtype="fp8_w8a8", block=[128, 128]))
+    blocks = VllmSpace(spec_of((2048, 768, 128, 8)), survey_of(dtype="fp8_w8a8", block=[128, 128]))
     assert [blocks.fitted(tiles(16, 256, 256), 1)[key] for key in (N, K)] == [256, 128]
 
 
@@ -88,7 +88,7 @@ def test_every_hopper_candidate_is_a_plan_that_divides_the_shape(format, hidden,
     down = shaped_down(format, experts, hidden, inner)
     facts = {"kind": down.kind, "path": "hopper", "scales_steps": down.input_scaling == "group"}
     facts["quantizes_tiles"] = quantizes_tiles(down)
-    space = BuiltinSpace(settings_of((hidden, inner, experts, top_k)), survey_of(**facts))
+    space = BuiltinSpace(spec_of((hidden, inner, experts, top_k)), survey_of(**facts))
     start = tables.entry_of(plans.choose(down, top_k, tokens))
     assert space.fitted(start, tokens), "the rule's own plan is pruned"
     origins = filter(None, (space.fitted(config, tokens) for config in [start, *space.seeds(tokens, start)]))
@@ -102,7 +102,7 @@ def test_every_hopper_candidate_is_a_plan_that_divides_the_shape(format, hidden,
 
 def header(**changes):
     environment = Environment(**{"device": "A", "gpu": True, "python": "3", "torch": "2"} | changes)
-    return folder.Header(scenarios=[], overrides=[], from_scratch=False, targets={}, environment=environment)
+    return folder.TuningHeader(scenarios=[], overrides=[], from_scratch=False, targets={}, environment=environment)
 
 
 def test_the_journal_refuses_a_second_writer_another_card_and_a_damaged_line(tmp_path):

@@ -12,7 +12,7 @@ from moebench.formats.facts import Format
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the columns in a word's nibbles, from the low end
-Change = Callable[[Tensor], Tensor]
+Conversion = Callable[[Tensor], Tensor]
 
 
 def _same(tensor: Tensor) -> Tensor:
@@ -27,8 +27,8 @@ class Field:
     part: str  # a field of Matrix, or input_scales [E, 1], bias [E, N] or shape [E, 2]
     shape: tuple[int, ...]  # on disk; () is a per-tensor scale, which is stacked as [E, 1]
     dtypes: tuple[torch.dtype, ...]  # the producer's own first
-    from_disk: Change = _same
-    to_disk: Change = _same
+    from_disk: Conversion = _same
+    to_disk: Conversion = _same
     optional: bool = False
 
 
@@ -64,7 +64,7 @@ def _n_first(producer: str, format: Format, rows: int, columns: int) -> list[Fie
         fields.append(Field(name, "scales", shape, floats, Tensor.float))
 
     names = ("weight_scale", "input_scale")
-    to_disk: Change = _same
+    to_disk: Conversion = _same
     if format.scaling == "nvfp4":
         floats = (torch.float32, *FLOATS)
         names = ("weight_global_scale", "input_global_scale") if compressed else ("weight_scale_2", "input_scale")

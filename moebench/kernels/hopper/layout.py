@@ -1,12 +1,13 @@
-"""How 4-bit weights are stored for Hopper. panels.py has the other formats.
+"""How Hopper stores the weights that it decodes in registers: 4-bit ones, and int8 under a 16-bit input.
 
-A matrix [E, N, K] becomes int32 [E, N/64, K/128, 64 rows, 16 words]. Word 4c + q of a row holds columns
-32q + 8p + 2c + e (p < 4, e < 2), as half e of pair p. Those are the columns that lane c of a quad feeds to the
-tensor core, so one 16-byte load unpacks with no shuffle. Gate and up rows alternate in runs of 8, as in panels.
+A matrix [E, N, K] becomes int32 [E, N/64, K/128, 64 rows, 16 words], with K padded by zeros. Word 4c + q of a row holds
+columns 32q + 8p + 2c + e (p < 4, e < 2), as half e of pair p. Those are the columns that lane c of a quad feeds to the
+tensor core, so one 16-byte load unpacks with no shuffle. int8 has two such planes for each block, with two pairs in a
+word. Gate and up rows alternate in runs of 8, as in panels.py, which has the other formats.
 
 A code is masked into the lowest values of bf16, where it reads as 2^126 or 2^133 times too small, and its stored
 scale is that much too large. Where a scale would overflow so, all those of its projection are first divided by a
-power of two. That factor joins the global scale in `row_scales`, which multiply the result of gate and up.
+power of two. That factor joins the global scale, and multiplies the projection's result.
 """
 
 from dataclasses import replace
@@ -15,20 +16,27 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..weights import Weights
+from ..weights import Packing, Weights
 from .panels import arrange
 
 EXCESS = {"int4": 133, "mxfp4": 126, "nvfp4": 126}  # of a stored scale, as a power of two
 # Where the four bits of each e2m1 code lie, from its mantissa to its sign, for the low half of each pair. The high
 # half is 16 bits further round. Three pairs reach bf16's bits 6, 7, 8 and 15 in one rotation.
 E2M1_PLACES = (0, 1, 2, 9, 4, 5, 6, 13, 10, 11, 12, 19, 14, 7, 8, 15)
+LARGEST_ZERO = 31  # a zero point has five bits of its group's word
+INT8_FACTOR = 64  # decoded int8 is that much too small
 
 
 def holds(weights: Weights, projections: int) -> bool:
     """Whether every weight survives repacking exactly, and the factor leaves the sums well inside fp32's range."""
+    if weights.kind == "int4" and weights.scales is not None and weights.scales.element_size() != 2:
+        return False
     if weights.kind not in EXCESS or weights.data.is_meta:
         return True
+    if weights.zeros is not None and weights.zeros.max() > LARGEST_ZERO:
+        return False
     scales, factors = _scales_and_factors(weights, projections)
     ordinary = scales >= 0 if weights.kind == "nvfp4" else scales.abs() <= 2.0**32  # neither is true of NaN
     exact = (factors == 1) | (scales == 0) | (scales.abs() >= factors * 2.0**-120)
@@ -36,36 +44,65 @@ def holds(weights: Weights, projections: int) -> bool:
 
 
 def repack(up: Weights, down: Weights) -> tuple[Weights, Weights]:
-    """The down projection's factor moves to the up rows, through which its input passes linearly."""
-    if down.kind not in EXCESS:
+    """Afterwards, `row_scales` have a value for every row, and both projections have a bias if one has."""
+    if not is_packed(down.kind):
         if not down.data.is_meta:
             arrange(up.data, 2)
             arrange(down.data, 1)
-        return up, down
-    (up, factors), (down, down_factors) = _repack(up, 2), _repack(down, 1)
-    if not factors.is_meta:
-        factors[:, 1:] *= down_factors
-    return replace(up, row_scales=factors), replace(down, row_scales=None)
-
-
-def _repack(weights: Weights, projections: int) -> tuple[Weights, Tensor]:
-    """With fp32 factors [E, projections]."""
-    data, (experts, rows, _) = weights.data, weights.shape
-    if data.is_meta:  # Compiling reads only the dtypes, and arithmetic on such tensors imports torch's own compiler.
-        words = data.view(torch.int32)
-        return replace(weights, data=words, scales=words), data.new_empty(experts, projections, dtype=torch.float32)
-    scales, factors = _scales_and_factors(weights, projections)
-    scales = (scales / factors * 2.0**100 * 2.0 ** (EXCESS[weights.kind] - 100)).bfloat16().view(experts, rows, -1)
-    if weights.kind == "nvfp4":  # Its stored scales have no zero.
-        data = data.view(experts, rows, -1, 8) * (scales != 0)[..., None]
-    if projections == 2:
-        data, scales = (part.unflatten(1, (2, -1, 8)).transpose(1, 2).flatten(1, 3) for part in (data, scales))
-    if weights.kind == "int4":
-        data, scales = _pack_codes(data), _pack_whole_scales(scales)
     else:
-        data, scales = _place_e2m1(_pack_codes(data)), _pack_byte_scales(scales, weights.kind)
+        up, down = _repack(up, 2), _repack(down, 1)
+    if down.kind in EXCESS and up.plain and down.plain:
+        # The down projection's factor moves to the up rows, through which its input passes linearly.
+        assert up.row_scales is not None
+        assert down.row_scales is not None
+        if not up.data.is_meta:
+            up.row_scales[:, 1:] *= down.row_scales
+        return replace(up, row_scales=None, factors=up.row_scales), replace(down, row_scales=None)
+    bias = up.bias if down.bias is None else down.bias
+    return _by_row(up, bias), _by_row(down, bias)
+
+
+def _by_row(weights: Weights, any_bias: Tensor | None) -> Weights:
+    (experts, rows, _), row_scales = weights.shape, weights.row_scales
+    if row_scales is not None and not row_scales.is_meta:
+        weights = replace(weights, row_scales=row_scales.repeat_interleave(rows // row_scales.shape[1], 1))
+    if any_bias is not None and weights.bias is None:
+        weights = replace(weights, bias=any_bias.new_zeros(experts, rows))
+    return weights
+
+
+def _repack(weights: Weights, projections: int) -> Weights:
+    """The factors of 4-bit weights become their `row_scales`, fp32 [E, projections]."""
+    data, (experts, rows, columns) = weights.data, weights.shape
+    fp16 = weights.scales is not None and weights.scales.dtype == torch.float16
+    packing = Packing(weights.kind, weights.group, zeros=fp16 or weights.zeros is not None, fp16=fp16)
+    packed = replace(weights, packing=packing, zeros=None)
+    if data.is_meta:  # Compiling reads only the dtypes, and arithmetic on such tensors imports torch's own compiler.
+        words, factors = data.view(torch.int32), data.new_empty(experts, projections, dtype=torch.float32)
+        return replace(packed, data=words, scales=None if weights.scales is None else words, row_scales=factors)
+
+    def arranged(part: Tensor) -> Tensor:
+        """[E, N, any share of K] in the stored order of rows, and in whole blocks of columns."""
+        if columns % 128:
+            part = pad(part, (0, -columns % 128 * part.shape[2] // columns))
+        return torch.unflatten(part, 1, (projections, -1, 8)).transpose(1, 2).flatten(1, 3)
+
+    if weights.kind == "int8-a16":
+        assert weights.row_scales is not None
+        return replace(packed, data=_pack_int8(arranged(data)), row_scales=weights.row_scales * INT8_FACTOR)
+    scales, factors = _scales_and_factors(weights, projections)
+    scales = (scales / factors * 2.0**100 * 2.0 ** (EXCESS[weights.kind] - 100)).view(experts, rows, -1)
+    if weights.kind == "nvfp4":  # Its stored scales have no zero.
+        data = (data.view(experts, rows, -1, 8) * (scales != 0)[..., None]).flatten(2)
+    data = _pack_codes(arranged(data))
+    if packing.zeros:
+        scales = _by_block(arranged(_join_zeros(scales, weights.zeros)), packing)
+    elif weights.kind == "int4":
+        scales = _pack_whole_scales(arranged(scales.bfloat16()), packing)
+    else:
+        data, scales = _place_e2m1(data), _pack_byte_scales(arranged(scales.bfloat16()), packing)
     factors = factors[..., 0] if weights.row_scales is None else factors[..., 0] * weights.row_scales
-    return replace(weights, data=data, scales=scales), factors
+    return replace(packed, data=data, scales=scales, row_scales=factors)
 
 
 def _scales_and_factors(weights: Weights, projections: int) -> tuple[Tensor, Tensor]:
@@ -90,6 +127,14 @@ def _pack_codes(data: Tensor) -> Tensor:
     return halves.reshape(experts, rows // 64, -1, 64, 64).view(torch.int32)
 
 
+def _pack_int8(data: Tensor) -> Tensor:
+    """Half e of pair p is byte 2e + p % 2 of plane p // 2, as the code plus 128."""
+    experts, rows = data.shape[:2]
+    source = data.view(torch.uint8).reshape(-1, 64, data.shape[2] // 128, 4, 2, 2, 4, 2)  # q, p // 2, p % 2, c, e last
+    planes = source.permute(0, 2, 4, 1, 6, 3, 7, 5).contiguous().bitwise_xor_(128)
+    return planes.view(experts, rows // 64, -1, 2, 64, 64).view(torch.int32)
+
+
 def _place_e2m1(words: Tensor) -> Tensor:
     placed = torch.zeros_like(words)
     for bit, place in enumerate(E2M1_PLACES):
@@ -97,18 +142,34 @@ def _place_e2m1(words: Tensor) -> Tensor:
     return placed
 
 
-def _pack_whole_scales(scales: Tensor) -> Tensor:
-    """Rows r and r + 8 share an int32, the narrowest load that Triton pipelines."""
+def _join_zeros(scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """A word for each group: the scale cut off to bf16, and below it the rest as bf16.
+
+    That rest has at most three bits, so its lowest five are free for the zero point.
+    """
+    high = scales.view(torch.int32) & -0x10000
+    rest = (scales - high.view(torch.float32)).view(torch.int32) >> 16 & 0xFFFF
+    return high | rest | (8 if zeros is None else zeros.int())
+
+
+def _pack_whole_scales(scales: Tensor, packing: Packing) -> Tensor:
+    """Two groups share an int32, the narrowest load that Triton pipelines: of one row, or of rows r and r + 8."""
+    if packing.scale_words:
+        return _by_block(scales.contiguous().view(torch.int32), packing)
     experts, rows, _ = scales.shape
     return scales.reshape(experts, rows // 64, 4, 2, 8, -1).permute(0, 1, 5, 2, 4, 3).contiguous().view(torch.int32)
 
 
-def _pack_byte_scales(scales: Tensor, kind: str) -> Tensor:
+def _pack_byte_scales(scales: Tensor, packing: Packing) -> Tensor:
     """Only 8 bits of each scale vary. A word has two scales' bits in their places, and the next two's rotated by 8."""
-    experts, rows, _ = scales.shape
-    mask, words = (0x7F807F80, 1) if kind == "mxfp4" else (0x0FF00FF0, 2)
-    pairs = (scales.contiguous().view(torch.int32) & mask).view(experts, rows // 64, 64, -1, words, 2)
-    return (pairs[..., 0] | _rotated(pairs[..., 1], 8)).transpose(2, 3).contiguous()
+    pairs = scales.contiguous().view(torch.int32) & (0x7F807F80 if packing.kind == "mxfp4" else 0x0FF00FF0)
+    return _by_block(pairs[..., 0::2] | _rotated(pairs[..., 1::2], 8), packing)
+
+
+def _by_block(words: Tensor, packing: Packing) -> Tensor:
+    """From [E, N, scale words] to [E, N/64, K/128, 64 rows, their words]."""
+    experts, rows, _ = words.shape
+    return words.reshape(experts, rows // 64, 64, -1, packing.scale_words).transpose(2, 3).contiguous()
 
 
 def _rotated(words: Tensor, left: int) -> Tensor:
@@ -118,20 +179,20 @@ def _rotated(words: Tensor, left: int) -> Tensor:
 
 @triton.constexpr_function
 def is_packed(kind: str) -> bool:
-    return kind in EXCESS
+    return kind in EXCESS or kind == "int8-a16"
 
 
 @triton.jit
-def scale_offsets(block: tl.tensor, row: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Where the scale word of `row` lies, for a block of 64 rows by 128 columns. nvfp4's second follows it."""
-    if KIND == "int4":
+def scale_offsets(block: tl.tensor, row: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    """Where the scale words of `row` start, for a block of 64 rows by 128 columns."""
+    if PACKING.scale_words == 0:
         offset = block * 32 + row % 64 // 16 * 8 + row % 8
     else:
-        offset = (block * 64 + row % 64) * (1 if KIND == "mxfp4" else 2)
+        offset = (block * 64 + row % 64) * PACKING.scale_words
     return offset
 
 
 @triton.jit
-def load_factors(row_scales: tl.tensor, expert: tl.tensor) -> tl.tuple:
+def load_factors(factors: tl.tensor, expert: tl.tensor) -> tl.tuple:
     """Those that `repack` leaves for the results of gate and of up."""
-    return tl.load(row_scales + 2 * expert), tl.load(row_scales + 2 * expert + 1)
+    return tl.load(factors + 2 * expert), tl.load(factors + 2 * expert + 1)

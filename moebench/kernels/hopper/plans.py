@@ -1,4 +1,4 @@
-"""Which design and tile sizes to run. A rule states a wish, and `fit` shrinks it until it divides the shape."""
+"""Which design and tile sizes to run. A rule states a wish, and `fit` shrinks it until it suits the shape."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,15 +6,13 @@ from functools import partial
 from math import gcd
 from typing import Any, TypeVar
 
-import torch
-
 from ..quantize import LONGEST_GROUP
 from ..weights import Weights
 from .grouped import Grouped, Tile
 from .layout import is_packed
-from .panels import SHORT
+from .panels import HEIGHTS, SHORT
 from .prefill import Block, Prefill
-from .single import Single, Slice
+from .single import Single, Slice, takes_gemv
 
 Design = Single | Grouped | Prefill
 T = TypeVar("T")
@@ -27,14 +25,13 @@ SMALL = Block(128, 4, 3)  # two fit a multiprocessor
 
 def accepts(down: Weights) -> bool:
     experts, hidden, inner = down.shape
-    if hidden % 128 or inner % 128:
+    if hidden % 64 or inner % 32:  # Each projection needs whole runs of 64 rows.
         return False
-    if down.kind == "int4" and down.scales is not None and down.scales.dtype != torch.bfloat16:
+    if down.input_scaling in ("token", "static") and max(hidden, inner) > LONGEST_GROUP:
         return False
-    if down.kind == "fp8-channel" and max(hidden, inner) > LONGEST_GROUP:
-        return False
-    # These use 32-bit offsets: one expert's weights, all packed 4-bit words, and the padding of every expert's tiles.
-    words = experts * 2 * inner * hidden // 8 if is_packed(down.kind) else 0
+    # These use 32-bit offsets: one expert's weights, all packed words, and the padding of every expert's tiles.
+    padded = max(2 * inner * (hidden + -hidden % 128), hidden * (inner + -inner % 128))
+    words = experts * padded // (4 if down.element == "int8" else 8) if is_packed(down.kind) else 0
     return max(2 * inner * hidden, words, 512 * experts * max(hidden, inner)) < 2**31
 
 
@@ -44,15 +41,22 @@ def choose(down: Weights, top_k: int, tokens: int) -> Design:
         "dense": (_dense_single, _dense),
         "fp8-block": (_fp8_block_single, _fp8_block),
         "fp8-channel": (_fp8_channel_single, partial(_fp8_channel, experts=experts)),
+        "fp8-tensor": (_fp8_channel_single, partial(_fp8_tensor, experts=experts)),
+        "int8": (_fp8_channel_single, partial(_int8, experts=experts)),
+        "int8-a16": (_e2m1_single, _int8_a16),
         "int4": (_int4_single, _packed),
         "mxfp4": (_e2m1_single, _packed),
         "nvfp4": (_e2m1_single, _packed),
     }
     single, batched = rules[down.kind]
-    cheap = down.kind in ("dense", "fp8-channel") or (down.kind == "fp8-block" and inner >= LONG)
+    cheap = down.scales is None or (down.kind == "fp8-block" and inner >= LONG)
     streams = cheap or 3 * hidden * inner * top_k <= FEW_WEIGHTS
+    if (
+        down.packing and down.packing.scale_words == 4
+    ):  # A GEMV's thread would load as many words of scales as of codes.
+        streams = False
     # Below four groups a step, most of a GEMV's threads would idle.
-    if tokens == 1 and streams and hidden % 512 == 0 and inner * top_k % 512 == 0:
+    if tokens == 1 and takes_gemv(down) and streams and hidden % 512 == 0 and inner * top_k % 512 == 0:
         return fit(single(hidden, inner), hidden, inner, top_k)
     pairs = tokens * top_k
     return _spread(fit(batched(tokens, pairs / experts, hidden, inner), hidden, inner, top_k), down, pairs)
@@ -75,9 +79,12 @@ def _spread(plan: Design, down: Weights, pairs: int) -> Design:
 def fit(plan: Design, hidden: int, inner: int, top_k: int) -> Design:
     if isinstance(plan, Single):
         return replace(plan, up=_fit_slice(plan.up, hidden), down=_fit_slice(plan.down, inner * top_k))
+    overlaps = hidden % 128 != 0 or inner % 128 != 0
     if isinstance(plan, Grouped):
-        return replace(plan, up=_fit_tile(plan.up, 2 * inner, hidden), down=_fit_tile(plan.down, hidden, inner))
-    return replace(plan, up=_fit_block(plan.up, 2 * inner, hidden), down=_fit_block(plan.down, hidden, inner))
+        up, down = _fit_tile(plan.up, 2 * inner, hidden, overlaps), _fit_tile(plan.down, hidden, inner, overlaps)
+        return replace(plan, up=up, down=down)
+    first, second = _fit_block(plan.up, 2 * inner, hidden, overlaps), _fit_block(plan.down, hidden, inner, overlaps)
+    return replace(plan, up=first, down=second)
 
 
 def _fit_slice(part: Slice, columns: int) -> Slice:
@@ -86,18 +93,21 @@ def _fit_slice(part: Slice, columns: int) -> Slice:
     return Slice(part.rows, groups, warps, min(part.ahead, columns // 128 // groups))
 
 
-def _fit_tile(tile: Tile, rows: int, columns: int) -> Tile:
-    height = gcd(tile.rows, rows)
-    return replace(
-        tile, rows=height, repeats=gcd(tile.repeats, rows // height), splits=gcd(tile.splits, columns // tile.depth)
-    )
+def _fit_tile(tile: Tile, rows: int, columns: int, overlaps: bool) -> Tile:
+    height = _fit_height(tile.rows, rows, overlaps)
+    splits = gcd(tile.splits, -(-columns // tile.depth))
+    return replace(tile, rows=height, repeats=gcd(tile.repeats, -(-rows // height)), splits=splits)
 
 
-def _fit_block(block: Block, rows: int, columns: int) -> Block:
-    height = gcd(block.rows, rows)
-    return replace(
-        block, rows=height, repeats=gcd(block.repeats, rows // height), splits=gcd(block.splits, columns // 128)
-    )
+def _fit_block(block: Block, rows: int, columns: int, overlaps: bool) -> Block:
+    height = _fit_height(block.rows, rows, overlaps)
+    splits = 1 if columns % 128 else gcd(block.splits, columns // 128)
+    return replace(block, rows=height, repeats=gcd(block.repeats, -(-rows // height)), splits=splits)
+
+
+def _fit_height(wish: int, rows: int, overlaps: bool) -> int:
+    """The tallest tile that divides the rows, or with `overlaps`, that computes at most an eighth of them twice."""
+    return max(height for height in HEIGHTS if height <= wish and -rows % height <= (rows // 8 if overlaps else 0))
 
 
 def _by_depth(inner: int, short: T, medium: T, long: T) -> T:
@@ -200,6 +210,29 @@ def _fp8_channel(tokens: int, load: float, hidden: int, inner: int, experts: int
     return Prefill(128, first, second, flags=many)
 
 
+def _fp8_tensor(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
+    """No quantizer runs between the projections, so the flags always apply."""
+    plan = _fp8_channel(tokens, load, hidden, inner, experts)
+    return plan if isinstance(plan, Single) else replace(plan, flags=True)
+
+
+def _int8(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
+    """Gate-up stores fp32, for which a program with repeats has no shared memory left."""
+    plan = _fp8_channel(tokens, load, hidden, inner, experts)
+    return replace(plan, up=replace(plan.up, repeats=1)) if isinstance(plan, Prefill) else plan
+
+
+def _int8_a16(tokens: int, load: float, hidden: int, inner: int) -> Design:
+    """Beside 128 tokens, weights of twice the size leave no room for two programs of three stages."""
+    if load >= 1536:
+        return Prefill(128, Block(band=16), Block(), narrow=False)
+    plan = _packed(tokens, min(load, 72) if load <= 144 and inner < LONG else load, hidden, inner)  # 64 and 16 extra
+    if isinstance(plan, Grouped) and plan.tokens == 128:
+        down = plan.down if inner <= SHORT else replace(plan.down, rows=256, warps=8)
+        return replace(plan, up=replace(plan.up, stages=2), down=down)
+    return plan
+
+
 def _int4_single(hidden: int, inner: int) -> Single:
     up = Slice(4, 8, 1, 7) if hidden % 2048 else Slice(4, 16, 1)
     return Single(up, Slice(16, 8, 2, 2) if inner <= SHORT else Slice(4, 16, 2, 3))
@@ -219,6 +252,8 @@ def _packed(tokens: int, load: float, hidden: int, inner: int) -> Design:
             return Grouped(16, up, replace(up, splits=4 if tokens <= 2 else 2), sort=tokens > 16)
         if tokens <= 8:
             up = Tile(64, stages=6 if hidden > 4096 else 4)
+        if inner > 2 * BRIEF and tokens <= (8 if hidden % 128 else 2):  # Tall tiles would be few, and each take long.
+            return Grouped(16, up, Tile(64, stages=4), sort=False, flags=tokens > 2)
         repeats = (2 if short else 1) if tokens <= 16 else 8 if short else 2
         return Grouped(16, up, Tile(repeats=repeats, registers=128), sort=tokens > 16, flags=tokens > 4)
     if load >= 4096:

@@ -1,10 +1,10 @@
-"""Large batches: tokens as the left operand, weights fed by TMA, and SwiGLU in the epilogue.
+"""Large batches: tokens as the left operand, weights fed by TMA, and the activation in the epilogue.
 
-fp8-block's results are quantized there too. 4-bit weights are first expanded to a bf16 scratch copy, inside the call.
+fp8-block's and fp8-tensor's results are quantized there too. Packed weights are first expanded to a bf16 scratch copy,
+inside the call.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
@@ -21,13 +21,33 @@ from ..overlap import (
     wait_for_flags,
     wait_for_previous,
 )
-from ..quantize import empty_quantized, fit_e4m3, quantize, quantize_tile, quantizes_tiles
+from ..quantize import (
+    Rows,
+    empty_quantized,
+    fit_codes,
+    most_writers,
+    quantize,
+    quantize_tile,
+    quantizes_tiles,
+    to_codes,
+)
 from ..routing import runs_at, sort_pairs, sum_pairs
 from ..weights import Weights
+from .activation import activate, activation_of
 from .decode import load_tile
-from .layout import is_packed, load_factors
-from .panels import HEIGHTS, SHORT, given_row, line_of, offset_of, panel_columns, tile_offsets
-from .registers import in_registers, pin, store_as_held, swiglu
+from .layout import load_factors
+from .panels import (
+    SHORT,
+    given_row,
+    line_of,
+    load_step,
+    offset_of,
+    panel_columns,
+    row_programs,
+    tile_offsets,
+    tile_start,
+)
+from .registers import in_registers, pin, store_as_held
 
 
 @dataclass(frozen=True)
@@ -42,11 +62,11 @@ class Block:
     whole: bool = False  # down only, for a short K: a step takes all of it, and the tokens stay in registers
 
     def depth(self, columns: int, element_bytes: int) -> int:
-        return columns if self.whole else 128 // element_bytes
+        return int(triton.next_power_of_2(columns)) if self.whole else 128 // element_bytes
 
     def check(self, weights: Weights, gated: bool) -> None:
         _, rows, columns = weights.shape
-        if self.rows not in HEIGHTS or rows % (self.rows * self.repeats) or columns % (128 * self.splits):
+        if not row_programs(weights, self.rows, self.repeats) or (self.splits > 1 and columns % (128 * self.splits)):
             raise ValueError(f"{self} does not fit {rows} rows by {columns} columns")
         if weights.kind == "fp8-block" and self.rows not in ((256,) if gated else (128, 256)):
             raise ValueError(f"{self}: fp8-block needs 256 rows on the way up, and 128 or 256 on the way down")
@@ -62,48 +82,95 @@ class Prefill:
     up: Block
     down: Block
     narrow: bool = True  # run half-empty tiles at half the height
-    extra: int = 0  # more tokens that an expert's last tile takes in a second dot; not in fp8-block
+    extra: int = 0  # more tokens that an expert's last tile takes in a second dot; not in fp8-block or fp8-tensor
     flags: bool = False  # a down tile starts when its own input is whole, unless a quantizer runs in between
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
         experts, hidden, inner = down.shape
+        self.up.check(up, gated=True)
+        self.down.check(down, gated=False)
         w_up, w_down = _expanded(up), _expanded(down)
-        extra = 0 if down.kind == "fp8-block" else self.extra
+        extra = 0 if _sums_by_step(up, gated=True) else self.extra
         by_last = self.flags and quantizes_tiles(down)  # a tile's last writer does
-        flagged = by_last or (self.flags and down.kind != "fp8-channel")
-        tiles = sort_pairs(ids, experts, self.tokens, True, extra, counted=by_last)
+        direct = down.input_scaling != "token"  # whether gate-up itself writes the down projection's operand
+        flagged = by_last or (self.flags and direct)
+        tiles = sort_pairs(ids, experts, self.tokens, overlap=True, extra=extra, counted=by_last)
         count, slots = len(tiles.experts), tiles.pairs.numel()
         parts = x.new_empty(ids.numel() * self.down.splits, hidden)
-        writers = 1 if by_last else 2 * inner // (self.up.rows * self.up.repeats)  # of a down tile's input
+        writers = 1 if by_last else row_programs(up, self.up.rows, self.up.repeats)  # of a down tile's input
         flags = ids.new_empty(count + self.up.band + self.down.band, writers) if flagged else None
         describe, size = TensorDescriptor.from_tensor, w_up.element_size()
 
-        def project(source: tuple[Any, ...], target: tuple[Tensor | None, ...], gated: bool) -> None:
+        def project(source: Rows, target: Rows, gated: bool, quantized: Rows | None = None) -> None:
             weights, panels, block = (up, w_up, self.up) if gated else (down, w_down, self.down)
             _, rows, columns = weights.shape
-            block.check(weights, gated)
-            tile = [128 if weights.kind == "fp8-block" else block.rows, block.depth(columns, size)]
-            weight_tiles = describe(panels.view(-1, panel_columns(columns, size)), tile)
-            scales = weights.scales if weights.kind == "fp8-block" else weights.row_scales
-            _gemm[(block.band, rows // (block.rows * block.repeats) * block.splits, triton.cdiv(count, block.band))](
-                *source, weight_tiles, scales, *target, gates, tiles.experts, tiles.pairs, tiles.filled,
-                tiles.finished, flags, writers, count, rows, columns, ids.shape[1],
-                "expanded" if is_packed(weights.kind) else weights.kind, gated, self.narrow, self.tokens, extra,
-                block.rows, block.repeats, block.stages, block.splits, block.whole,
-                num_warps=block.warps, num_stages=block.stages, maxnreg=block.registers, launch_pdl=True,
-            )  # fmt: skip
+            depth, programs = block.depth(columns, size), row_programs(weights, block.rows, block.repeats)
+            by_step = _sums_by_step(weights, gated)
+            tile = [min(128, block.rows) if by_step else block.rows, depth]
+            _gemm[(block.band, programs * block.splits, triton.cdiv(count, block.band))](
+                source=source.values,
+                full=None if gated else describe(source.values, [self.tokens, depth]),
+                half=None if gated else describe(source.values, [self.tokens // 2, depth]),
+                source_scales=source.scales,
+                weights=describe(panels.view(-1, panel_columns(columns, size)), tile),
+                scales=weights.scales if weights.kind == "fp8-block" else weights.row_scales,
+                factors=weights.factors,
+                bias=weights.bias,
+                calibrated=down.input_scales if gated else None,
+                out=target.values,
+                out_scales=target.scales,
+                codes=quantized.values if quantized else None,
+                code_scales=quantized.scales if quantized else None,
+                gates=gates,
+                tile_experts=tiles.experts,
+                tile_pairs=tiles.pairs,
+                tile_filled=tiles.filled,
+                tile_finished=tiles.finished,
+                flags=flags,
+                writers=writers,
+                tiles=count,
+                N=rows,
+                K=columns,
+                READERS=ids.numel() // len(source.values) if gated else None,
+                KIND="dense" if weights.packing else weights.kind,
+                ACTIVATION=activation_of(weights),
+                UP=gated,
+                BY_STEP=by_step,
+                NARROW=self.narrow,
+                TOKENS=self.tokens,
+                EXTRA=extra,
+                ROWS=block.rows,
+                REPEATS=block.repeats,
+                STAGES=block.stages,
+                SPLITS=block.splits,
+                WHOLE=block.whole,
+                num_warps=block.warps,
+                num_stages=block.stages,
+                maxnreg=block.registers,
+                launch_pdl=True,
+            )
 
-        codes, x_scales = quantize(x, up.input_group, "beside") if up.quantizer else (x, None)
-        h, h_scales = empty_quantized(x, slots, inner) if up.kind == "fp8-block" else (x.new_empty(slots, inner), None)
-        quantized = empty_quantized(x, slots, inner, inner) if by_last else None
-        written = h, h_scales, *(quantized or (None, None))  # Kept to the end, since gate-up outlasts its launch.
-        project((codes, None, None, x_scales), written, gated=True)
-        if down.kind == "fp8-channel":
-            h, h_scales = quantized or quantize(h, inner, "after", tiles)
-        depth = self.down.depth(inner, size)
-        h_full, h_half = (describe(h, [height, depth]) for height in (self.tokens, self.tokens // 2))
-        project((h, h_full, h_half, h_scales), (parts, None, None, None), gated=False)
+        source = quantize(x, up, "beside", ids=ids) if up.quantizer else Rows(x)
+        # Kept to the end, since gate-up outlasts its launch. Rounding to 16 bits would flip many of int8's codes.
+        if down.quantizer and direct:
+            h = written = empty_quantized(down, slots)
+        else:
+            h = written = Rows(x.new_empty(slots, inner, dtype=torch.float32 if down.kind == "int8" else x.dtype))
+        quantized = empty_quantized(down, slots) if by_last else None
+        project(source, written, gated=True, quantized=quantized)
+        if not direct:
+            h = quantized or quantize(written.values, down, "after", tiles)
+        project(h, Rows(parts), gated=False)
         sum_pairs(parts, ids, out, overlap=True, swapped=down.kind != "fp8-block")
+
+
+def _sums_by_step(weights: Weights, gated: bool) -> bool:
+    """Whether each step's dot starts from zero, and covers at most 128 rows.
+
+    The tensor core sums FP8 products with fewer bits than fp32 has. Before fp8-tensor's second quantizer, a whole K
+    summed so would flip enough codes to triple the layer's error.
+    """
+    return weights.kind == "fp8-block" or (weights.kind == "fp8-tensor" and gated)
 
 
 @triton.jit
@@ -117,59 +184,98 @@ def _load_weights(weights: tl.tensor, row: tl.tensor, column: tl.tensor, N: tl.c
 @triton.jit
 def _multiply_dense(
     source: tl.tensor, source_tiles: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, row_scales: tl.tensor,
-    out: tl.tensor, gates: tl.tensor, tile_pairs: tl.tensor, expert: tl.tensor, first_slot: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr,
+    factors: tl.tensor, bias: tl.tensor, calibrated: tl.tensor, out: tl.tensor, out_scales: tl.tensor,
+    gates: tl.tensor, tile_pairs: tl.tensor, expert: tl.tensor, first_slot: tl.tensor, N: tl.constexpr,
+    K: tl.constexpr, READERS: tl.constexpr, ACTIVATION: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr,
     EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, SPLITS: tl.constexpr, WHOLE: tl.constexpr,
+    BY_STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One dot over all of K. No scale here varies along K, so each waits for the epilogue."""
+    """No scale here varies along K, so each waits for the epilogue."""
     DEPTH: tl.constexpr = weights.block_shape[1]
+    SUM: tl.constexpr = tl.int32 if source.dtype.element_ty == tl.int8 else tl.float32
     column, first_column = tl.arange(0, DEPTH)[None, :], tl.program_id(1) % SPLITS * (K // SPLITS)
-    run = _run(first_slot, tile_pairs, source_scales, gates, TOP_K, KIND, UP, TOKENS)
+    run = _run(first_slot, tile_pairs, source_scales, gates, READERS, UP, TOKENS)
     _, pair, source_row, _, _ = run
     if EXTRA:
-        more = _run(first_slot + TOKENS, tile_pairs, source_scales, gates, TOP_K, KIND, UP, EXTRA)
+        more = _run(first_slot + TOKENS, tile_pairs, source_scales, gates, READERS, UP, EXTRA)
         _, more_pair, more_row, _, _ = more
     gate_scale, up_scale = 1.0, 1.0
-    if UP and KIND == "expanded":
-        gate_scale, up_scale = load_factors(row_scales, expert)
+    if factors is not None:
+        gate_scale, up_scale = load_factors(factors, expert)
     if WHOLE:
         held = in_registers(source_tiles.load([first_slot, 0]))
     for repeat in tl.range(REPEATS, flatten=REPEATS > 1 and not WHOLE):
-        first_row = (tl.program_id(1) // SPLITS * REPEATS + repeat) * ROWS
-        if KIND == "fp8-channel":
-            row = first_row + tl.arange(0, ROWS)
-            row_scale = tl.load(row_scales + expert * N + (given_row(row, N) if UP else row))[None, :]
-        else:
-            row_scale = 1.0
-        total = tl.zeros([TOKENS, ROWS], tl.float32)
+        first_row = tile_start(tl.program_id(1) // SPLITS * REPEATS + repeat, ROWS, N)
+        if not BY_STEP:
+            row_scale = 1.0 if row_scales is None else _load_by_row(row_scales, expert, first_row, N, UP, ROWS)
+        total = tl.zeros([TOKENS, min(ROWS, 128) if BY_STEP else ROWS], SUM)
+        right = total
         if EXTRA:  # The left operand needs 64 rows, so these few tokens are the right one.
-            turned = tl.zeros([ROWS, EXTRA], tl.float32)
+            turned = tl.zeros([ROWS, EXTRA], SUM)
         for step in range(0, K // SPLITS, DEPTH):
             start = first_column + step
             if UP:  # Hopper's TMA cannot gather rows, so tokens come through pointers.
-                x = tl.load(source + source_row * K + column + start, pair >= 0, 0.0)
+                x = load_step(source + source_row * K + column + start, pair >= 0, column + start, K, DEPTH)
             else:
                 x = held if WHOLE else source_tiles.load([first_slot, start])
             w = _load_weights(weights, expert * N + first_row, start, N, K)
-            total = tl.dot(x, w.T, total)
+            if BY_STEP:
+                total += tl.dot(x, w.T)
+                if ROWS == 256:  # The two halves take turns in registers.
+                    total = pin(total)
+                    right += tl.dot(x, _load_weights(weights, expert * N + first_row + 128, start, N, K).T)
+            else:
+                total = tl.dot(x, w.T, total, out_dtype=SUM)
             if EXTRA:
-                turned = tl.dot(w, tl.load(source + more_row * K + column + start, more_pair >= 0, 0.0).T, turned)
-        _finish_dense(total * row_scale, out, run, gate_scale, up_scale, first_row, N, UP, SPLITS)
+                x = load_step(source + more_row * K + column + start, more_pair >= 0, column + start, K, DEPTH)
+                turned = tl.dot(w, x.T, turned, out_dtype=SUM)
+        if BY_STEP:  # Until now, no registers were free for the scales.
+            row_scale = _load_by_row(row_scales, expert, first_row, N, UP, ROWS)
+            if ROWS == 256:
+                total = tl.join(total, right).permute(0, 2, 1).reshape(TOKENS, ROWS)
+        _finish_dense(
+            total * row_scale, bias, calibrated, out, out_scales, run, gate_scale, up_scale, expert, first_row, N,
+            ACTIVATION, UP, SPLITS,
+        )  # fmt: skip
         if EXTRA:
-            _finish_dense(turned.T * row_scale, out, more, gate_scale, up_scale, first_row, N, UP, SPLITS)
+            _finish_dense(
+                turned.T * row_scale, bias, calibrated, out, out_scales, more, gate_scale, up_scale, expert,
+                first_row, N, ACTIVATION, UP, SPLITS,
+            )  # fmt: skip
+
+
+@triton.jit
+def _load_by_row(
+    values: tl.tensor, expert: tl.tensor, first_row: tl.tensor, N: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """fp32 [1, ROWS] of scales or biases."""
+    row = first_row + tl.arange(0, ROWS)
+    return tl.load(values + expert * N + (given_row(row, N) if UP else row)).to(tl.float32)[None, :]
+
+
+@triton.jit
+def _add_bias(
+    total: tl.tensor, bias: tl.tensor, gate: tl.tensor, expert: tl.tensor, first_row: tl.tensor, N: tl.constexpr,
+    UP: tl.constexpr, SPLITS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """On the way down, the routing weights `gate` multiply it, and only the first of the splits adds it."""
+    if bias is not None:
+        weight = 1.0 if UP else tl.where(tl.program_id(1) % SPLITS == 0, gate, 0.0)
+        total += _load_by_row(bias, expert, first_row, N, UP, total.shape[1]) * weight
+    return total
 
 
 @triton.jit
 def _run(
-    first_slot: tl.tensor, tile_pairs: tl.tensor, source_scales: tl.tensor, gates: tl.tensor, TOP_K: tl.constexpr,
-    KIND: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr,
+    first_slot: tl.tensor, tile_pairs: tl.tensor, source_scales: tl.tensor, gates: tl.tensor, READERS: tl.constexpr,
+    UP: tl.constexpr, TOKENS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Columns [TOKENS, 1]: slots, their pairs, their rows of the source, and factors for before and after SwiGLU."""
+    """Columns [TOKENS, 1]: slots, their pairs, their rows of the source, and factors before and after activation."""
     slot = first_slot + tl.arange(0, TOKENS)[:, None]
     pair = tl.load(tile_pairs + slot)
-    source_row = pair // TOP_K if UP else slot
+    source_row = pair // READERS if UP else slot
     before, after = 1.0, tl.load(gates + pair, pair >= 0, 0.0)
-    if KIND == "fp8-channel":  # The routing weight comes after the second quantizer, as in the reference.
+    if source_scales is not None:  # The routing weight comes after the second quantizer, as in the reference.
         before = tl.load(source_scales + source_row, pair >= 0, 0.0)
         before, after = (before, 1.0) if UP else (before * after, after)
     return slot, pair, source_row, before, after
@@ -188,24 +294,32 @@ def _part_of(pair: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _finish_dense(
-    total: tl.tensor, out: tl.tensor, run: tl.tuple, gate_scale: tl.tensor, up_scale: tl.tensor, first_row: tl.tensor,
-    N: tl.constexpr, UP: tl.constexpr, SPLITS: tl.constexpr,
+    total: tl.tensor, bias: tl.tensor, calibrated: tl.tensor, out: tl.tensor, out_scales: tl.tensor, run: tl.tuple,
+    gate_scale: tl.tensor, up_scale: tl.tensor, expert: tl.tensor, first_row: tl.tensor, N: tl.constexpr,
+    ACTIVATION: tl.constexpr, UP: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     slot, pair, _, before, after = run
+    total = _add_bias(total * before, bias, after, expert, first_row, N, UP, SPLITS)
     if UP:
-        gate, up = _gate_and_up(total * before)
+        gate, up = _gate_and_up(total)
         column = first_row // 2 + tl.arange(0, gate.shape[1])[None, :]
-        tl.store(out + slot * (N // 2) + column, swiglu(gate * gate_scale, up) * (after * up_scale))
+        h = activate(gate * gate_scale, up, ACTIVATION) * (after * up_scale)
+        if calibrated is not None:
+            scale = tl.load(calibrated + expert)
+            h = to_codes(h, scale, out.dtype.element_ty)
+            tl.store(out_scales + slot, scale)
+        tl.store(out + slot * (N // 2) + column, h)
     else:
-        store_as_held(out + (_part_of(pair, SPLITS) * N + first_row), total * before, pair)
+        store_as_held(out + (_part_of(pair, SPLITS) * N + first_row), total, pair)
 
 
 @triton.jit
 def _multiply_fp8(
     source: tl.tensor, source_tiles: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor,
-    out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, tile_pairs: tl.tensor, expert: tl.tensor,
-    first_slot: tl.tensor, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, UP: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
+    bias: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, tile_pairs: tl.tensor,
+    expert: tl.tensor, first_slot: tl.tensor, N: tl.constexpr, K: tl.constexpr, READERS: tl.constexpr,
+    ACTIVATION: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr,
+    STAGES: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each dot covers 128 rows by one block's columns, and two take turns in registers.
 
@@ -217,8 +331,8 @@ def _multiply_fp8(
     slot, column = first_slot + tl.arange(0, TOKENS)[:, None], tl.arange(0, 128)[None, :]
     pair = tl.load(tile_pairs + slot)
     if UP:
-        x_tile = source + pair // TOP_K * K + column
-        source_scales += (tl.maximum(pair, 0) // TOP_K * BLOCKS).reshape(TOKENS)
+        x_tile = source + pair // READERS * K + column
+        source_scales += (tl.maximum(pair, 0) // READERS * BLOCKS).reshape(TOKENS)
     else:
         source_scales += (first_slot + tl.arange(0, TOKENS)) * BLOCKS
     first_tile, first_step = tl.program_id(1) // SPLITS * REPEATS, tl.program_id(1) % SPLITS * STEPS
@@ -239,21 +353,31 @@ def _multiply_fp8(
             scale = scale if UP else (x_scale * tl.load(other))[:, None]
             right += tl.dot(x, _load_weights(weights, row + 128, step * 128, N, K).T) * scale
         if REPEATS > 1 and turn % STEPS == STEPS - 1:
-            _finish_fp8(left, right, out, out_scales, gates, slot, pair, across, N, UP, ROWS, SPLITS)
+            _finish_fp8(
+                left, right, bias, out, out_scales, gates, expert, slot, pair, across, N, ACTIVATION, UP, ROWS, SPLITS
+            )
             left, right = tl.zeros_like(left), tl.zeros_like(right)
     if REPEATS == 1:
-        _finish_fp8(left, right, out, out_scales, gates, slot, pair, first_tile, N, UP, ROWS, SPLITS)
+        _finish_fp8(
+            left, right, bias, out, out_scales, gates, expert, slot, pair, first_tile, N, ACTIVATION, UP, ROWS, SPLITS
+        )
 
 
 @triton.jit
 def _finish_fp8(
-    left: tl.tensor, right: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, slot: tl.tensor,
-    pair: tl.tensor, across: tl.tensor, N: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
+    left: tl.tensor, right: tl.tensor, bias: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor,
+    expert: tl.tensor, slot: tl.tensor, pair: tl.tensor, across: tl.tensor, N: tl.constexpr, ACTIVATION: tl.constexpr,
+    UP: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, 128)[None, :]
+    if bias is not None:
+        weight = tl.load(gates + pair, pair >= 0, 0.0)
+        left = _add_bias(left, bias, weight, expert, across * ROWS, N, UP, SPLITS)
+        if ROWS == 256:
+            right = _add_bias(right, bias, weight, expert, across * ROWS + 128, N, UP, SPLITS)
     if UP:
         gate, up = _gate_and_up(tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 256))
-        h, scale = fit_e4m3(swiglu(gate, up), 1)
+        h, scale = fit_codes(activate(gate, up, ACTIVATION), 1, tl.float8e4nv)
         tl.store(out + slot * (N // 2) + across * 128 + column, h)
         tl.store(out_scales + slot * (N // 256) + across, scale * tl.load(gates + pair, pair >= 0, 0.0))
     else:  # `store_as_held` would spill here.
@@ -266,15 +390,17 @@ def _finish_fp8(
 @triton.jit(do_not_specialize=["writers", "tiles"])
 def _gemm(
     source: tl.tensor, full: tl.tensor, half: tl.tensor, source_scales: tl.tensor, weights: tl.tensor,
-    scales: tl.tensor, out: tl.tensor, out_scales: tl.tensor, codes: tl.tensor, code_scales: tl.tensor,
-    gates: tl.tensor, tile_experts: tl.tensor, tile_pairs: tl.tensor, tile_filled: tl.tensor,
-    tile_finished: tl.tensor, flags: tl.tensor, writers: tl.tensor, tiles: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, UP: tl.constexpr, NARROW: tl.constexpr,
-    TOKENS: tl.constexpr, EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr,
-    SPLITS: tl.constexpr, WHOLE: tl.constexpr,
+    scales: tl.tensor, factors: tl.tensor, bias: tl.tensor, calibrated: tl.tensor, out: tl.tensor,
+    out_scales: tl.tensor, codes: tl.tensor, code_scales: tl.tensor, gates: tl.tensor, tile_experts: tl.tensor,
+    tile_pairs: tl.tensor, tile_filled: tl.tensor, tile_finished: tl.tensor, flags: tl.tensor, writers: tl.tensor,
+    tiles: tl.tensor, N: tl.constexpr, K: tl.constexpr, READERS: tl.constexpr, KIND: tl.constexpr,
+    BY_STEP: tl.constexpr, ACTIVATION: tl.constexpr, UP: tl.constexpr, NARROW: tl.constexpr, TOKENS: tl.constexpr,
+    EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`full` and `half` describe the down projection's source, in tiles of each height.
 
+    READERS pairs share a row of gate-up's `source`. `calibrated` has each expert's fixed scale for `out`.
     With `codes`, the last of a tile's programs quantizes what they all wrote to `out`.
     """
     # The down kernel starts only after this point, so it may read the routing before its own wait.
@@ -287,7 +413,7 @@ def _gemm(
     else:
         start_next()
     if not UP and flags is not None:
-        wait_for_flags(flags + tile * writers, writers, 1 if KIND == "fp8-channel" else K // 32, filled > 0)
+        wait_for_flags(flags + tile * writers, writers, most_writers(KIND, K), filled > 0)
         show_to_tma()
     if not UP and flags is None and filled > 0:
         wait_for_previous()
@@ -295,14 +421,16 @@ def _gemm(
         if runs_at(level, filled, TOKENS, 1 if NARROW else 0):
             if KIND == "fp8-block":
                 _multiply_fp8(
-                    source, half if level > 0 else full, source_scales, weights, scales, out, out_scales, gates,
-                    tile_pairs, expert, tile * TOKENS, N, K, TOP_K, UP, TOKENS >> level, ROWS, REPEATS, STAGES, SPLITS,
+                    source, half if level > 0 else full, source_scales, weights, scales, bias, out, out_scales, gates,
+                    tile_pairs, expert, tile * TOKENS, N, K, READERS, ACTIVATION, UP, TOKENS >> level, ROWS, REPEATS,
+                    STAGES, SPLITS,
                 )  # fmt: skip
             else:
                 _multiply_dense(
-                    source, half if level > 0 else full, source_scales, weights, scales, out, gates, tile_pairs,
-                    expert, tile * TOKENS, N, K, TOP_K, KIND, UP, TOKENS // 2 if level > 0 else TOKENS,
-                    EXTRA if level < 0 else 0, ROWS, REPEATS, SPLITS, WHOLE,
+                    source, half if level > 0 else full, source_scales, weights, scales, factors, bias, calibrated,
+                    out, out_scales, gates, tile_pairs, expert, tile * TOKENS, N, K, READERS, ACTIVATION, UP,
+                    TOKENS // 2 if level > 0 else TOKENS, EXTRA if level < 0 else 0, ROWS, REPEATS, SPLITS, WHOLE,
+                    BY_STEP,
                 )  # fmt: skip
     if codes is not None:
         if finishes_last(tile_finished + tile, tl.num_programs(1), filled > 0):
@@ -316,18 +444,24 @@ def _gemm(
 
 def _expanded(weights: Weights) -> Tensor:
     """Panels."""
-    if not is_packed(weights.kind):
+    if not weights.packing:
         return weights.data
     out = weights.data.new_empty(weights.shape, dtype=torch.bfloat16)
-    _expand[(out.numel() // (64 * 128),)](weights.data, weights.scales, out, *weights.shape[1:], weights.kind)
+    experts, rows, columns = weights.shape
+    _expand[(experts * rows // 64 * triton.cdiv(columns, 128),)](
+        weights=weights.data, scales=weights.scales, out=out, N=rows, K=columns, PACKING=weights.packing
+    )
     return out
 
 
 @triton.jit
 def _expand(
-    weights: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr
+    weights: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, PACKING: tl.constexpr
 ) -> None:
+    BLOCKS: tl.constexpr = (K + 127) // 128
     block = tl.program_id(0)
-    w = load_tile(weights, scales, block, 64, K, KIND, False)
-    corner = offset_of(block.to(tl.int64) // (K // 128) * 64, block % (K // 128) * 128, N, K, 2)
-    tl.store(out + corner // 64 * 64 + tile_offsets(64, 128, N, K, 2), w)
+    w = load_tile(weights, scales, block, 64, K, PACKING, False)
+    start = block % BLOCKS * 128
+    corner = offset_of(block.to(tl.int64) // BLOCKS * 64, start, N, K, 2)
+    inside = None if K % 128 == 0 else start + tl.arange(0, 128)[None, :] < K
+    tl.store(out + corner // 64 * 64 + tile_offsets(64, 128, N, K, 2), w, inside)

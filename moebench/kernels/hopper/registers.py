@@ -5,11 +5,8 @@ import triton.language as tl
 
 
 @triton.jit
-def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    """silu(g) = g/2 * (1 + tanh(g/2)): one special-function instruction, where exp and divide take ten."""
-    half = 0.5 * gate
-    tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1)
-    return (half + half * tanh) * up
+def tanh(values: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [values], tl.float32, True, 1)
 
 
 @triton.jit
@@ -41,6 +38,18 @@ def and_or(words: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def rotate_right(words: tl.tensor, bits: tl.constexpr) -> tl.tensor:
     return tl.inline_asm_elementwise("shf.r.wrap.b32 $0, $1, $1, $2;", "=r,r,r", [words, bits], tl.int32, True, 1)
+
+
+@triton.jit
+def odd_bytes(words: tl.tensor) -> tl.tensor:
+    """words >> 8 & 0x00FF00FF in one instruction."""
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x4341;", "=r,r", [words], tl.int32, True, 1)
+
+
+@triton.jit
+def dot_bytes(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """The sum of the four products of two words' signed bytes."""
+    return tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, 0;", "=r,r,r", [left, right], tl.int32, True, 1)
 
 
 @triton.jit

@@ -12,12 +12,19 @@ import triton.language as tl
 from torch import Tensor
 
 from ..overlap import start_next, wait_for_previous
-from ..quantize import divide, fit_e4m3, quantize, scale_of_row
-from ..weights import Weights
-from .decode import e2m1_pairs
-from .layout import is_packed, scale_offsets
+from ..quantize import Rows, empty_quantized, fit_codes, has_token_scales, quantize, scale_of_row, to_codes
+from ..weights import Packing, Weights
+from .activation import activate, activation_of
+from .decode import e2m1_pairs, int4_scales, int8_pairs
+from .layout import scale_offsets
 from .panels import offset_of, panel_columns
-from .registers import load_word, swiglu, widen_e4m3
+from .registers import dot_bytes, load_word, widen_e4m3
+
+
+def takes_gemv(down: Weights) -> bool:
+    """Whether the GEMVs can run that layer. They have no masks and add no bias."""
+    _, hidden, inner = down.shape
+    return down.plain and hidden % 128 == 0 and inner % 128 == 0
 
 
 @dataclass(frozen=True)
@@ -32,23 +39,51 @@ class Slice:
 class Single:
     up: Slice
     down: Slice
-    quantizes: bool = False  # fp8-channel: each gate-up program quantizes the token for itself, which saves a launch
+    quantizes: bool = False  # fp8-channel, int8: each gate-up program quantizes the token, which saves a launch
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
+        if not takes_gemv(down):
+            raise ValueError("the design 'single' needs sizes that are multiples of 128, and no bias or clamp")
         top_k = ids.shape[1]
-        h = x.new_empty(ids.numel(), down.shape[2], dtype=torch.float32 if down.quantizer else x.dtype)
-        for source, weights, target, part, gated in ((x, up, h, self.up, True), (h, down, out, self.down, False)):
+        if down.input_scaling == "static":
+            h = empty_quantized(down, ids.numel())
+        else:
+            h = Rows(x.new_empty(ids.numel(), down.shape[2], dtype=torch.float32 if down.quantizer else x.dtype))
+        launches = (Rows(x), up, h, self.up, True), (h, down, Rows(out), self.down, False)
+        for source, weights, target, part, gated in launches:
             _, rows, columns = weights.shape
             steps, rest = divmod(columns // 128 * (1 if gated else top_k), part.groups)
             if rest or part.ahead > steps or 128 % part.rows:
                 raise ValueError(f"{part} does not fit {rows} rows by {columns} columns")
-            apart = weights.kind == "fp8-channel" and not (gated and self.quantizes)
-            operand = quantize(source, columns, "first" if gated else "after") if apart else (source, None)
-            _gemv[(rows // part.rows, len(target))](
-                *operand, weights.data, weights.scales, weights.row_scales, target, ids, gates, rows, columns, top_k,
-                weights.kind, gated, part.rows, part.groups, steps, part.ahead,
-                num_warps=part.warps, launch_pdl=apart or not gated,
-            )  # fmt: skip
+            apart = weights.input_scaling == "token" and not (gated and self.quantizes)
+            operand = quantize(source.values, weights, "first" if gated else "after") if apart else source
+            _gemv[(rows // part.rows, len(target.values))](
+                source=operand.values,
+                source_scales=operand.scales,
+                weights=weights.data,
+                scales=weights.scales,
+                row_scales=weights.row_scales,
+                factors=weights.factors,
+                source_calibrated=up.input_scales if gated else None,
+                calibrated=down.input_scales if gated else None,
+                out=target.values,
+                out_scales=target.scales,
+                ids=ids,
+                gates=gates,
+                N=rows,
+                K=columns,
+                TOP_K=top_k,
+                KIND=weights.kind,
+                PACKING=weights.packing,
+                ACTIVATION=activation_of(weights),
+                UP=gated,
+                ROWS=part.rows,
+                GROUPS=part.groups,
+                STEPS=steps,
+                AHEAD=part.ahead,
+                num_warps=part.warps,
+                launch_pdl=apart or not gated,
+            )
 
 
 @triton.jit
@@ -61,16 +96,17 @@ def _fetch(
     N: tl.constexpr,
     K: tl.constexpr,
     KIND: tl.constexpr,
+    PACKING: tl.constexpr,
     GROUPS: tl.constexpr,
-) -> tl.tensor:
-    """One step's weights, which are zero for an id of -1, and two words of scales, of which a format may use fewer.
+) -> tl.tuple:
+    """One step's planes of weights, which are zero for an id of -1, and its words of scales.
 
     `rows` are the first, the distances from it, which fold into the loads, and the rows among the scales of 8-bit
     weights. Unsigned indices keep the divisions cheap.
     """
     first_row, below, given = rows
     row = first_row + below
-    WORDS: tl.constexpr = 16 if is_packed(KIND) else 128 if KIND == "dense" else 32  # loads per 128 columns
+    WORDS: tl.constexpr = 16 if PACKING is not None else 128 if KIND == "dense" else 32  # loads per 128 columns
     VECTOR: tl.constexpr = 8 if KIND == "dense" else 4
     PER_EXPERT: tl.constexpr = K // 128
     lane = tl.arange(0, GROUPS * WORDS).to(tl.uint32)[None, :]
@@ -79,10 +115,14 @@ def _fetch(
     routed = expert >= 0
     if PER_EXPERT % GROUPS != 0:
         routed = tl.max_constancy(routed, [1, VECTOR])
-    if is_packed(KIND):
+    if PACKING is not None:
+        SIZE: tl.constexpr = 1024 * PACKING.planes
         across = tl.maximum(expert, 0) * (N // 64 * PER_EXPERT) + group % PER_EXPERT
-        column = tl.max_contiguous(tl.multiple_of(across * 1024 + lane % 16, [1, VECTOR]), [1, VECTOR])
-        w = tl.load(weights + column + (row // 64 * PER_EXPERT * 1024 + row % 64 * 16), routed, 0)
+        column = tl.max_contiguous(tl.multiple_of(across * SIZE + lane % 16, [1, VECTOR]), [1, VECTOR])
+        weights = weights + column + (row // 64 * PER_EXPERT * SIZE + row % 64 * 16)
+        planes = (tl.load(weights, routed, 0),)  # type: tl.tuple
+        if PACKING.planes == 2:
+            planes += (tl.load(weights + 1024, routed, 0),)
     else:
         BYTES: tl.constexpr = 2 if KIND == "dense" else 1
         PER_WORD: tl.constexpr = 128 // WORDS
@@ -91,21 +131,30 @@ def _fetch(
         within = offset_of(first_row, group % PER_EXPERT * 128 + lane % WORDS * PER_WORD, N, K, BYTES) // PER_WORD
         column = expert.to(tl.int64) * (N * PER_EXPERT * WORDS) + within
         column = tl.max_contiguous(tl.multiple_of(column, [1, VECTOR]), [1, VECTOR])
-        w = tl.load(weights + column + below * (panel_columns(K, BYTES) // PER_WORD), routed, 0)
-    first = w
+        planes = (tl.load(weights + column + below * (panel_columns(K, BYTES) // PER_WORD), routed, 0),)
+    words = ()  # type: tl.tuple
     if KIND != "dense":
-        if KIND != "int4":  # one for each thread's four words
+        if not _rows_share_scales(PACKING):  # one for each thread's four words
             group = step * GROUPS + tl.arange(0, GROUPS * WORDS // 4).to(tl.uint32)[None, :] // (WORDS // 4)
             expert = _expert_of(ids, step, group, PER_EXPERT, GROUPS)
         expert = tl.maximum(expert, 0)
-        if is_packed(KIND):
-            scales += scale_offsets((expert * (N // 64) + row // 64) * PER_EXPERT + group % PER_EXPERT, row, KIND)
-        elif KIND == "fp8-block":
+        if KIND == "fp8-block":
             scales += (expert * (N // 128) + given // 128) * PER_EXPERT + group % PER_EXPERT
-        else:
+        elif has_token_scales(KIND) or KIND == "int8-a16":
             scales += expert * N + given + group * 0
-        first = load_word(scales, True)
-    return w, first, load_word(scales + 1, True) if KIND == "nvfp4" else first
+        else:
+            scales += scale_offsets((expert * (N // 64) + row // 64) * PER_EXPERT + group % PER_EXPERT, row, PACKING)
+        words += (load_word(scales, True),)
+        if PACKING is not None:
+            COUNT: tl.constexpr = PACKING.scale_words
+            for word in tl.static_range(1, COUNT):
+                words += (load_word(scales + word, True),)
+    return planes, words
+
+
+@triton.constexpr_function
+def _rows_share_scales(packing: Packing | None) -> bool:
+    return packing is not None and packing.kind == "int4" and packing.scale_words == 0
 
 
 @triton.jit
@@ -121,7 +170,7 @@ def _expert_of(
 
 @triton.jit
 def _load_by_sixteens(source: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """[COUNT / 16, 4, 4], with a thread's 16 values matching its FP8 weights, which then stay in their registers."""
+    """[COUNT / 16, 4, 4], with a thread's 16 values matching its 8-bit weights, which then stay in their registers."""
     first = source + tl.arange(0, COUNT // 16)[:, None] * 16 + tl.arange(0, 4)[None, :]
     joined = tl.join(tl.join(tl.load(first), tl.load(first + 8)), tl.join(tl.load(first + 4), tl.load(first + 12)))
     return joined.reshape(COUNT // 16, 4, 4).permute(0, 2, 1)
@@ -129,7 +178,7 @@ def _load_by_sixteens(source: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _by_words(x: tl.tensor) -> tl.tuple:
-    """The four values that meet each word of FP8 weights."""
+    """The four values that meet each word of 8-bit weights."""
     even, odd = x.reshape(1, x.numel // 4, 2, 2).split()
     x0, x2 = even.split()
     x1, x3 = odd.split()
@@ -145,23 +194,26 @@ def _products(
     step: tl.tensor,
     K: tl.constexpr,
     KIND: tl.constexpr,
+    PACKING: tl.constexpr,
 ) -> tl.tensor:
     """fp32 [rows, lanes], whose sum over the lanes is this step's share of the product.
 
-    In fp8-channel, `source_scales` points to the scales of codes. For a source not yet quantized, it is the scale.
+    Where a token has one scale, `source_scales` points to those of codes, or is the scale of a source in 16 bits.
     """
-    w, first, second = fetched
+    planes, scales = fetched
+    w = planes[0]
     ROWS: tl.constexpr = w.shape[0]
     LANES: tl.constexpr = w.shape[1]
-    COLUMNS: tl.constexpr = LANES * (8 if is_packed(KIND) else 1 if KIND == "dense" else 4)
+    COLUMNS: tl.constexpr = LANES * (8 if PACKING is not None else 1 if KIND == "dense" else 4)
     lane = tl.arange(0, LANES)[None, :]
     source += step * COLUMNS
     if KIND == "dense":  # One sum for each load leaves the registers to more programs.
         total = tl.sum((w.to(tl.float32) * tl.load(source + lane).to(tl.float32)).reshape(ROWS, LANES // 8, 8), 2)
-    elif is_packed(KIND):
+    elif PACKING is not None:
         x_words = source.to(tl.pointer_type(tl.int32)) + (lane >> 4) * 64 + (lane & 3) * 16 + (lane >> 2 & 3)
         total, x_sum = tl.zeros(w.shape, tl.float32), tl.zeros(lane.shape, tl.float32)
-        pairs = w if KIND == "int4" else e2m1_pairs(w, first, second, KIND)
+        if KIND != "int4":
+            pairs = int8_pairs(w, planes[1]) if KIND == "int8-a16" else e2m1_pairs(w, scales, PACKING)
         for p in tl.static_range(4):
             even, odd = _widen_bf16(load_word(x_words + 4 * p, False))
             if KIND == "int4":  # Masked codes are valid, tiny fp32 numbers, so a weight costs one AND and one FMA.
@@ -172,27 +224,55 @@ def _products(
                 low, high = _widen_bf16(pairs[p])
                 total = total + low * even + high * odd
         if KIND == "int4":
-            low, high = _widen_bf16(first)
-            total = (total * 2.0**42 - x_sum * 2.0**-4) * (tl.where(row & 8 == 0, low, high) * 2.0**-126)
+            scale, zero = _int4_scale_and_zero(scales, row, PACKING)
+            total = (total * 2.0**42 - x_sum * zero) * (scale * 2.0**-126)
+        elif KIND == "int8-a16":
+            total = tl.sum(total.reshape(ROWS, LANES // 4, 4), 2) * scales[0].to(tl.float32, bitcast=True)
     else:
-        scale = first.to(tl.float32, bitcast=True)
+        CODE: tl.constexpr = tl.int8 if KIND == "int8" else tl.float8e4nv
+        scale = scales[0].to(tl.float32, bitcast=True)
         if KIND == "fp8-block":  # Every program quantizes the input for itself, which saves two launches.
-            x, x_scale = fit_e4m3(_load_by_sixteens(source, COLUMNS).reshape(LANES // 32, 128).to(tl.float32), 1)
-            x0, x1, x2, x3 = _by_words(x.to(tl.float8e4nv).to(tl.float32) * x_scale)
-        elif source.dtype.element_ty != tl.float8e4nv:
-            x = divide(_load_by_sixteens(source, COLUMNS).to(tl.float32), source_scales)
-            x0, x1, x2, x3 = _by_words(x.to(tl.float8e4nv).to(tl.float32))
+            x = _load_by_sixteens(source, COLUMNS).reshape(LANES // 32, 128).to(tl.float32)
+            x, x_scale = fit_codes(x, 1, CODE)
+            operand = _by_words(x.to(tl.float32) * x_scale)
+        elif source.dtype.element_ty != CODE:
+            x = to_codes(_load_by_sixteens(source, COLUMNS).to(tl.float32), source_scales, CODE)
+            if KIND == "int8":
+                x0, x1, x2, x3 = _by_words(x.to(tl.int32) & 255)
+                operand = x0 | x1 << 8 | x2 << 16 | x3 << 24
+            else:
+                operand = _by_words(x.to(tl.float32))
             scale *= source_scales
         else:
             codes = tl.load(source.to(tl.pointer_type(tl.int32)) + lane)
-            x0, x1 = widen_e4m3(codes)
-            x2, x3 = widen_e4m3(codes >> 16)
+            operand = codes if KIND == "int8" else widen_e4m3(codes) + widen_e4m3(codes >> 16)
             column = tl.arange(0, LANES // 4).to(tl.uint32)[None, :] * 16 + step * COLUMNS
             scale *= load_word(source_scales + column // K, False).to(tl.float32, bitcast=True)
-        w0, w1 = widen_e4m3(w)
-        w2, w3 = widen_e4m3(w >> 16)
-        total = tl.sum((w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3).reshape(ROWS, LANES // 4, 4), 2) * scale
+        if KIND == "int8":
+            products = dot_bytes(w, operand)
+        else:
+            w0, w1 = widen_e4m3(w)
+            w2, w3 = widen_e4m3(w >> 16)
+            products = w0 * operand[0] + w1 * operand[1] + w2 * operand[2] + w3 * operand[3]
+        total = tl.sum(products.reshape(ROWS, LANES // 4, 4), 2) * scale
     return total
+
+
+@triton.jit
+def _int4_scale_and_zero(scales: tl.tuple, row: tl.tensor, PACKING: tl.constexpr) -> tl.tuple:
+    """fp32 for each word of codes: the scale as stored, and the zero point times 2^-7."""
+    zero = 2.0**-4
+    if _rows_share_scales(PACKING):
+        low, high = _widen_bf16(scales[0])
+        scale = tl.where(row & 8 == 0, low, high)
+    else:
+        word = int4_scales(scales, PACKING)
+        rest, scale = _widen_bf16(word & ~0x1F)
+        if PACKING.zeros:
+            zero = (word & 0x1F | 0x47800000).to(tl.float32, bitcast=True) - 2.0**16  # whose last bit is worth 2^-7
+        if PACKING.fp16:
+            scale += rest
+    return scale, zero
 
 
 @triton.jit
@@ -212,13 +292,19 @@ def _gemv(
     weights: tl.tensor,
     scales: tl.tensor,
     row_scales: tl.tensor,
+    factors: tl.tensor,
+    source_calibrated: tl.tensor,  # each expert's fixed scale for `source`
+    calibrated: tl.tensor,  # and for `out`
     out: tl.tensor,
+    out_scales: tl.tensor,
     ids: tl.tensor,
     gates: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     TOP_K: tl.constexpr,
     KIND: tl.constexpr,
+    PACKING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     UP: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -235,34 +321,43 @@ def _gemv(
         ids += target
         first_input, expert = target // TOP_K, tl.load(ids)
         weight, gate_scale = tl.load(gates + target), 1.0
-        if is_packed(KIND):
-            gate_scale = tl.load(row_scales + 2 * expert, expert >= 0, 0.0)
-            weight *= tl.load(row_scales + 2 * expert + 1, expert >= 0, 0.0)
+        if factors is not None:
+            gate_scale = tl.load(factors + 2 * expert, expert >= 0, 0.0)
+            weight *= tl.load(factors + 2 * expert + 1, expert >= 0, 0.0)
+        if calibrated is not None:
+            out_scale = tl.load(calibrated + expert, expert >= 0, 1.0)
     else:
         ids += target * TOP_K
         first_input = target * TOP_K
     row, rows = first_row + below, (first_row, below, given)
     source += first_input * K
-    if KIND == "fp8-channel":
+    if row_scales is not None:
         scales = row_scales
     if source_scales is not None:
         source_scales += first_input
     early = ()  # type: tl.tuple
     for step in tl.static_range(AHEAD):
-        early += (_fetch(weights, scales, ids, rows, step, N, K, KIND, GROUPS),)
+        early += (_fetch(weights, scales, ids, rows, step, N, K, KIND, PACKING, GROUPS),)
     if not UP or source_scales is not None:
         wait_for_previous()
-    elif KIND == "fp8-channel":
-        source_scales = scale_of_row(source, K)
-    total = _products(early[0], source, source_scales, row, 0, K, KIND)
+    elif source_calibrated is not None:
+        source_scales = tl.load(source_calibrated + expert, expert >= 0, 1.0)
+    elif has_token_scales(KIND):
+        source_scales = scale_of_row(source, K, weights.dtype.element_ty)
+    total = _products(early[0], source, source_scales, row, 0, K, KIND, PACKING)
     for step in tl.static_range(1, AHEAD):
-        total += _products(early[step], source, source_scales, row, step, K, KIND)
+        total += _products(early[step], source, source_scales, row, step, K, KIND, PACKING)
     for later in range(AHEAD, STEPS):
-        fetched = _fetch(weights, scales, ids, rows, later, N, K, KIND, GROUPS)
-        total += _products(fetched, source, source_scales, row, later, K, KIND)
+        fetched = _fetch(weights, scales, ids, rows, later, N, K, KIND, PACKING, GROUPS)
+        total += _products(fetched, source, source_scales, row, later, K, KIND, PACKING)
     if UP:
         gate, up = tl.sum(total, 1).reshape(ROWS // 2, 2).split()
-        h = tl.where(expert >= 0, swiglu(gate * gate_scale, up) * weight, 0.0)
+        h = activate(gate * gate_scale, up, ACTIVATION)
+        if calibrated is None:
+            h = tl.where(expert >= 0, h * weight, 0.0)
+        else:  # A fixed scale rounds a weighted value to another code.
+            h = to_codes(tl.where(expert >= 0, h, 0.0), out_scale, out.dtype.element_ty)
+            tl.store(out_scales + target, tl.where(expert >= 0, out_scale * weight, 0.0))
         tl.store(out + target * (N // 2) + tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2), h)
     else:
         tl.store(out + target * N + tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.sum(total, 1))

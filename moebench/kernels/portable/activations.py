@@ -33,14 +33,27 @@ def quantize_input(
 
     def launch(given: Tensor | None, codes: Tensor | None, scales: Tensor | None) -> None:
         _quantize_groups[(triton.cdiv(groups, ELEMENTS // width),)](
-            values, ids, gates, given, codes, scales, groups, columns, rows // len(values), quantizer.element,
-            quantizer.scaling, float(quantizer.integer_steps), group, ELEMENTS // width, width,
-        )  # fmt: skip
+            values=values,
+            ids=ids,
+            gates=gates,
+            given=given,
+            codes=codes,
+            scales=scales,
+            groups=groups,
+            K=columns,
+            READERS=rows // len(values),
+            ELEMENT=quantizer.element,
+            SCALING=quantizer.scaling,
+            INTEGER_STEPS=float(quantizer.integer_steps),
+            GROUP=group,
+            BLOCK=ELEMENTS // width,
+            WIDTH=width,
+        )
 
     given = expert_scales
     if quantizer.scaling == "tensor":
         largest = values.new_empty(rows, dtype=torch.float32)
-        launch(None, None, largest)
+        launch(given=None, codes=None, scales=largest)
         given = largest.amax()
     codes, scales = values.new_empty(rows, columns, dtype=_code_dtype(quantizer, native)), None
     if quantizer.scaling == "nvfp4" or not quantizer.microscaled:

@@ -63,16 +63,47 @@ class Tiled:
         if weights.scales is not None:
             scales, scale_columns = _readable(weights.scales), weights.scales.shape[2]
             scale_type = _SCALE_TYPES.get(weights.scales.dtype)
-        spans = (0 if part is None else rows // part.shape[1] for part in (scales, weights.groups, weights.row_scales))
         limit, alpha = weights.clamped_swiglu if gated and weights.clamped_swiglu else (None, None)
-        choices = max(16, triton.next_power_of_2(top_k))  # Triton fails on narrower tensors in RDNA's dot layout
+
+        def span(part: Tensor | None) -> int:
+            return 0 if part is None else rows // part.shape[1]
+
         _project[(triton.cdiv(rows, self.rows) * len(tiles.experts),)](
-            source, source_scales, data, scales, weights.zeros, weights.groups, weights.row_scales, weights.bias, out,
-            gates, tiles.experts, tiles.pairs, rows, columns, top_k, choices, ids.numel() // len(source),
-            weights.element, scale_type, weights.group, scale_columns, *spans, weights.input_scaling == "group",
-            gated, limit, alpha, self.sort, self.tokens, self.rows, self.depth,
-            num_warps=self.warps, num_stages=self.stages,
-        )  # fmt: skip
+            source=source,
+            source_scales=source_scales,
+            data=data,
+            scales=scales,
+            zeros=weights.zeros,
+            groups=weights.groups,
+            row_scales=weights.row_scales,
+            bias=weights.bias,
+            out=out,
+            gates=gates,
+            tile_experts=tiles.experts,
+            tile_pairs=tiles.pairs,
+            N=rows,
+            K=columns,
+            TOP_K=top_k,
+            CHOICES=max(16, triton.next_power_of_2(top_k)),  # Triton fails on narrower tensors in RDNA's dot layout
+            READERS=ids.numel() // len(source),
+            ELEMENT=weights.element,
+            SCALE=scale_type,
+            GROUP=weights.group,
+            SCALE_COLUMNS=scale_columns,
+            SCALE_SPAN=span(scales),
+            GROUPS_SPAN=span(weights.groups),
+            ROW_SCALE_SPAN=span(weights.row_scales),
+            SCALE_STEPS=weights.input_scaling == "group",
+            UP=gated,
+            LIMIT=limit,
+            ALPHA=alpha,
+            SORTED=self.sort,
+            TOKENS=self.tokens,
+            ROWS=self.rows,
+            DEPTH=self.depth,
+            num_warps=self.warps,
+            num_stages=self.stages,
+        )
 
 
 def _readable(tensor: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """Chooses the lines of the chart that Markdown can hold."""
 
+from moebench.common import counted
+from moebench.compare.document import Document
 from moebench.report.blocks import Block, Chart
-from moebench.report.document import Document
 from moebench.report.sweeps import Sweep, find_sweeps, interest
-from moebench.report.text import counted, known
+from moebench.report.text import known
 
 _MOST_LINES, _MOST_BARS, _MOST_STEPS = 4, 12, 16
 Lines = list[tuple[str, dict[int | None, float | None]]]

@@ -3,13 +3,14 @@
 from collections import Counter
 from dataclasses import replace
 
+from moebench.common import counted, grouped
+from moebench.compare.document import Document, Row
 from moebench.report.blocks import Block, Bullets, Column, Footnotes, Paragraph, Part, Rank, Table
-from moebench.report.document import Document, Row
 from moebench.report.kernel.charts import change_chart
 from moebench.report.kernel.launches import launch_changes
 from moebench.report.outline import also_refs, also_status
-from moebench.report.sweeps import CHANGED, find_sweeps, grouped, tokens_text
-from moebench.report.text import MISSING, change, counted, duration, interval, known
+from moebench.report.sweeps import CHANGED, find_sweeps, tokens_text
+from moebench.report.text import MISSING, change, duration, interval, known
 
 _LEADING = ("slower", "faster", "fixed")
 _LISTED_ABOVE = ("broke", "failed")  # the outline gives their reasons

@@ -3,11 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any
 
+from moebench.common import grouped
+from moebench.compare.document import Row
 from moebench.report.blocks import Column, Table
-from moebench.report.document import Row
 from moebench.report.text import MISSING, duration, known
 
 Launches = list[dict[str, Any]] | None
@@ -51,16 +51,28 @@ def launch_changes(row: Row) -> Table | None:
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
     """C++ signatures without their namespaces and parameters, unless that would make two of them alike."""
-    short = {name: _shortened(name) for name in names}
+    short: dict[str, str] = {}
+    for own, alike in grouped(names, _shortened).items():
+        short |= {alike[0]: own} if len(alike) == 1 else dict(zip(alike, _from_first_difference(alike), strict=True))
     uses = Counter(short.values())
     return {name: own if uses[own] == 1 else name for name, own in short.items()}
 
 
-@lru_cache(maxsize=1024)
+def _from_first_difference(names: list[str]) -> list[str]:
+    """Instances of one template, without the leading arguments that they share."""
+    parts = [_function(name).split(", ") for name in names]
+    first = next((index for index, own in enumerate(zip(*parts, strict=False)) if len(set(own)) > 1), 0)
+    return [", ".join([f"{own[0].partition('<')[0]}<…", *own[first:]]) for own in parts] if first else names
+
+
+def _function(name: str) -> str:
+    return _NAMESPACE.sub("", name.removeprefix("void ")).partition("(")[0].strip()
+
+
 def _shortened(name: str) -> str:
     if not name.startswith("void "):
         return name
-    function = _NAMESPACE.sub("", name.removeprefix("void ")).partition("(")[0].strip()
+    function = _function(name)
     is_whole = len(function) <= _LONGEST_NAME and function.count("<") == function.count(">")
     return function if is_whole else f"{function[:_LONGEST_NAME].rstrip(', &')}…"
 

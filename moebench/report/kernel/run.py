@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
+from moebench.common import grouped
+from moebench.compare.document import Document, Row
 from moebench.report.blocks import Block, Bullets, Column, Footnotes, Part, Rank, Table
-from moebench.report.document import Document, Row
 from moebench.report.kernel.charts import run_chart
 from moebench.report.kernel.launches import launch_count, launch_table
-from moebench.report.sweeps import Sweep, find_sweeps, grouped, tokens_text
+from moebench.report.sweeps import Sweep, find_sweeps, tokens_text
 from moebench.report.text import MISSING, duration, known, number, share, times
 
 

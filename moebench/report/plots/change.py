@@ -10,9 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from moebench.report.document import Document
+from moebench.common import grouped
+from moebench.compare.document import Document
 from moebench.report.plots.canvas import BAND, COLOURS, MARKERS, MUTED, PAPER, Plot, Sheet, label, left_out, token_axis
-from moebench.report.sweeps import CHANGED, Sweep, grouped, rivals
+from moebench.report.sweeps import CHANGED, Sweep, rivals
 from moebench.report.text import known
 
 _MOST_PANELS = 6

@@ -8,10 +8,11 @@ from matplotlib.collections import PatchCollection
 from matplotlib.colors import Colormap, LinearSegmentedColormap, to_hex
 from matplotlib.patches import Rectangle
 
+from moebench.common import grouped
+from moebench.compare.document import Document, Row
 from moebench.report.blocks import TONES
-from moebench.report.document import Document, Row
 from moebench.report.plots.canvas import BAND, INK, MUTED, PAPER, WIDTH, Plot, Sheet, label, left_out, short_count
-from moebench.report.sweeps import CHANGED, Sweep, grouped, interest, rivals
+from moebench.report.sweeps import CHANGED, Sweep, interest, rivals
 from moebench.report.text import change, known, number, share, times
 
 _MOST_PANELS, _MOST_ROWS, _MOST_COLUMNS = 8, 32, 14

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from moebench.report.document import Document
+from moebench.compare.document import Document
 from moebench.report.sweeps import find_sweeps, shared_words, without
 from moebench.report.text import known
 

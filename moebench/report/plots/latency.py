@@ -6,9 +6,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from moebench.report.document import Document
+from moebench.common import grouped
+from moebench.compare.document import Document
 from moebench.report.plots.canvas import COLOURS, MARKERS, MUTED, WIDTH, Plot, Sheet, label, left_out, token_axis
-from moebench.report.sweeps import Sweep, grouped
+from moebench.report.sweeps import Sweep
 from moebench.report.text import known
 
 _MOST_PANELS = 9

@@ -5,8 +5,10 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.markers import CARETLEFT, CARETRIGHT
 
-from moebench.report.document import Document, Row
-from moebench.report.plots.canvas import BAND, COLOURS, MUTED, Plot, Sheet, label, left_out, style
+from moebench.compare.document import Document, Row
+from moebench.report.plots.canvas import BAND, COLOURS, MUTED, PAPER, Plot, Sheet, label, left_out, style
+from moebench.report.serving.details import is_too_wide
+from moebench.report.serving.load_plot import load_plot
 from moebench.report.text import change, duration, known
 
 _MOST_CASES, _ROW_INCHES = 24, 0.42
@@ -38,10 +40,13 @@ def plots(document: Document) -> list[Plot]:
             axes.set_yticks(range(len(cases)), [label(case, 34, 2) if index == 0 else "" for case in cases], size=8.5)
             axes.set_ylim(len(cases) - 0.5, -0.7)
             axes.set_xlabel(f"{name}, {'%' if document.is_comparison else 'ms'}")
-    return [Plot("serving", title, sheet.figure)]
+    return [Plot("serving", title, sheet.figure), *load_plot(document, subtitle)]
 
 
 def _changes(axes: Axes, rows: list[Row], margin: float) -> None:
+    for place in (place for place, row in enumerate(rows) if is_too_wide(row)):
+        axes.text(0, place, "too noisy", ha="center", va="center", size=8, color=MUTED, backgroundcolor=PAPER)
+    rows = [row | dict.fromkeys(("delta", "low", "high")) if is_too_wide(row) else row for row in rows]
     axes.axvspan(-margin, margin, color=BAND, linewidth=0)
     axes.axvline(0, color=MUTED, linewidth=0.6)
     for place, row in ((place, row) for place, row in enumerate(rows) if known(row["delta"])):

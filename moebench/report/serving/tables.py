@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 
+from moebench.common import counted, grouped
+from moebench.compare.document import Document, Row
+from moebench.compare.serving_findings import RUNNING_SERVERS
 from moebench.report.blocks import Block, Bullets, Column, Footnotes, Part, Rank, Table
-from moebench.report.document import Document, Row
 from moebench.report.outline import also_refs, also_status
-from moebench.report.serving.measured import RUNNING_SERVERS
-from moebench.report.sweeps import CHANGED, grouped
-from moebench.report.text import MISSING, change, counted, duration, interval, known, number, share
+from moebench.report.serving.details import detail_parts, is_detailed, is_too_wide, method_facts
+from moebench.report.sweeps import CHANGED
+from moebench.report.text import MISSING, change, duration, interval, known, number, share
 
 _SIDES = {"base": "base", "pr": "PR"}
 _SHOWN_ABOVE = ("broke", "failed")  # the outline gives their reasons
@@ -17,7 +19,7 @@ _SHARE = "MoE's share is a kernel case's time, times the model's MoE layers, ove
 _TIMES = {"ttft": "TTFT ms", "tpot": "TPOT ms", "itl": "Chunk gap ms", "latency": "Latency ms"}
 
 
-def run_parts(document: Document) -> list[Part]:
+def run_parts(document: Document, terminal: bool) -> list[Part]:
     footnotes = Footnotes()
     shown: dict[Column, Callable[[Row], str]] = {
         Column("Status", numeric=False, status=True): lambda row: row["status"] or "not run",
@@ -41,10 +43,10 @@ def run_parts(document: Document) -> list[Part]:
         f"{row['case']}: MoE's share is that of {row['kernel_case']}." for row in document.rows if row["kernel_case"]
     ]
     blocks: list[Block] = [table, *footnotes.blocks(), *([Bullets([*links, _SHARE])] if links else [])]
-    return [Part("Serving", Rank.RESULTS, blocks), _details(details)]
+    return [Part("Serving", Rank.RESULTS, blocks), _percentile_part(details)]
 
 
-def comparison_parts(document: Document) -> list[Part]:
+def comparison_parts(document: Document, terminal: bool) -> list[Part]:
     footnotes, cases = Footnotes(), list(grouped(document.rows, lambda row: row["case"]).values())
     columns = [Column("Case", numeric=False)]
     for name in ("TTFT", "TPOT"):
@@ -56,9 +58,10 @@ def comparison_parts(document: Document) -> list[Part]:
             cells[-1] += [_time(row, "base"), _time(row, "pr"), _change(row, footnotes)]
     firsts = [rows[0] for rows in cases]
     facts = [*_checks(firsts, RUNNING_SERVERS in document.warnings), *(fact for row in firsts for fact in _facts(row))]
+    facts += method_facts(firsts)
     if links := [_link(row) for row in document.rows if row["kernel_case"] and row["metric"] == "tpot_ms"]:
         facts += [*links, _SHARE]
-    if needed := [row["pairs_needed"] for row in document.rows if row["pairs_needed"]]:
+    if needed := [row["pairs_needed"] for row in document.rows if row["pairs_needed"] and not _is_too_noisy(row)]:
         facts.append(
             f"A change without a verdict is unresolved, though its interval bounds it. About {_span(needed)} launches "
             "per side (--launches) would settle those without a footnote."
@@ -70,7 +73,7 @@ def comparison_parts(document: Document) -> list[Part]:
         for side, label in _SIDES.items()
         if row[f"{side}_status"] == "ok"
     ]
-    return [Part("Serving", Rank.RESULTS, blocks), _details(details)]
+    return [Part("Serving", Rank.RESULTS, blocks), *detail_parts(document), _percentile_part(details)]
 
 
 def _name(row: Row, marks: str) -> str:
@@ -83,9 +86,15 @@ def _time(row: Row, side: str) -> str:
     return duration(row[side]) if status in (None, "ok") else str(status)
 
 
+def _is_too_noisy(row: Row) -> bool:
+    return is_too_wide(row) and is_detailed(row)
+
+
 def _change(row: Row, footnotes: Footnotes) -> str:
     delta, low, high, verdict = row["delta"], row["low"], row["high"], row["verdict"]
     words = [change(delta, 1)] if known(delta) else []
+    if _is_too_noisy(row):
+        return f"too noisy {footnotes.marks([f'{change(delta, 1)}, but anywhere from {interval(low, high)}'])}"
     if known(low) and known(high):
         # Rounded up, and about the estimate as it is printed, so that it is never narrower than it is.
         reach = max(high - round(delta, 3), round(delta, 3) - low)
@@ -167,7 +176,7 @@ def _percentiles(row: Row, prefix: str) -> list[str]:
     return [*times, number(row[f"{prefix}tokens_per_second"])]
 
 
-def _details(cells: list[list[str]]) -> Part:
+def _percentile_part(cells: list[list[str]]) -> Part:
     columns = [Column(title, name) for title in _TIMES.values() for name in ("p50", "p90", "p99")]
     table = Table([Column("Case", numeric=False), *columns, Column("Tokens/s")], cells).without_blank_columns(MISSING)
     return Part("Serving percentiles", Rank.REST, [table] if cells else [], folded=True)

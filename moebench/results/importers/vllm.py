@@ -2,8 +2,26 @@
 
 from collections.abc import Iterator
 
-from moebench.results.importers.base import Imported, Object, count, first_error, flat_spread, number, per_request
-from moebench.results.serving import Spread, Summary
+from moebench.results.importers.base import (
+    Imported,
+    Object,
+    count,
+    first_error,
+    flat_spread,
+    number,
+    per_request,
+    streams,
+    without_text,
+)
+from moebench.results.importers.settings import Settings
+from moebench.results.serving import Percentiles, Summary
+
+# Any other key is a setting: --metadata and `vllm bench sweep` add their own.
+_NO_SETTING = (
+    r"_ms$|put$|^(total|spec_decode)_|^(date|run_number|duration|completed|failed|rtfx|max_output_tokens_per_s"
+    r"|max_concurrent_requests|model_id|max_concurrency|request_rate)$"
+)
+_WORKLOAD = r"^(burstiness|ramp_up_|dataset|ignore_eos|temperature)|(input|output|prefix)_len$|range_ratio$"
 
 
 def recognises(content: Object) -> bool:
@@ -12,27 +30,41 @@ def recognises(content: Object) -> bool:
 
 def read(objects: list[Object]) -> Iterator[Imported]:
     for result in objects:
-        completed = count(result["completed"])
-        failed = count(result.get("failed", max(0, count(result.get("num_prompts")) - completed)))
-        latency = flat_spread(result, "e2el")
-        summary = Summary(
-            ttft=flat_spread(result, "ttft"),
-            tpot=flat_spread(result, "tpot"),
-            itl=flat_spread(result, "itl"),
-            latency=latency if latency.median else Spread.of(_latencies(result)),
-            requests=completed + failed,
-            failed=failed,
-            first_error=first_error(result.get("errors") or []),
-            input_tokens=per_request(result.get("total_input_tokens"), completed),
-            output_tokens=per_request(result["total_output_tokens"], completed),
-            tokens_per_second=number(result.get("output_throughput")),
-            acceptance_length=number(result.get("spec_decode_acceptance_length")),
+        concurrency, rate = count(result, "max_concurrency", 0) or None, number(result, "request_rate")
+        settings = Settings.of(
+            {key: value for key, value in result.items() if not isinstance(value, list)},
+            ignored=_NO_SETTING,
+            workload=_WORKLOAD if concurrency or rate else f"{_WORKLOAD}|^num_prompts$",  # all are sent at once
+            setup=r"^(backend|endpoint_type|tokenizer_id)$",
         )
-        load = number(result.get("max_concurrency")), number(result.get("request_rate"))
-        yield Imported(summary, str(result.get("model_id") or ""), *load)
+        yield Imported(_summary(result), str(result.get("model_id") or ""), concurrency, rate, settings)
 
 
-def _latencies(result: Object) -> list[float]:
-    """From the lists of --save-detailed, which are in seconds and hold failed requests too."""
-    requests = zip(*(result.get(key) or [] for key in ("ttfts", "itls", "errors")), strict=False)
-    return [1000 * (ttft + sum(gaps)) for ttft, gaps, error in requests if not error]
+def _summary(result: Object) -> Summary:
+    completed, errors = count(result, "completed"), result.get("errors") or []
+    asked = 0 if result.get("num_prompts") == -1 else count(result, "num_prompts", 0)  # -1 is a whole data set
+    failed = count(result, "failed", max(0, asked - completed))
+    if completed and not count(result, "total_output_tokens"):
+        return without_text(completed + failed)
+    warnings: list[str] = []
+    latency, replies = flat_spread(result, "e2el"), [stream for stream in streams(result, warnings) if stream.ttft_ms]
+    if asked and asked != completed + failed:
+        warnings.append(f"{asked:,} requests were asked for, but the file counts {completed + failed:,}")
+    if (listed := sum(map(bool, errors))) > failed:
+        warnings.append(f"the file counts {failed:,} failed requests, but lists errors for {listed:,}")
+    if empty := sum(stream.text == "" for stream in replies):
+        warnings.append(f"{empty:,} of {completed:,} replies held no text, so their times are those of empty chunks")
+    return Summary(
+        ttft=flat_spread(result, "ttft"),
+        tpot=flat_spread(result, "tpot"),
+        itl=flat_spread(result, "itl"),
+        latency=latency if latency.median else Percentiles.of(s.latency_ms for s in replies if result.get("itls")),
+        requests=completed + failed,
+        failed=failed,
+        first_error=first_error(errors),
+        input_tokens=per_request(result, "total_input_tokens", completed),
+        output_tokens=per_request(result, "total_output_tokens", completed),
+        tokens_per_second=number(result, "output_throughput"),
+        acceptance_length=number(result, "spec_decode_acceptance_length"),
+        warnings=warnings,
+    )

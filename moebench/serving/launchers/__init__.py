@@ -1,8 +1,8 @@
-"""The servers that moebench can start. A new one is one file with `launch(spec, place)`, and one line here."""
+"""The servers that moebench can start. A new one is one file with `launch` and `TRAITS`, and one line here."""
 
 from importlib import import_module
 
-from moebench.serving.launchers.base import Launch, Place, ServerSpec
+from moebench.serving.launchers.base import LaunchCommand, Place, ServerSpec, Traits
 
 MODULES = {
     "builtin": "moebench.serving.launchers.builtin",
@@ -13,7 +13,12 @@ MODULES = {
 _ANY_COMMAND = "moebench.serving.launchers.command"
 
 
-def plan_launch(spec: ServerSpec, place: Place) -> Launch:
+def plan_launch(spec: ServerSpec, place: Place) -> LaunchCommand:
     """Raises Unavailable."""
-    launch: Launch = import_module(MODULES.get(spec.server, _ANY_COMMAND)).launch(spec, place)
+    launch: LaunchCommand = import_module(MODULES.get(spec.server, _ANY_COMMAND)).launch(spec, place)
     return launch
+
+
+def traits_of(spec: ServerSpec) -> Traits:
+    traits: Traits = import_module(MODULES.get(spec.server, _ANY_COMMAND)).TRAITS
+    return traits

@@ -3,8 +3,11 @@
 import shutil
 import subprocess
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from moebench.specs import Speculation
 
 HOST = "127.0.0.1"
 _FIND_PACKAGE = "import importlib.util as u, sys; print(getattr(u.find_spec(sys.argv[1]), 'origin', None) or '')"
@@ -12,14 +15,6 @@ _FIND_PACKAGE = "import importlib.util as u, sys; print(getattr(u.find_spec(sys.
 
 class Unavailable(Exception):
     """The server is not installed, or cannot do what the case asks. The case is skipped."""
-
-
-@dataclass(frozen=True)
-class Speculation:
-    method: str  # eagle3, mtp, draft or ngram
-    tokens: int
-    model: str | None = None
-    acceptance: float | None = None  # a synthetic acceptance length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,10 +50,40 @@ class ServerSpec:
     speculation: Speculation | None = None
     arguments: tuple[str, ...] = ()  # the user's, which come last and so win
     engine: EngineSpec | None = None
+    tp: int = 1
+
+    def gives(self, *flags: str) -> bool:
+        """Whether the user's arguments have one of these. Engines take _ for -."""
+        return any(word.partition("=")[0].replace("_", "-").startswith(flags) for word in self.arguments)
+
+    def value_of(self, flag: str | None) -> str | None:
+        words = [part for word in self.arguments for part in word.split("=", 1)]
+        return next((value for name, value in reversed(list(pairwise(words))) if name.replace("_", "-") == flag), None)
 
     @property
     def is_url(self) -> bool:
         return is_url(self.server)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is known of a kind of server before it starts."""
+
+    gpu_bytes: float | None = None  # beyond its weights and KV cache. If that is unknown, a launch is measured
+    host_bytes: float = 0.0
+    memory_flags: tuple[str, ...] = ()  # with one of these, the user decides its memory
+    context_flag: str | None = None
+    sleep: tuple[str, str] | None = None  # the paths that make it give up the GPU's memory, and take it back
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a launch's workloads need, so that it can leave the rest of the GPU to others."""
+
+    context: int  # tokens of one request
+    requests: int  # at once
+    kv_tokens: int
+    kv_bytes: int  # over all its GPUs
 
 
 @dataclass(frozen=True)
@@ -69,6 +94,9 @@ class Place:
     root: Path
     variables: dict[str, str]
     port: int
+    limits: Limits | None = None
+    profile_folder: Path | None = None  # for its traces, if it is to be profiled
+    sleeps: bool = False
 
     def executable(self, name: str) -> str | None:
         found = shutil.which(self.root / name if "/" in name else name, path=self.variables.get("PATH"))
@@ -88,12 +116,13 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchCommand:
     command: list[str]
     program: str  # the file that is the server's own code
     variables: dict[str, str] = field(default_factory=dict)  # defaults: the side's own win
     fields: dict[str, Any] = field(default_factory=dict)  # added to every request
     packages: tuple[str, ...] = ()  # of Python, that the server is known to import
+    profile_options: dict[str, Any] | None = None  # for /start_profile. None if it cannot be profiled
 
 
 def is_url(server: str) -> bool:

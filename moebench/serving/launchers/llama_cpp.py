@@ -2,14 +2,18 @@
 
 from pathlib import Path
 
-from moebench.serving.launchers.base import HOST, Launch, Place, ServerSpec, Speculation, Unavailable
+from moebench.serving.launchers.base import HOST, LaunchCommand, Place, ServerSpec, Traits, Unavailable
+from moebench.specs import Speculation
 
 _TYPES = {"eagle3": "draft-eagle3", "mtp": "draft-mtp", "draft": "draft-simple", "ngram": "ngram-simple"}
+TRAITS = Traits()
 
 
-def launch(spec: ServerSpec, place: Place) -> Launch:
+def launch(spec: ServerSpec, place: Place) -> LaunchCommand:
     if spec.dummy or (spec.speculation and spec.speculation.acceptance):
         raise Unavailable("llama.cpp has neither dummy weights nor synthetic acceptance")
+    if spec.tp > 1:
+        raise Unavailable("llama.cpp has no `tp`: choose its --split-mode in server_args")
     program = place.executable("build/bin/llama-server") or place.executable("llama-server")
     if program is None:
         raise Unavailable("llama-server is neither in build/bin nor on the PATH: install it, or give --build")
@@ -17,7 +21,7 @@ def launch(spec: ServerSpec, place: Place) -> Launch:
     command += ["--host", HOST, "--port", str(place.port), "--seed", "0"]
     command += [] if spec.prefix_cache else ["--no-cache-prompt", "--cache-ram", "0"]
     command += _speculative_flags(spec.speculation) if spec.speculation else []
-    return Launch([*command, *spec.arguments], program)
+    return LaunchCommand([*command, *spec.arguments], program)
 
 
 def _model(model: str, local: str, on_the_hub: str) -> list[str]:

@@ -1,0 +1,60 @@
+"""What is finer than a serving case's two rows: throughput, step time, and GPU time kernel by kernel.
+
+Details have a 5% of error of their own. Half of it goes to the kernels, so that their number cannot blur the rest.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from moebench.compare.comparison import Comparison, Method, compare
+from moebench.compare.document import Row
+from moebench.compare.interval import mean
+from moebench.compare.launches import Launches
+from moebench.compare.matching import Match, sides_of
+
+SUMMARIES = ("tokens_per_second", "step_ms", "gpu_step_ms", "gpu_prompt_ms")
+_MORE_IS_FASTER = {"slower": "faster", "faster": "slower"}
+
+
+def details_of(matches: Sequence[Match]) -> list[Row]:
+    timed = [match for match in matches if match.base.status == match.pr.status == "ok"]
+    kernels = [list(dict.fromkeys(name for side in sides_of(match) for name in side.kernels)) for match in timed]
+    found: list[Row] = []
+    for match, names in zip(timed, kernels, strict=True):
+        for metric in SUMMARIES:
+            if (result := summary(*sides_of(match), metric, match.method, len(matches))).change:
+                found.append(_row(match, metric, None, result))
+        found += _kernel_rows(match, names, _with_half_the_error(match.method, sum(map(len, kernels))))
+    return found
+
+
+def summary(base: Launches, pr: Launches, metric: str, method: Method, cases: int) -> Comparison:
+    """`cases` counts the table's serving cases."""
+    result = compare(base.series(metric), pr.series(metric), _with_half_the_error(method, len(SUMMARIES) * cases))
+    verdicts = _MORE_IS_FASTER if metric == "tokens_per_second" else {}
+    return replace(result, verdict=verdicts.get(result.verdict, result.verdict))
+
+
+def _kernel_rows(match: Match, names: list[str], method: Method) -> Iterator[Row]:
+    base, pr = sides_of(match)
+    if not (base.profiles and pr.profiles and (step_ms := base.step_time_ms)):
+        return
+    for name in names:
+        old, new = base.kernel_series(name), pr.kernel_series(name)
+        if old.values and new.values:
+            result = compare(old, new, method)
+        else:  # in some launches only, it may be an autotuner's luck
+            everywhere = len(new.values) == len(pr.profiles) or len(old.values) == len(base.profiles)
+            verdict = ("appeared" if new.values else "gone") if everywhere else "unresolved"
+            result = Comparison(verdict, None, list(old.values.values()), list(new.values.values()))
+        before, after = (mean(values or [0.0]) for values in (result.base_values, result.pr_values))
+        yield _row(match, "kernel_us", name, result) | {"share": (after - before) / 1000 / step_ms}
+
+
+def _with_half_the_error(method: Method, rows: int) -> Method:
+    return replace(method, rule=method.rule.model_copy(update={"rows": 2 * rows}))
+
+
+def _row(match: Match, metric: str, name: str | None, result: Comparison) -> Row:
+    row = {"case": match.name, "metric": metric, "name": name, **result.to_row()}
+    return {key: value for key, value in row.items() if key != "reason"}

@@ -1,1 +1,0 @@
-"""Spreads a command over several cards: of this machine, or of a Ray cluster."""

@@ -1,0 +1,1 @@
+"""Kernel cases as sessions of the loop. A session is a worker process."""

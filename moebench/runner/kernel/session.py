@@ -1,0 +1,67 @@
+"""A worker as a session of the loop."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from threading import Semaphore
+
+from moebench.host.machine import Machine
+from moebench.results.records import Outcome, Sample
+from moebench.results.serving import Profile
+from moebench.runner.kernel.client import WorkerClient
+from moebench.runner.kernel.grouping import BackendCases
+from moebench.runner.kernel.sizing import trial_spec
+from moebench.runner.session import CaseFailed
+from moebench.scenario.case import Case
+from moebench.sides.side import Side
+
+
+@dataclass(eq=False)
+class KernelSession:
+    worker: WorkerClient
+    cases: BackendCases
+    machine: Machine
+    thorough: bool  # it serves a case's first replicate, which gets every check
+    reference_cache: Path | None = None  # a folder through which workers share references
+    known_failures: Mapping[str, Outcome] = field(default_factory=dict)  # by case; not waited for again
+    loading: Mapping[str, Semaphore] = field(default_factory=dict)  # by case; how many workers may load at once
+
+    @property
+    def side(self) -> Side:
+        return self.worker.side
+
+    def start(self, case: Case) -> bool:
+        own = case.sides[self.side.name]
+        if own.skip:
+            raise CaseFailed(Outcome(status="skipped", reason=own.skip))
+        if case.name in self.known_failures:
+            raise CaseFailed(self.known_failures[case.name])
+        self._case, self._spec = case, trial_spec(own, self.machine)
+        return self.worker.begin(self._spec.timeout)
+
+    def load(self) -> None:
+        with self.loading.get(self._case.name, nullcontext()):
+            self.worker.load(self.cases.weights(self._case, self.side.name, self.machine))
+
+    def prepare(self) -> bool:
+        return self.worker.prepare(self._spec, self.reference_cache, self.thorough)
+
+    def sample(self) -> Sample:
+        return {"time_us": self.worker.sample()} if self._spec.tokens else {}
+
+    def inspect(self) -> None:
+        if self.thorough and self._spec.tokens:
+            self.worker.profile()
+
+    def finish(self) -> Outcome:
+        return self.worker.finish(soak=self.thorough and self._spec.tokens > 0)
+
+    def profiles(self) -> dict[str, Profile]:
+        return {}
+
+    def end_process(self) -> None:
+        self.worker.end_process()
+
+    def close(self, gently: bool) -> None:
+        self.worker.close(gently)

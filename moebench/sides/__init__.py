@@ -1,0 +1,1 @@
+"""Each side's code: git, checkouts and builds, and the proof of what a process loaded."""

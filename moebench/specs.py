@@ -1,0 +1,126 @@
+"""What a case measures on one side, with every key resolved. Workers import this, so it needs no other package.
+
+A new key must have a default, and that default must mean what happened before the key existed. Stored runs that
+lack the key are read with that default, and so still match new runs.
+"""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, dataclass, fields
+from functools import cache
+from typing import Any, ClassVar
+
+Keys = Mapping[str, Any]  # a spec as it is stored: JSON
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelSpec:
+    kind: ClassVar[str] = "kernel"
+
+    model: str | None = None
+    weights: str = "seeded"
+    layer: int | None = None
+    hidden: int
+    intermediate: int  # of one rank
+    experts: int  # of one rank
+    top_k: int
+    variant: str = "swiglu"
+    tp: int = 1
+    ep: int = 1
+    format: str
+    producer: str | None = None
+    scale_shape: str | None = None
+    backend: str
+    routing: str = "uniform"
+    padding: float = 0.0
+    seed: int = 0
+    timing: str
+    tokens: int
+    timeout: float = 120.0
+    trace: str | None = None  # a hash of the routing trace, so that an edit stops --resume
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialSpec(KernelSpec):
+    """With what the controller decides for a worker."""
+
+    backend: str = ""  # a worker imported its own before any case
+    timing: str = "eager"
+    checkpoint: str | None = None  # a local folder; without one the weights are seeded
+    draws: int = 1  # calls per replay, each with its own inputs and routing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation:
+    method: str  # eagle3, mtp, draft or ngram
+    model: str | None = None
+    tokens: int
+    acceptance: float | None = None  # a synthetic acceptance length
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingSpec:
+    kind: ClassVar[str] = "serving"
+
+    server: str
+    model: str | None = None
+    weights: str = "real"
+    layers: int | None = None
+    format: str | None = None
+    lm_head: str | None = None
+    speculative: Speculation | None = None
+    prefix_cache: bool = False
+    server_args: tuple[str, ...] = ()
+    prompts: str | None = None
+    system_tokens: int = 0
+    input_tokens: int | None  # None with prompts
+    output_tokens: int
+    image: str | None = None
+    endpoint: str | None = None
+    temperature: float = 0.0
+    ignore_eos: bool = True
+    concurrency: int | None  # None is no limit
+    request_rate: float | None = None
+    requests: int
+    warmup: int
+    seed: int = 0
+    timeout: float = 1200.0
+    data: str | None = None  # a hash of the prompts and the image
+    routing: str | None = None
+    backend: str | None = None
+    timing: str | None = None
+    trace: str | None = None
+    tp: int = 1
+    experts: int | None = None  # fewer than the model's own
+    fewest_input_tokens: int | None = None  # lengths are then drawn from here up to `input_tokens`
+    fewest_output_tokens: int | None = None
+    launches: int | None = None  # of each side
+
+
+Spec = KernelSpec | ServingSpec
+SPECS: dict[str, type] = {spec.kind: spec for spec in (KernelSpec, ServingSpec)}
+_FREE_KEYS = ("timeout", "launches")
+
+
+def keys_of(spec: Spec) -> dict[str, Any]:
+    return {key: _as_json(value) for key, value in asdict(spec).items()}
+
+
+def with_defaults(kind: str, keys: Keys) -> dict[str, Any]:
+    """With the keys that a stored run predates."""
+    return {**keys, **{key: value for key, value in _defaults(kind).items() if key not in keys}}
+
+
+def identity(kind: str, keys: Keys) -> dict[str, Any]:
+    """What tells a case from others: the keys that are not at their default. Some keys change no number."""
+    usual = _defaults(kind)
+    return {key: value for key, value in keys.items() if key not in _FREE_KEYS and value != usual.get(key, MISSING)}
+
+
+@cache
+def _defaults(kind: str) -> Keys:
+    known = fields(SPECS[kind]) if kind in SPECS else ()
+    return {field.name: _as_json(field.default) for field in known if field.default is not MISSING}
+
+
+def _as_json(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value

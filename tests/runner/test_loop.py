@@ -1,0 +1,200 @@
+"""Run order, stopping and failures, with workers that give fixed times."""
+
+import threading
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from moebench.compare.build import document_of
+from moebench.compare.stopping import stopping_rules
+from moebench.errors import JobError
+from moebench.host import cache
+from moebench.host.machine import Machine
+from moebench.results import store
+from moebench.results.records import Environment, Rule, SideRecord
+from moebench.runner.kernel.process import RequestFailed
+from moebench.runner.local import LocalExecutor
+from moebench.runner.request import RunRequest
+from moebench.runner.state import RunState
+from moebench.scenario.reader import parse
+from moebench.scenario.source import Scenario
+from moebench.sides.side import Side
+
+ENVIRONMENT = Environment(device="CPU", gpu=False, python="3", torch="2")
+GPU = ENVIRONMENT.model_copy(update={"gpu": True})
+
+
+@pytest.fixture
+def measure(tmp_path, monkeypatch):
+    """`behave(worker, request)` returns a time or raises RequestFailed. Gives the rows, and every request in order."""
+
+    def run(tokens, behave, cores=16, environment=ENVIRONMENT, timeout=120):
+        log, workers, lock = [], [], threading.Lock()
+
+        class FakeWorker:
+            def __init__(self, side):
+                with lock:
+                    self.side, self.pid, self.stopped, self.tokens = side.name, len(workers), False, None
+                    self.resident_bytes = 2**28
+                    self.number = sum(worker.side == side.name for worker in workers)
+                    workers.append(self)
+
+            def ask(self, request, seconds, late):
+                self.tokens = request.get("spec", {"tokens": self.tokens})["tokens"]
+                self.crowd = sum(not worker.stopped for worker in workers)
+                log.append(SimpleNamespace(do=request["do"], side=self.side, pid=self.pid, tokens=self.tokens))
+                time_us = behave(self, request["do"])
+                return {"time_us": time_us} if request["do"] == "sample" else {}
+
+            def forget_output(self):
+                pass
+
+            def stop(self, *_):
+                self.stopped = True
+
+            ask_to_exit = stop
+
+        monkeypatch.setenv("MOEBENCH_CACHE", str(tmp_path / "cache"))
+        scenario = Scenario("s", "", parse(f"model: tiny\ntokens: {tokens}\ntimeout: {timeout}", "s", tmp_path))
+        request = RunRequest(
+            [scenario], (), {"base": {}, "pr": {}}, [], rule=Rule(margin=0.01, looks=(8, 16, 24), rows=0)
+        )
+        sides = [Side(SideRecord(name=name, tree=name), "python", Path("/nowhere")) for name in ("base", "pr")]
+        cases = request.cases(gpu=False)
+        header = request.header(cases, [side.record for side in sides])
+        machine = Machine({"base": environment, "pr": environment}, 2**40, 2**40, cores)
+        quiet = SimpleNamespace(**dict.fromkeys(("say", "plan", "working_on", "recorded", "under_way"), lambda _: None))
+        with store.recording(tmp_path / "run", header) as recorder:
+            executor = LocalExecutor(sides, ExitStack(), FakeWorker)
+            executor.machine = machine
+            executor.measure(cases, RunState(recorder.run, recorder.append, stopping_rules(header), quiet))
+        assert all(worker.stopped for worker in workers)
+        return {row["tokens"]: row for row in document_of(store.read_run(tmp_path / "run")).rows}, log
+
+    return run
+
+
+def failure(status, reason):
+    return RequestFailed({"status": status, "phase": "eager", "reason": reason})
+
+
+def test_pairs_are_fresh_take_turns_in_balance_and_nothing_else_runs_meanwhile(measure):
+    _, log = measure([1, 64], lambda worker, do: 10.0)
+    assert [step.tokens for step in log if step.do == "check"] == [64] * 16 + [1] * 16
+    for tokens in (1, 64):
+        places = [place for place, step in enumerate(log) if step.do == "sample" and step.tokens == tokens]
+        assert places == list(range(places[0], places[0] + 64))
+        pairs = [[log[place] for place in places[start : start + 8]] for start in range(0, 64, 8)]
+        assert ["".join(step.side[0] for step in pair) for pair in pairs] == ["bppbbppb", "pbbppbbp"] * 4
+        assert all(len({step.pid for step in pair}) == 2 for pair in pairs)
+        assert len({step.pid for pair in pairs for step in pair}) == 16
+
+
+def test_settled_cases_stop_and_open_ones_go_on(measure):
+    def behave(worker, do):
+        noisy = 10 * (1.05 if worker.number % 2 else 0.95)
+        return 10.0 if worker.side == "base" else {1: 10.0, 2: 12.0, 3: 8.0, 4: noisy}.get(worker.tokens)
+
+    rows, log = measure([1, 2, 3, 4], behave, cores=2)
+    assert {tokens: (row["verdict"], row["pairs"]) for tokens, row in rows.items()} == {
+        1: ("same", 8),
+        2: ("slower", 8),
+        3: ("faster", 8),
+        4: ("unresolved", 24),
+    }
+    assert len({step.pid for step in log if step.tokens == 1}) == 16
+    assert "run again with --looks" in rows[4]["reason"]
+    assert rows[2]["delta"] == pytest.approx(0.2)
+
+
+def test_one_failure_in_a_late_replicate_breaks_the_case(measure):
+    def behave(worker, do):
+        if (worker.side, worker.number, worker.tokens, do) == ("pr", 5, 2, "sample"):
+            raise failure("wrong", "a race")
+        return 10.0
+
+    rows, _ = measure([1, 2], behave, cores=2)
+    assert (rows[1]["verdict"], rows[2]["verdict"], rows[2]["pr"]) == ("same", "broke", None)
+    assert "a race" in rows[2]["reason"]
+
+
+def test_running_out_of_memory_in_a_crowd_is_not_the_kernels_fault(measure):
+    def behave(worker, do):
+        if worker.side == "pr" and do == "capture" and (worker.crowd > 4 or worker.tokens == 1):
+            raise failure("crashed", "OutOfMemoryError: CUDA out of memory")
+        return 10.0
+
+    rows, _ = measure([1, 2], behave)
+    assert (rows[1]["verdict"], rows[2]["verdict"], rows[2]["pairs"]) == ("broke", "same", 8)
+
+
+def test_a_backend_that_fails_to_import_is_tried_once(measure):
+    def behave(worker, do):
+        if worker.side == "pr":
+            raise failure("crashed", "ImportError")
+        return 10.0
+
+    rows, log = measure([1, 2, 3], behave, cores=2)
+    assert {row["verdict"] for row in rows.values()} == {"broke"}
+    assert [step.do for step in log if step.side == "pr"] == ["open"]
+
+
+def test_a_hang_in_the_warm_up_is_waited_for_once(measure):
+    def behave(worker, do):
+        if (worker.side, worker.tokens) == ("pr", 3) and do in ("compile", "check"):
+            raise failure("timeout", "the first call took over 600 s")
+        return 10.0
+
+    rows, log = measure([1, 2, 3, 4, 5, 6], behave, environment=GPU)
+    assert [row["verdict"] for _, row in sorted(rows.items())] == ["same"] * 2 + ["broke"] + ["same"] * 3
+    assert "took over 600 s" in rows[3]["reason"]
+    waits = [step.do for step in log if (step.side, step.tokens) == ("pr", 3) and step.do in ("compile", "check")]
+    assert waits == ["compile"]
+
+
+def test_a_first_call_that_was_late_in_the_warm_ups_crowd_is_tried_again(measure):
+    late = threading.Barrier(2, timeout=10)
+
+    def behave(worker, do):
+        if (worker.side, do) == ("pr", "compile") and worker.tokens > 4:
+            late.wait()
+            time.sleep(0.1)
+            raise failure("timeout", "the first call took over 0.1 s")
+        return 10.0
+
+    rows, _ = measure([1, 2, 3, 4, 5, 6], behave, environment=GPU, timeout=0.02)
+    assert {row["verdict"] for row in rows.values()} == {"same"}
+
+
+def test_old_warm_markers_are_pruned(measure, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "KEPT_ENTRIES", 2)
+    for version in ("2.11", "2.12"):
+        measure([1, 2, 3, 4, 5, 6], lambda *_: 10.0, environment=GPU.model_copy(update={"torch": version}))
+        for file in (store.HEADER, store.RECORDS):
+            (tmp_path / "run" / file).unlink()
+    assert sum(file.is_file() and not file.suffix for file in (tmp_path / "cache/warm").rglob("*")) == 2 * 6
+
+
+def test_a_worker_that_keeps_growing_is_replaced_between_cases(measure):
+    def behave(worker, do):
+        worker.resident_bytes += 2**37 * (do == "check" and worker.side == "pr")
+        return 10.0
+
+    rows, log = measure([1, 2, 3, 4], behave, cores=6)
+    assert {row["verdict"] for row in rows.values()} == {"same"}
+    assert [len({step.pid for step in log if step.side == side}) for side in ("base", "pr")] == [8, 16]
+
+
+def test_a_full_disk_is_not_the_kernels_fault(measure, tmp_path):
+    def behave(worker, do):
+        if worker.side == "pr" and worker.tokens == 1:
+            log = "ptxas fatal: kernel.cubin: No space left on device"
+            raise RequestFailed({"status": "crashed", "phase": "eager", "reason": "CalledProcessError", "log": log})
+        return 10.0
+
+    with pytest.raises(JobError, match=r"a disk is full.*--resume"):
+        measure([1, 2], behave)
+    assert [name[-8:] for name in store.read_run(tmp_path / "run").records] == ["tokens=2"]
