@@ -94,6 +94,7 @@ class ServingSpec:
     fewest_input_tokens: int | None = None  # lengths are then drawn from here up to `input_tokens`
     fewest_output_tokens: int | None = None
     launches: int | None = None  # of each side
+    evaluate: str | None = None  # an lm-eval task
 
 
 Spec = KernelSpec | ServingSpec

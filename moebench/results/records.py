@@ -37,6 +37,7 @@ class SideRecord(Stored):
     name: str
     ref: str | None = None  # as typed; None is the working tree
     commit: str | None = None
+    commit_date: str | None = None  # the committer's, in ISO 8601
     dirty: bool = False  # the working tree differed from that commit
     tree: str | None = None  # hash of all its files
     native: str | None = None  # hash of its native sources

@@ -71,6 +71,9 @@ class Repository:
         except GitError:
             return None
 
+    def commit_date(self, commit: str) -> str:
+        return self._git("show", "--no-patch", "--no-show-signature", "--format=%cI", commit).strip()
+
     def require_commit(self, option: str, ref: str) -> str:
         if commit := self.commit(ref):
             return commit
@@ -129,6 +132,10 @@ class Repository:
         tree = self._git("write-tree", index=index).strip()
         inner = {path: found.snapshot_of_working_tree() for path, (found, _) in self._submodules(tree).items()}
         return Snapshot(self, tree, inner)
+
+    def is_dirty(self) -> bool:
+        """Unlike a snapshot, this reads no untracked file, however large."""
+        return bool(self._git("status", "--porcelain", "--untracked-files=no") or self._untracked_code())
 
     def entries(self, tree: str) -> dict[str, tuple[str, str]]:
         """Each path, to its mode and hash."""

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from moebench.results.records import BASE, ONLY, PR, SideRecord
 from moebench.scenario.reader import Given
 from moebench.scenario.sweep import Values
 from moebench.sides.checkout import Checkouts, native_sources
-from moebench.sides.git import Repository, Snapshot
+from moebench.sides.git import GitError, Repository, Snapshot
 from moebench.sides.side import HARNESS, Side, find_interpreter, own_caches, process_environment, sources_in
 
 MOST_NAMED = 1000  # files that differ between the sides
@@ -44,7 +44,12 @@ class Version:
 
 def only_side(python: str | None) -> Side:
     """From the option `--python`."""
-    return Side(SideRecord(name=ONLY), find_interpreter("--python", python), Path.cwd().resolve())
+    folder, record = Path.cwd().resolve(), SideRecord(name=ONLY)
+    with suppress(InputError, GitError):  # a run needs no repository, so one that git refuses is left unnamed
+        if (repository := Repository.around(folder, scratch_folder())) and (head := repository.commit("HEAD")):
+            record.dirty = repository.is_dirty()
+            record.commit, record.commit_date = head, repository.commit_date(head)
+    return Side(record, find_interpreter("--python", python), folder)
 
 
 def resolve_versions(
@@ -76,6 +81,7 @@ def resolve_versions(
         snapshot = repository.snapshot_of_commit(commits[name]) if name in commits else working
         record = _record(name, request)
         record.commit, record.dirty = commits.get(name, head), dirty and name not in commits
+        record.commit_date = record.commit and repository.commit_date(record.commit)
         record.tree, record.native = (
             digest(sorted(snapshot.files.items())),
             digest(sorted(native_sources(snapshot).items())),

@@ -1,25 +1,12 @@
 """The weights that a group of cases shares, and the backend's layers built from them."""
 
+import math
 from collections.abc import Callable
-from pathlib import Path
 
 from moebench.backends.base import Builder, Layer, Setting
-from moebench.formats.detect import variant_of
-from moebench.formats.facts import format_named
-from moebench.formats.seeded import seeded_experts
-from moebench.formats.weights import Experts
 from moebench.specs import TrialSpec
+from moebench.worker.experts import experts_of
 from moebench.worker.memory import allocated_bytes
-
-
-def _experts(spec: TrialSpec, device: str) -> Experts:
-    format = format_named(spec.format)
-    if spec.checkpoint:
-        from moebench.formats.checkpoints.load import load_experts  # needs safetensors, which a side may lack
-
-        return load_experts(Path(spec.checkpoint), spec.layer, format, device, spec.tp, spec.ep)
-    variant = variant_of({"model_type": spec.variant.replace("-", "_")})
-    return seeded_experts(format, spec.experts, spec.hidden, spec.intermediate, spec.seed, device, **variant)
 
 
 class LoadedWeights:
@@ -29,9 +16,10 @@ class LoadedWeights:
         self, build: Builder, spec: TrialSpec, copies: int, device: str, enter_phase: Callable[[str], None]
     ) -> None:
         """`spec` is the group's largest case."""
-        self.experts = _experts(spec, device)
+        self.experts = experts_of(spec, device)
         self.tensors = list(self.experts.tensors().values())
         self.expert_bytes = sum(tensor.nbytes for tensor in self.tensors) / spec.experts
+        self.expert_elements = sum(math.prod(matrix.shape[1:]) for matrix in (self.experts.w1, self.experts.w2))
         options = {"producer": spec.producer, "scale_shape": spec.scale_shape}
         setting = Setting(spec.top_k, max(spec.tokens, 1), spec.tp, spec.ep, options, enter_phase)
         self.layers: list[Layer] = []

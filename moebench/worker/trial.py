@@ -145,7 +145,7 @@ class Trial:
             "declared": layer.declaration.text if layer.declaration else None,
             "active_experts": active,
             "bytes_moved": active * self._group.expert_bytes + 2 * draws.x[0].nbytes,
-            "flops": 6 * spec.hidden * spec.intermediate * pairs,
+            "flops": 2 * self._group.expert_elements * pairs,
             "quantizes_activations": self._checker.activations is not None,
         }
 
