@@ -41,6 +41,7 @@ def test_the_wheel_runs_a_shipped_scenario_from_any_folder(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--target", site]
     subprocess.run([*install, *tmp_path.glob("*.whl")], check=True)
     assert list(site.glob("moebench/kernels/tuned/*.json"))
+    assert (site / "moebench/history/page.js").exists()
     variables = {"PYTHONPATH": str(site)}
     where = [sys.executable, "-c", "from moebench.scenario.source import SHIPPED; print(SHIPPED)"]
     assert subprocess.check_output(where, cwd=empty, env=os.environ | variables, text=True).startswith(str(site))
@@ -82,6 +83,7 @@ def checkout(tmp_path_factory):
     (repo / ".venv/bin/python").symlink_to(sys.executable)
     # A copy without the report, which `report` then has to write.
     shutil.copytree(ROOT / COMMITTED_RUN, repo / COMMITTED_RUN, ignore=shutil.ignore_patterns("report.*"))
+    shutil.copytree(ROOT / "results/cpu-history", repo / "results/cpu-history")
     for name in ("before", "before-1", "before-2", "after", "after-1", "after-2"):
         shutil.copytree(FROZEN_RUN, repo / "results" / name)
     for name in ("base-1", "base-2", "pr-1", "pr-2"):
@@ -105,7 +107,7 @@ def test_a_documented_command_works(run_once, line):
         planned = [word for word in words if word != "--resume"]  # there is no run to continue
         done = run_once(name, *planned, "--dry-run", "--to", "json")
         assert (done.status, bool(done.rows)) == (0, True), done.stderr
-    elif name in ("report", "compare", "list"):
+    elif name in ("report", "compare", "history", "list"):
         done = run_once(name, *words)
         assert (done.status, bool(done.stdout)) == (0, True), done.stderr
     else:
@@ -126,6 +128,11 @@ def test_getting_started_quotes_the_lines_that_report_prints(run_once):
     printed = "\n" + run_once("report", COMMITTED_RUN).stdout
     quoted = code_blocks("text", section("getting-started.md", "A comparison, line by line"))
     assert [block for block in quoted if f"\n{block}" not in printed] == []
+
+
+def test_the_history_guide_quotes_what_is_printed(run_once):
+    (quoted,) = code_blocks("text", (ROOT / "docs/history.md").read_text())
+    assert quoted in run_once("history", "results/cpu-history").stdout
 
 
 def test_the_serving_guide_quotes_the_committed_table():

@@ -10,7 +10,9 @@ import moebench
 from moebench.cli.ab import ab
 from moebench.cli.compare import compare
 from moebench.cli.doctor import doctor
+from moebench.cli.history import history
 from moebench.cli.listing import listing
+from moebench.cli.post import post
 from moebench.cli.report import report
 from moebench.cli.run import run
 from moebench.cli.serve import serve
@@ -46,7 +48,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, ab, tune, compare, report, doctor, listing, serve, trace],
+    commands=[run, ab, tune, compare, history, report, post, doctor, listing, serve, trace],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(moebench.__version__, prog_name="moebench")

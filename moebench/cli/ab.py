@@ -1,6 +1,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,11 @@ from moebench.cli.options import (
     placement_options,
     strict_option,
 )
-from moebench.errors import InputError
+from moebench.errors import InputError, JobError
 
 if TYPE_CHECKING:
+    from moebench.github.gh import PullRequest
+    from moebench.report.render import Report
     from moebench.sides.versions import SideRequest, Version
 
 SIDES = ("base", "pr")
@@ -60,6 +63,7 @@ def _per_side_options(command: Command) -> Command:
 )
 @strict_option
 @gate_option
+@click.option("--post", is_flag=True, help="Put the report on this branch's PR, as `moebench post` does.")
 @placement_options
 def ab(**options: Any) -> None:
     """Measure base against PR, and write a report for the PR description.
@@ -69,6 +73,7 @@ def ab(**options: Any) -> None:
     from moebench.cli.measuring import measure, read_invocation, rule_of, rule_words, serving_looks, show_plan
     from moebench.cli.outcome import conclude
     from moebench.cli.progress import ProgressDisplay
+    from moebench.github.gh import PullRequest
     from moebench.runner.request import RunRequest
     from moebench.sides import versions as sides
 
@@ -93,10 +98,28 @@ def ab(**options: Any) -> None:
         if options["dry_run"]:
             show_plan(run_request, sides.in_place(versions, folder), options["to"])
             return
+        pull_request = PullRequest.find(folder, None) if options["post"] else None  # before the time is spent
         progress = exit_stack.enter_context(ProgressDisplay())
         checked_out = sides.check_out(versions, working, folder, options["build"], exit_stack, progress.say)
         report = measure(asked, run_request, checked_out, progress)
-    conclude(report, options["to"], options["strict"], options["gates"])
+    try:
+        conclude(report, options["to"], options["strict"], options["gates"])
+    except click.exceptions.Exit as outcome:
+        if pull_request and not _posted(report, pull_request) and outcome.exit_code != 3:
+            raise click.exceptions.Exit(1) from None
+        raise
+
+
+def _posted(report: "Report", pull_request: "PullRequest") -> bool:
+    from moebench.github.post import post
+
+    say = partial(click.echo, err=True)
+    try:
+        say(f"Posted: {post(report, pull_request, False, say)}")
+    except (InputError, JobError) as error:
+        say(f"Error: {error} The run is stored: `moebench post` on its folder tries again.")
+        return False
+    return True
 
 
 def _requests(options: dict[str, Any]) -> dict[str, "SideRequest"]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from pathlib import Path
 
 
 class Rank(IntEnum):
@@ -73,7 +74,15 @@ class Chart:
     note: str = ""
 
 
-Block = Table | Bullets | Paragraph | Code | Chart
+@dataclass(frozen=True)
+class Image:
+    """A plot in Markdown that is posted with its file."""
+
+    description: str
+    file: Path
+
+
+Block = Table | Bullets | Paragraph | Code | Chart | Image
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from moebench.compare.document import Document
-from moebench.report.blocks import TONES, Block, Bullets, Chart, Code, Column, Paragraph, Part, Rank, Table
+from moebench.report.blocks import TONES, Block, Bullets, Chart, Code, Column, Image, Paragraph, Part, Rank, Table
 from moebench.report.mermaid import mermaid
 from moebench.report.text import clip, line, lines
 
@@ -83,6 +82,9 @@ def _pieces(block: Block) -> Iterator[str]:
             for row in block.rows:
                 yield opening + _row([_cell(*pair) for pair in zip(row, block.columns, strict=True)])
                 opening = ""
+        case Image():
+            description = re.sub(r"[^\w ,.:%-]", "", line(block.description))
+            yield f"\n![{description}](./{block.file.name})\n"
         case Chart():
             source, key = mermaid(block)
             entries = [*(f"{mark}: {escape(name, 120)}" for mark, name in key), escape(block.note)]
@@ -118,25 +120,26 @@ class _Draft:
         return room
 
 
-def to_markdown(document: Document, parts: list[Part]) -> str:
-    headline = f"### {escape(document.headline)}\n"
+def to_markdown(title: str, parts: list[Part], limit: int = LIMIT, page: str = "report.html") -> str:
+    """`page` is where a reader finds what did not fit in `limit` bytes."""
+    headline = f"### {escape(title)}\n"
     drafts = [_Draft(part, (p for block in part.blocks for p in _pieces(block)), []) for part in parts]
     ranked = sorted(drafts, key=lambda draft: draft.part.rank)
-    room = LIMIT - _ROOM_FOR_NOTICE - len(headline.encode())
+    room = limit - _ROOM_FOR_NOTICE - len(headline.encode())
     for draft in ranked:
         if draft.part.rank <= Rank.LOGS:  # so that a thousand broken cases do not hide every slower one
             room = draft.take(room, _FIRST_HELPING)
     for draft in ranked:
         room = draft.take(room)
     body = "".join(draft.frame("".join(draft.kept)) for draft in drafts if draft.kept)
-    return headline + _notice([draft for draft in drafts if draft.cut]) + body
+    return headline + _notice([draft for draft in drafts if draft.cut], page) + body
 
 
-def _notice(drafts: list[_Draft]) -> str:
+def _notice(drafts: list[_Draft], page: str) -> str:
     if not drafts:
         return ""
     names = "; ".join(("the end" if draft.kept else "all") + f' of "{draft.part.name}"' for draft in drafts)
     return (
         f"\n> [!NOTE]\n> Shortened to fit GitHub's {LIMIT:,} characters. Left out: {escape(names, 600)}. "
-        "`report.html` and `--to json` have everything.\n"
+        f"`{page}` and `--to json` have everything.\n"
     )

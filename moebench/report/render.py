@@ -1,5 +1,6 @@
 """A document in each of its forms. Each imports its libraries only when it is asked for."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 from moebench.compare.document import Document
 from moebench.errors import InputError, suggest
 from moebench.files import write_whole
-from moebench.report.blocks import Part
+from moebench.report.blocks import Image, Part, Rank
 from moebench.report.data import to_csv, to_json
 from moebench.report.markdown import to_markdown
 from moebench.report.outline import outline
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 FORMS = ("table", "markdown", "json", "csv", "html")
 PAGES = ("report.md", "report.html")
+_AFTER_RESULTS = (Rank.CHART, Rank.NOTES)
 
 
 class Report:
@@ -34,7 +36,9 @@ class Report:
             raise InputError(f"unknown form of report '{to}'. {suggest(to, FORMS)}")
         if to in ("markdown", "html"):
             return self._markdown if to == "markdown" else self._page
-        return {"table": to_terminal, "json": to_json, "csv": to_csv}[to](self.document)
+        if to == "table":
+            return to_terminal(self.document.headline, outline(self.document, terminal=True))
+        return {"json": to_json, "csv": to_csv}[to](self.document)
 
     def write(self, folder: Path) -> list[Path]:
         """Writes report.md, report.html, and each plot that has something to show as PNG and SVG."""
@@ -50,13 +54,33 @@ class Report:
         write_whole(page, self._page)
         return written
 
+    def images(self, folder: Path) -> list[Image]:
+        """Writes the plots there as PNG."""
+        images = []
+        for plot, _ in self._plots:
+            images.append(Image(plot.description, folder / f"moebench-{plot.name}.png"))
+            images[-1].file.write_bytes(plot.png())
+        return images
+
+    def markdown(self, limit: int, images: Sequence[Image]) -> str:
+        """In at most that many bytes. Any images take the place of the Mermaid chart."""
+        parts = list(self._parts)
+        if images:
+            place = next((index for index, part in enumerate(parts) if part.rank in _AFTER_RESULTS), len(parts))
+            plots = [  # they are never left out, or gh would append them outside the report
+                Part("Plot", Rank.CONTEXT, [images[0]], titled=False),
+                Part("More plots", Rank.CONTEXT, list(images[1:]), folded=True),
+            ]
+            parts[place:] = [*plots, *(part for part in parts[place:] if part.rank != Rank.CHART)]
+        return to_markdown(self.document.headline, parts, limit)
+
     @cached_property
     def _parts(self) -> list[Part]:
         return outline(self.document)
 
     @cached_property
     def _markdown(self) -> str:
-        return to_markdown(self.document, self._parts)
+        return to_markdown(self.document.headline, self._parts)
 
     @cached_property
     def _plots(self) -> list[tuple["Plot", str]]:
@@ -64,4 +88,4 @@ class Report:
 
     @cached_property
     def _page(self) -> str:
-        return to_html(self.document, self._parts, [(plot.description, svg) for plot, svg in self._plots])
+        return to_html(self.document.headline, self._parts, [(plot.description, svg) for plot, svg in self._plots])

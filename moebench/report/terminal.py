@@ -11,9 +11,7 @@ from itertools import groupby, zip_longest
 
 import click
 
-from moebench.compare.document import Document
-from moebench.report.blocks import TONES, Block, Bullets, Code, Column, Paragraph, Table
-from moebench.report.outline import outline
+from moebench.report.blocks import TONES, Block, Bullets, Code, Column, Paragraph, Part, Table
 from moebench.report.text import line, lines
 
 _STYLES = {
@@ -38,17 +36,17 @@ class _Screen:
         return _STYLES[style].format(text) if self.colour and style and text else text
 
 
-def to_terminal(document: Document) -> str:
+def to_terminal(headline: str, parts: list[Part]) -> str:
     """Sentences are left for the terminal to wrap, so that a command can be copied and a sentence searched for."""
     colour = sys.stdout is not None and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     width = max(_LEAST_WIDTH, shutil.get_terminal_size((_PIPE_WIDTH, 24)).columns)
     screen, out = _Screen(width, colour and os.environ.get("TERM") != "dumb"), []
-    for part in outline(document, terminal=True):
+    for part in parts:
         if part.titled:
             out.append(screen.paint(line(part.name), "title"))
         for block in part.blocks:
             out += [*_block(screen, block), ""]
-    out.append(screen.paint(line(document.headline), "caption"))  # last, where the eye is after a long table
+    out.append(screen.paint(line(headline), "caption"))  # last, where the eye is after a long table
     return "".join(f"{row.rstrip()}\n" for row in out)
 
 

@@ -1,0 +1,74 @@
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from moebench.cli.options import margin_option, to_option
+from moebench.errors import InputError
+
+if TYPE_CHECKING:
+    from moebench.history.timeline import History
+
+
+@click.command(short_help="Line stored runs up by commit, and find where cases changed.")
+@click.argument("runs", metavar="[RUN]...", nargs=-1)
+@click.option(
+    "--repo",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The repository that knows the commits' order.  [default: the current one]",
+)
+@click.option("--repo-url", metavar="URL", help="Where the page's commits lead.  [default: the repository's origin]")
+@margin_option
+@to_option
+def history(runs: tuple[str, ...], repo: Path | None, repo_url: str | None, margin: float, to: str) -> None:
+    """Line stored runs up by commit, and find the commits where a case changed.
+
+    A RUN is a run of `moebench run`, a folder of them, or a glob. The default is results/.
+    The exit status is 3 if the newest commit is slower or broke.
+    """
+    if repo_url and not repo_url.startswith(("https://", "http://")):
+        raise InputError(f"--repo-url {repo_url}: give the repository's address on the web, starting with https://.")
+    from moebench.history.runs import read_runs
+    from moebench.history.timeline import REGRESSIONS, build_history
+    from moebench.results.store import DEFAULT_PARENT
+
+    found, left_out = read_runs(runs or [str(DEFAULT_PARENT)])
+    ancestry, origin = _ask_git(repo, {run.commit for run in found if run.commit})
+    whole = build_history(found, left_out, ancestry, margin / 100)
+    click.echo(_text(whole, to, repo_url.rstrip("/") if repo_url else origin), nl=False)
+    for run, reason in left_out if to != "table" else ():  # the other forms go to a file
+        click.echo(f"Warning: {run} is left out. {reason}", err=True)
+    raise click.exceptions.Exit(3 if any(finding.verdict in REGRESSIONS for finding in whole.newest) else 0)
+
+
+def _ask_git(repo: Path | None, commits: set[str]) -> tuple[list[str], str | None]:
+    """The order of the commits that the repository has, and its address if it has any of them."""
+    from contextlib import suppress
+
+    from moebench.host.scratch import scratch_folder
+    from moebench.sides.commits import Commits
+
+    with suppress(*([] if repo else [InputError])):  # a history needs no repository, unless one is named
+        if not isinstance(repository := Commits.around(repo or Path.cwd(), scratch_folder()), Commits):
+            raise InputError(f"--repo {repo} is not in a git repository. Name the one that the runs were made in.")
+        ancestry = repository.in_order(commits)
+        return ancestry, repository.web_address() if ancestry else None
+    return [], None
+
+
+def _text(whole: "History", to: str, address: str | None) -> str:
+    from moebench.compare.document import Document
+    from moebench.history import data, outline, page
+    from moebench.report.data import to_csv
+    from moebench.report.markdown import to_markdown
+    from moebench.report.terminal import to_terminal
+
+    forms = {
+        "table": lambda: to_terminal(outline.headline(whole), outline.outline(whole)),
+        "markdown": lambda: to_markdown(outline.headline(whole), outline.outline(whole), page="--to html"),
+        "html": lambda: page.to_html(whole, address),
+        "json": lambda: data.to_json(whole),
+        "csv": lambda: to_csv(Document(False, "", data.rows_of(whole), [], None)),
+    }
+    return forms[to]()

@@ -1,0 +1,1 @@
+"""Puts a report on a pull request, through the `gh` command."""
