@@ -37,6 +37,14 @@ class KernelSpec:
     tokens: int
     timeout: float = 120.0
     trace: str | None = None  # a hash of the routing trace, so that an edit stops --resume
+    # The activation's constants. None is the variant's own.
+    swiglu_limit: float | None = None
+    swiglu_alpha: float | None = None
+    situ_beta: float | None = None
+    situ_linear_beta: float | None = None
+    variant_file: str | None = None  # of a user's activation
+    variant_hash: str | None = None  # of that file
+    layer_note: str | None = None  # what else the model's config said, such as that its layers differ
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +107,7 @@ class ServingSpec:
 
 Spec = KernelSpec | ServingSpec
 SPECS: dict[str, type] = {spec.kind: spec for spec in (KernelSpec, ServingSpec)}
-_FREE_KEYS = ("timeout", "launches")
+_FREE_KEYS = ("timeout", "launches", "layer_note")
 
 
 def keys_of(spec: Spec) -> dict[str, Any]:
@@ -107,8 +115,8 @@ def keys_of(spec: Spec) -> dict[str, Any]:
 
 
 def with_defaults(kind: str, keys: Keys) -> dict[str, Any]:
-    """With the keys that a stored run predates."""
-    return {**keys, **{key: value for key, value in _defaults(kind).items() if key not in keys}}
+    """With the keys that a stored run predates. `layer_note` stays out: such a run's report describes no layer."""
+    return {**keys, **{key: value for key, value in _defaults(kind).items() if key not in (*keys, "layer_note")}}
 
 
 def identity(kind: str, keys: Keys) -> dict[str, Any]:

@@ -100,6 +100,29 @@ PORTABLE = [
     portable("mxfp6-e2m3", 1056, 352, 20, 6, 3),
     portable("mxfp6-e3m2", 1056, 352, 7, 3, 300),
     portable("mxfp8", 1056, 352, 7, 3, 100),
+    *(portable("int4-g128-fp8", 1408, 384, 7, 3, tokens) for tokens in (3, 300)),
+]
+# This year's layers with fewer experts, and the other activations, in every design that they reach.
+ACTIVATED = [
+    *(Case("bf16", 2816, 704, 16, 8, tokens, "hopper-grouped", extras="geglu-tanh") for tokens in (1, 16)),
+    Case("bf16", 2816, 704, 16, 8, 600, "hopper-prefill", extras="geglu-tanh"),
+    *(
+        Case(format, 1024, 2688, 64, 22, tokens, f"hopper-{design}", extras="relu2")
+        for format in ("bf16", "fp8-block", "fp8-channel", "fp8-tensor", "int8")
+        for tokens, design in ((3, "grouped"), (20, "grouped"), (600, "prefill"))
+    ),
+    *(Case(format, 2048, 1024, 32, 8, 1, "hopper-single", extras="relu2") for format in ("bf16", "fp8-block")),
+    *(Case("nvfp4-a16", 2688, 1856, 16, 6, tokens, "hopper-grouped", extras="relu2") for tokens in (1, 500)),
+    *(Case("mxfp4-a16", 4096, 2048, 16, 6, tokens, "hopper-grouped", extras="swiglu-clamp") for tokens in (1, 200)),
+    Case("mxfp4-a16", 3584, 3072, 32, 16, 8, "hopper-grouped", extras="situ"),
+    *(
+        Case("fp8-block", 2048, 768, 32, 8, tokens, f"hopper-{design}", extras=name)
+        for name in ("geglu", "swiglu-step", "swigluoai", "situ")
+        for tokens, design in ((1, "single"), (1024, "prefill"))
+    ),
+    portable("nvfp4", 1024, 2688, 64, 22, 40, extras="relu2"),
+    portable("mxfp4-mxfp8", 4096, 2048, 16, 6, 40, extras="swiglu-clamp"),
+    *(portable("bf16", 1000, 360, 20, 6, 40, extras=name) for name in ("geglu", "geglu-tanh", "relu", "situ")),
 ]
 HUGE = [
     # The last experts' weights lie past 2^31 elements.
@@ -136,6 +159,7 @@ REPLAYED = [
     *IN_PLACE,
     *VARIED,
     *RAGGED,
+    *ACTIVATED,
     Case("int4-g32-asym", 2048, 768, 32, 8, 200, "portable-tiled"),
     Case("int4-g128", 2048, 768, 32, 8, 1024, "portable-tiled"),
     portable("fp8-tensor-dynamic", 2048, 768, 32, 8, 8),

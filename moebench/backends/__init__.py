@@ -34,7 +34,7 @@ class BackendInfo:
 
 
 def _builtin_file(spec: KernelSpec) -> tuple[object, ...]:
-    return spec.experts, spec.intermediate, spec.hidden, spec.top_k, spec.format, spec.variant == "swiglu"
+    return spec.experts, spec.intermediate, spec.hidden, spec.top_k, spec.format, spec.variant
 
 
 def _vllm_file(spec: KernelSpec) -> tuple[object, ...]:

@@ -16,12 +16,14 @@ from moebench.backends.tuned import Config, nearest, steps_of
 from moebench.errors import InputError
 from moebench.files import read_json
 from moebench.formats.facts import RULES
+from moebench.formats.variants import CONSTANTS, Activation
 from moebench.formats.weights import Experts, Matrix
 
 if TYPE_CHECKING:
     from moebench.kernels import FusedMoE, Weights
 
 FOLDER_VARIABLE = TUNABLE["triton"].folder_variable
+UNNAMED_VARIANTS = ("swiglu", "gpt-oss", "llama4")  # in the name of a tuned file
 
 
 def load(variant: str | None) -> Builder:
@@ -33,7 +35,8 @@ def load(variant: str | None) -> Builder:
     start_triton()
 
     def build(experts: Experts, setting: Setting) -> Layer:
-        layer = TritonLayer(FusedMoE(*kernel_projections(experts), setting.top_k, target), experts.format.name)
+        kernels = FusedMoE(*kernel_projections(experts), setting.top_k, target)
+        layer = TritonLayer(kernels, experts.format.name, experts.variant)
         layer.reread_table()
         return layer
 
@@ -49,21 +52,27 @@ def shipped_tables() -> Path:
 
 def kernel_projections(experts: Experts) -> tuple["Weights", "Weights"]:
     """Gate and up, and down, with all extras."""
-    limit = experts.swiglu_limit
+    extras: dict[str, Any] = {"weight_on_input": experts.weight_on_input, **_activation_field(experts.activation)}
 
     def projection(matrix: Matrix, input_scales: Tensor | None, bias: Tensor | None) -> "Weights":
-        return replace(
-            kernel_weights(matrix),
-            input_scales=_contiguous(input_scales),
-            bias=_contiguous(bias),
-            clamped_swiglu=None if limit is None else (float(limit), float(experts.swiglu_alpha)),
-            weight_on_input=experts.weight_on_input,
-        )
+        return replace(kernel_weights(matrix), input_scales=_contiguous(input_scales), bias=_contiguous(bias), **extras)
 
     return (
         projection(experts.w1, experts.a1_scales, experts.w1_bias),
         projection(experts.w2, experts.a2_scales, experts.w2_bias),
     )
+
+
+def _activation_field(activation: Activation) -> dict[str, Any]:
+    """The kernels are a side's own, and may be those of a commit that knew only SwiGLU and gpt-oss's."""
+    from moebench import kernels
+
+    name, constants = activation.name, {key: float(getattr(activation, key)) for key in CONSTANTS.values()}
+    if name in getattr(kernels, "ACTIVATIONS", ()):
+        return {"activation": kernels.Activation(name, **constants)}
+    if name not in ("swiglu", "swigluoai"):
+        raise NotImplementedError(f"these Triton kernels lack the activation {name}")
+    return {"clamped_swiglu": None if name == "swiglu" else (constants["limit"], constants["alpha"])}
 
 
 def kernel_weights(matrix: Matrix) -> "Weights":
@@ -93,8 +102,8 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
 
 
 class TritonLayer(Layer):
-    def __init__(self, kernels: "FusedMoE", format: str = "") -> None:
-        self.kernels, self._format = kernels, format
+    def __init__(self, kernels: "FusedMoE", format: str = "", variant: str = "swiglu") -> None:
+        self.kernels, self._format, self._variant = kernels, format, variant
         self._file: Path | None = None
         self._entries: dict[int, Config | None] = {}
 
@@ -114,7 +123,8 @@ class TritonLayer(Layer):
         (experts, hidden, inner), data = self.kernels.down.shape, self.kernels.down.data
         device = re.sub(r"[ /]", "_", torch.cuda.get_device_name(data.device)) if data.is_cuda else "CPU"
         shape = f"H={hidden},I={inner},E={experts},top_k={self.kernels.top_k}"
-        return f"{self.kernels.path},{shape},format={self._format},device_name={device}.json"
+        variant = "" if self._variant in UNNAMED_VARIANTS else f",variant={self._variant}"
+        return f"{self.kernels.path},{shape},format={self._format}{variant},device_name={device}.json"
 
     def reread_table(self) -> None:
         folder = os.environ.get(FOLDER_VARIABLE)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moebench.backends.base import Builder, Choice, Layer, Setting
 from moebench.formats.codecs import round_activations
-from moebench.formats.weights import Experts, Matrix, chunks, swiglu
+from moebench.formats.weights import Experts, Matrix, activate, chunks
 
 ALIGNMENT = 8  # grouped_mm wants rows of whole 16-byte units
 MOST_GROUPS = 1023  # its CUDA kernel prepares all groups in one thread block
@@ -60,8 +60,7 @@ class GroupedLayer(Layer):
     def __init__(self, experts: Experts, setting: Setting) -> None:
         setting.enter_phase("convert")
         self.format = experts.format
-        self.count, _, self.hidden = experts.w1.shape
-        self.intermediate = experts.w2.shape[2]
+        self.count, self.rows, self.hidden = experts.w1.shape
         # Rounding before a quantizer flips its codes, so emulation stays in fp32 where that costs no kernel.
         in_fp32 = self.format.activations is not None and experts.device.type == "cpu"
         self.dtype: torch.dtype = torch.float32 if in_fp32 else getattr(torch, self.format.dtype)
@@ -70,7 +69,7 @@ class GroupedLayer(Layer):
         self.w1, self.w2 = self._dense(experts.w1), self._dense(experts.w2)
         self.w1_bias, self.w2_bias = experts.w1_bias, experts.w2_bias
         self.a1_scales, self.a2_scales = experts.a1_scales, experts.a2_scales
-        self.clamp = experts.swiglu_limit, experts.swiglu_alpha
+        self.activation = experts.activation
         self.weight_on_input = experts.weight_on_input
         self.expert_ids = torch.arange(self.count, dtype=torch.int32, device=experts.device)
 
@@ -89,10 +88,10 @@ class GroupedLayer(Layer):
             inputs = self._quantized(x[tokens], self.a1_scales, ids)
         else:
             inputs = self._quantized(x, None, ids)[tokens]
-        gate_up = self.matmul(inputs, self.w1, ends)[:, : 2 * self.intermediate].float()
+        gate_up = self.matmul(inputs, self.w1, ends)[:, : self.rows].float()
         if self.w1_bias is not None:
             gate_up = gate_up + self.w1_bias[ids]
-        inner = swiglu(gate_up, *self.clamp).masked_fill_(unrouted, 0)
+        inner = activate(self.activation, gate_up).masked_fill_(unrouted, 0)
         outputs = self.matmul(self._quantized(inner, self.a2_scales, ids), self.w2, ends)[:, : self.hidden].float()
         if self.w2_bias is not None:
             outputs = outputs + self.w2_bias[ids]

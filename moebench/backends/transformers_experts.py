@@ -1,5 +1,7 @@
 """The `transformers` backend: the library's own experts module, on 16-bit weights."""
 
+import importlib
+import inspect
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,7 +13,22 @@ from moebench.backends.torch_grouped import ALIGNMENT, has_grouped_kernel
 from moebench.formats.checkpoints.stacked import gpt_oss_tensors
 from moebench.formats.weights import Experts
 
-GPT_OSS_EXTRAS = ("biases", "clamped SwiGLU")
+_NO_CAP = 2.0**14  # its module always caps up
+_QWEN = ("qwen3_moe", "Qwen3MoeConfig", "Qwen3MoeExperts")  # the plain module, of which most families have a copy
+_NEMOTRON = ("nemotron_h", "NemotronHConfig", "NemotronHExperts")
+# By variant: a family that has it, the classes of its config and its experts, and fields of that config.
+MODULES: dict[str, tuple[str, str, str, dict[str, Any]]] = {
+    "swiglu": (*_QWEN, {}),
+    "geglu": (*_QWEN, {"hidden_act": "gelu"}),
+    "geglu-tanh": (*_QWEN, {"hidden_act": "gelu_pytorch_tanh"}),
+    "relu": (*_NEMOTRON, {"mlp_hidden_act": "relu"}),
+    "relu2": (*_NEMOTRON, {"mlp_hidden_act": "relu2"}),
+    "swiglu-clamp": ("deepseek_v4", "DeepseekV4Config", "DeepseekV4Experts", {}),
+    "swiglu-step": ("step3p7", "Step3p7TextConfig", "Step3p7Experts", {}),
+    "swigluoai": ("minimax_m3_vl", "MiniMaxM3VLTextConfig", "MiniMaxM3VLExperts", {}),
+    "situ": ("inkling2", "Inkling2TextConfig", "Inkling2Experts", {}),
+    "gpt-oss": ("gpt_oss", "GptOssConfig", "GptOssExperts", {}),
+}
 
 
 def load(variant: str | None) -> Builder:
@@ -30,7 +47,7 @@ class TransformersLayer(Layer):
 
         if experts.format.bits < 16:
             raise NotImplementedError(f"the transformers backend runs bf16 and fp16, not {experts.format.name}")
-        if experts.extras not in ((), GPT_OSS_EXTRAS):
+        if experts.variant not in MODULES or experts.has_biases != (experts.variant == "gpt-oss"):
             raise NotImplementedError(f"transformers has no routed experts module with {' and '.join(experts.extras)}")
         self.count, hidden, intermediate = experts.w2.shape
         self.module = _module(experts)
@@ -60,22 +77,29 @@ class TransformersLayer(Layer):
 
 
 def _module(experts: Experts) -> Any:
-    """Qwen3-MoE's module is the plain one, shared by most families."""
     count, hidden, intermediate = experts.w2.shape
+    family, config_class, module_class, fields = MODULES[experts.variant]
+    try:
+        source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        make = getattr(source, module_class)
+    except (ModuleNotFoundError, AttributeError):
+        raise NotImplementedError(f"this transformers has no {module_class}, which runs {experts.variant}") from None
+    activation, config = experts.activation, getattr(source, config_class)()
+    fields = fields | {
+        **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), count),
+        **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), intermediate),
+        "hidden_size": hidden,
+        "swiglu_limit": activation.limit,
+        "swiglu_limits": [activation.limit],
+        "swiglu_alpha": activation.alpha,
+        "mlp_gate_softcap": activation.beta,
+        "mlp_up_softcap": activation.linear_beta or _NO_CAP,
+    }
+    vars(config).update(fields)  # past the validation of a whole model
     with torch.device("meta"):
-        if experts.extras:
-            from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExperts
-
-            module = GptOssExperts(
-                GptOssConfig(num_local_experts=count, hidden_size=hidden, intermediate_size=intermediate)
-            )
-            module.limit, module.alpha = experts.swiglu_limit, experts.swiglu_alpha
-        else:
-            from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
-
-            module = Qwen3MoeExperts(
-                Qwen3MoeConfig(num_experts=count, hidden_size=hidden, moe_intermediate_size=intermediate)
-            )
-    plain = {"gate_up_proj": experts.w1.data, "down_proj": experts.w2.data}
-    module.load_state_dict(gpt_oss_tensors(experts) if experts.extras else plain, assign=True)
+        module = make(config, 0) if "layer_idx" in inspect.signature(make).parameters else make(config)
+    if experts.variant == "gpt-oss":  # older versions read neither from the config
+        module.limit, module.alpha = activation.limit, activation.alpha
+    plain = {"gate_up_proj" if activation.gated else "up_proj": experts.w1.data, "down_proj": experts.w2.data}
+    module.load_state_dict(gpt_oss_tensors(experts) if experts.has_biases else plain, assign=True)
     return module.requires_grad_(False).eval()

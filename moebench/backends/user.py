@@ -5,33 +5,63 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moebench.backends.base import Builder, Declaration, Layer, Setting
 from moebench.errors import suggest
+from moebench.formats.variants import SWIGLU, variant_named
 from moebench.formats.weights import Experts
 
 
 def load(variant: str | None) -> Builder:
     source, _, name = (variant or "").rpartition(":")
+    kernel = _callable(source, name)
+    declared = getattr(kernel, "variants", None)
+    declared = [declared] if isinstance(declared, str) else declared
+    known = None if declared is None else [variant_named(each).name for each in declared]
+
+    def build(experts: Experts, setting: Setting) -> Layer:
+        if known is not None and experts.variant not in known:
+            raise NotImplementedError(f"{name} declares the variants {', '.join(known)}, and not {experts.variant}")
+        return _FromClass(kernel, experts) if inspect.isclass(kernel) else _FromFunction(kernel, experts, bool(known))
+
+    return build
+
+
+def load_activation(file: str, name: str) -> Callable[[Tensor, Tensor], Tensor]:
+    """A user's `f(gate, up)`, tried once here so that its own fault is not blamed on a kernel."""
+    function: Callable[[Tensor, Tensor], Tensor] = _callable(file, name)
+    gate = torch.linspace(-4, 4, 6, dtype=torch.float32).view(2, 3)
+    result = function(gate.clone(), gate.flip(0))
+    if not (isinstance(result, Tensor) and result.shape == gate.shape and result.isfinite().all()):
+        raise ValueError(f"the activation {name}(gate, up) must return finite values in the shape of gate")
+    return function
+
+
+def _callable(source: str, name: str) -> Any:
     module = _import(source)
-    if not callable(kernel := getattr(module, name, None)):
+    if not callable(found := getattr(module, name, None)):
         names = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise ImportError(f"{Path(source).name} has no function or class '{name}'. {suggest(name, names)}")
-    return partial(_FromClass if inspect.isclass(kernel) else _FromFunction, kernel)
+    return found
 
 
 class _FromFunction(Layer):
-    def __init__(self, function: Callable[..., Tensor], experts: Experts, setting: Setting) -> None:
+    def __init__(self, function: Callable[..., Tensor], experts: Experts, declares: bool) -> None:
         if experts.format.bits != 16:
             raise NotImplementedError(f"a function takes 16-bit weights; for {experts.format.name}, write a class")
-        if experts.extras:
-            raise NotImplementedError(f"a function takes no {experts.extras[0]}; set variant: swiglu, or write a class")
+        if extras := replace(experts, activation=SWIGLU.activation).extras:
+            raise NotImplementedError(f"a function takes no {extras[0]}; set variant: swiglu, or write a class")
+        # An engine's function may have a parameter of that name for a value of its own.
+        if declares and "activation" in inspect.signature(function).parameters:
+            function = partial(function, activation=experts.activation)
         self._function, self._w1, self._w2 = function, experts.w1.data, experts.w2.data
 
     def __call__(self, *arguments: Tensor) -> Tensor:
@@ -40,7 +70,7 @@ class _FromFunction(Layer):
 
 
 class _FromClass(Layer):
-    def __init__(self, kernel: Callable[[Experts], Any], experts: Experts, setting: Setting) -> None:
+    def __init__(self, kernel: Callable[[Experts], Any], experts: Experts) -> None:
         self._kernel = kernel(experts)
         if getattr(self._kernel, "quantizes_activations", True) is False and experts.format.activations:
             self.declaration = Declaration("activations stay in 16 bits", None)

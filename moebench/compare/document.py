@@ -1,9 +1,13 @@
 """Everything that a report says, before it is given a form."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from moebench.common import grouped
+from moebench.errors import InputError
+from moebench.formats.variants import variant_named
 from moebench.results.records import Environment, Header, Roofline, SideRecord
+from moebench.specs import Keys
 
 Row = dict[str, Any]
 
@@ -25,11 +29,34 @@ class Document:
     geomean: dict[str, float | None] | None = None  # delta, low, high and rows, over the timed kernel rows
     scenarios: dict[str, str] = field(default_factory=dict)  # the text of the files that `command` names
     details: list[Row] = field(default_factory=list)  # finer than the rows, with a 5% of error of their own
+    layers: list[str] = field(default_factory=list)  # a line for each MoE layer that the kernel cases measure
 
     @classmethod
     def heading(cls, header: Header) -> "Document":
         """What a stored run's report says apart from its rows and findings."""
         margin, about = header.rule.margin if header.rule else None, (header.sides, header.environment, header.roofline)
-        return cls(
-            bool(header.rule), "", [], *about, command=header.shell_line, margin=margin, scenarios=header.scenarios
-        )
+        heading = cls(bool(header.rule), "", [], *about, command=header.shell_line, margin=margin)
+        layers = _layers(header)
+        remarked = [line for line, has_remark in layers.items() if has_remark]
+        return replace(heading, scenarios=header.scenarios, layers=list(layers), notes=remarked)
+
+
+def _layers(header: Header) -> dict[str, bool]:
+    """Each one's line, and whether it ends in a remark on the model's config."""
+    described = (keys for case in header.cases for keys in case.sides.values() if "layer_note" in keys)
+    return {
+        f"{layer}, {' or '.join(dict.fromkeys(str(keys.get('format')) for keys in alike))}{remark}": bool(remark)
+        for (layer, remark), alike in grouped(described, _layer).items()
+    }
+
+
+def _layer(keys: Keys) -> tuple[str, str]:
+    """The words before its formats, and those after them. Sizes are those of the whole layer."""
+    try:
+        variant = str(variant_named(keys["variant"], keys))
+        experts, width = keys["experts"] * keys["ep"], keys["intermediate"] * keys["tp"]
+    except (InputError, AttributeError, KeyError, TypeError, ValueError):  # from a later version, or edited
+        return str(keys.get("model") or "unknown"), ""
+    name = ", layer ".join(str(keys[key]) for key in ("model", "layer") if keys.get(key) is not None)
+    sizes = f"top {keys.get('top_k')} of {experts} experts, hidden {keys.get('hidden')}, intermediate {width}"
+    return f"{name}{': ' if name else ''}{sizes}, {variant}", f"; {keys['layer_note']}" if keys["layer_note"] else ""

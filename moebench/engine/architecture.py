@@ -5,6 +5,8 @@ from typing import Any
 
 from moebench.errors import InputError
 from moebench.formats.detect import SIZE_FIELDS, Config, family_of, moe_layers_of, text_config
+from moebench.formats.model_layer import layer_of
+from moebench.formats.variants import SWIGLU, Variant
 
 MOE_FAMILIES = ("qwen3_moe", "mixtral", "olmoe", "granitemoe")
 DENSE_FAMILIES = ("qwen3", "llama", "mistral", "granite")  # as drafters
@@ -35,6 +37,7 @@ class Architecture:
     embedding_scale: float
     residual_scale: float
     logit_scale: float
+    variant: Variant = SWIGLU  # its activation is also that of the dense layers
 
 
 def architecture_of(config: Config, families: tuple[str, ...] = MOE_FAMILIES) -> Architecture:
@@ -83,6 +86,7 @@ def architecture_of(config: Config, families: tuple[str, ...] = MOE_FAMILIES) ->
         embedding_scale=number("embedding_multiplier", 1),
         residual_scale=number("residual_multiplier", 1),
         logit_scale=1 / number("logits_scaling", 1),
+        variant=layer_of(config).variant,
     )
     if heads % architecture.kv_heads or head_size % 2 or architecture.top_k > architecture.experts:
         raise InputError("the heads or experts in the model's config.json do not fit together. Mend the file.")
@@ -133,8 +137,14 @@ def _refusal(config: Config, families: tuple[str, ...]) -> str | None:
         return f"the built-in server runs {', '.join(families)}, and this model is {family or 'of no stated type'}"
     if (scaling := _rope(config).get("rope_type") or _rope(config).get("type")) not in (None, "default"):
         return f"the built-in server has no {scaling} rope scaling"
-    if config.get("attention_bias") or config.get("mlp_bias") or config.get("hidden_act", "silu") != "silu":
-        return "the built-in server has neither biases nor another activation than SiLU"
+    if config.get("attention_bias") or config.get("mlp_bias"):
+        return "the built-in server has no biases"
+    layers = [layer_of(config, index) for index in moe_layers_of(config) or [0]]
+    # A size that is missing or malformed is an error of the file's, and a dense drafter has no experts at all.
+    if doubt := next((text for key, text in layers[0].doubts.items() if key in (*layers[0].sizes, "variant")), None):
+        return f"the model's config.json {doubt}"
+    if layers[0].model_hidden or layers[0].variant.weight_on_input or any(layer != layers[0] for layer in layers):
+        return "the built-in server has no latent experts, no routing weights on the input, and no layers that differ"
     return None
 
 

@@ -26,7 +26,7 @@ class CheckedBuilder:
     def __call__(self, experts: Experts, architecture: Architecture) -> Layer:
         options = {"producer": None, "scale_shape": None}
         setting = Setting(architecture.top_k, self._most_tokens, options=options)
-        kind = experts.format, experts.w1.shape, architecture.top_k
+        kind = experts.format, experts.w1.shape, experts.activation, architecture.top_k
         if kind in self._checked:
             return self._build(experts, setting)
         layer = self._build(experts.clone(), setting)

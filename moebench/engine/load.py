@@ -130,7 +130,7 @@ def _check_fit(parts: Parts, emulated: bool) -> None:
 
 
 def _weight_bytes(shape: Architecture, format: Format) -> float:
-    expert = 3 * format.weight_bytes(shape.expert_width, shape.hidden)
+    expert = (shape.variant.activation.projections + 1) * format.weight_bytes(shape.expert_width, shape.hidden)
     attention = 4 * shape.hidden * shape.head_size * (shape.heads + shape.kv_heads)
     tables = (2 if shape.tied_head else 4) * shape.vocabulary * shape.hidden
     return (len(shape.moe_layers) + 1) * shape.experts * expert + shape.layers * attention + tables

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
 from moebench.backends.base import Draw, Layer
 from moebench.engine.architecture import Architecture
 from moebench.engine.ops import Cache, Ops, Projection, Rows
 from moebench.engine.weights import Weights
 from moebench.formats.facts import format_named
-from moebench.formats.weights import Experts, Matrix
+from moebench.formats.weights import Experts, Matrix, activate
 from moebench.worker.routing import route
 
 TABLE_ROWS = 4096  # positions after which controlled routing repeats
@@ -63,12 +63,13 @@ class Attention:
 class Dense:
     def __init__(self, parts: Parts, name: str) -> None:
         hidden, width, weights = parts.architecture.hidden, parts.architecture.dense_width, parts.weights
-        self._gate_up = torch.cat([weights.linear(f"{name}.mlp.{part}_proj", width, hidden) for part in ("gate", "up")])
+        self._activation = parts.architecture.variant.activation
+        first = ("gate", "up")[-self._activation.projections :]
+        self._gate_up = torch.cat([weights.linear(f"{name}.mlp.{part}_proj", width, hidden) for part in first])
         self._down = weights.linear(f"{name}.mlp.down_proj", hidden, width)
 
     def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        gate, up = linear(x, self._gate_up).chunk(2, 1)
-        return linear(silu(gate) * up, self._down)
+        return linear(activate(self._activation, linear(x, self._gate_up)), self._down)
 
 
 class Sparse:

@@ -107,5 +107,7 @@ class Seeded(Weights):
 
     def experts(self, architecture: Architecture, stack: str, layer: int) -> Experts:
         sizes = architecture.experts, architecture.hidden, architecture.expert_width
-        self._experts = self._experts or seeded_experts(self.format, *sizes, self._seed, self.device)
+        self._experts = self._experts or seeded_experts(
+            self.format, *sizes, self._seed, self.device, architecture.variant
+        )
         return self._experts.clone()

@@ -31,7 +31,7 @@ def calibrated(experts: Experts) -> Experts:
     sample *= by_token * by_column.repeat_interleave(128)[:hidden]
     largest_inner = torch.empty(count, device=device, dtype=torch.float32)
     for chunk in chunks(experts.w1.shape):
-        gate_up = (experts.w1.decode(chunk) @ sample.T).mT  # [experts, tokens, 2I]
+        gate_up = (experts.w1.decode(chunk) @ sample.T).mT  # [experts, tokens, rows]
         if experts.w1_bias is not None:
             gate_up = gate_up + experts.w1_bias[chunk, None]
         largest_inner[chunk] = experts.activate(gate_up).abs().amax((1, 2))
@@ -59,5 +59,5 @@ def converted(experts: Experts, format: Format) -> Experts:
 
     dtype = getattr(torch, format.dtype)
     w1_bias, w2_bias = (None if bias is None else bias.to(dtype) for bias in (experts.w1_bias, experts.w2_bias))
-    w1, w2 = convert(experts.w1, 2), convert(experts.w2, 1)
+    w1, w2 = convert(experts.w1, experts.activation.projections), convert(experts.w2, 1)
     return calibrated(replace(experts, w1=w1, w2=w2, w1_bias=w1_bias, w2_bias=w2_bias))

@@ -1,14 +1,16 @@
-"""What a model's config.json says about its routed experts. Needs no torch."""
+"""Which layers of a model have routed experts, and in what format, from its config.json. Needs no torch."""
 
 import re
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from moebench.errors import InputError
 from moebench.files import read_json
 from moebench.formats.facts import Format, format_named
+from moebench.formats.families import family_named
+from moebench.formats.module_names import Place, place_of, selecting
 
 Config = dict[str, Any]
 MODELOPT_ALGORITHMS = {
@@ -18,44 +20,61 @@ MODELOPT_ALGORITHMS = {
     "nvfp4-a16": "W4A16_NVFP4",
     "mxfp8": "MXFP8",
 }
+DENSE_WIDTH_FIELDS = ("intermediate_size", "ffn_hidden_size", "hidden_dim", "d_ff")  # in some families, the experts'
+LATENT_FIELDS = ("moe_latent_size", "routed_expert_hidden_size")  # the width that experts see, if not the model's
 SIZE_FIELDS = {  # our key to the config's fields, in order of preference
-    "hidden": ("hidden_size",),
-    "intermediate": ("moe_intermediate_size", "intermediate_size"),
-    "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
-    "top_k": ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_k"),
+    "hidden": ("hidden_size", "d_model", "dim"),
+    "intermediate": (
+        *("moe_intermediate_size", "expert_ffn_hidden_size", "expert_intermediate_size", "expert_hidden_dim"),
+        *("moe_ffn_hidden_size", "moe_inter_dim", *DENSE_WIDTH_FIELDS),
+    ),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", "num_routed_experts"),
+    "top_k": (
+        *("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_top_k"),
+        *("moe_topk", "moe_k", "moe_router_topk", "n_activated_experts", "num_selected_experts"),
+    ),
 }
-
-
-class Variant(TypedDict):
-    """Keyword arguments of `seeded_experts`."""
-
-    biases: bool
-    swiglu_limit: float | None
-    weight_on_input: bool
+MOST_LAYERS = 4096
+_LANGUAGE_SECTIONS = ("thinker_config", "text_config", "language_config", "llm_config", "vlm_config")
+_EXPERT_SECTIONS = ("ffn_config", "moe_config", "moe")
+_EXCLUSIONS = ("ignore", "exclude", "exclude_modules", "ignored_layers", "modules_to_not_convert")
 
 
 class _UnknownSchemeError(Exception):
     """Holds what was found in place of a known format."""
 
 
-def format_of(config: Config, folder: Path | None = None, module: str | None = None) -> Format:
-    """The routed experts' format. `module` names one expert's projection, where a config treats layers differently."""
-    quantization = quantization_of(config, folder)
-    try:
-        name = _quantized_name(quantization, [module] if module else _likely_modules(config)) if quantization else None
-        return format_named(name or _unquantized_name(config))
-    except (_UnknownSchemeError, InputError) as error:
-        found = str(error).partition(". ")[0].rstrip(".")
-    except (AttributeError, KeyError, TypeError, re.error) as error:
-        found = f"a malformed quantization_config ({type(error).__name__}: {error})"
-    raise InputError(f"cannot tell the experts' format from the model's config: found {found}. To choose, set format:")
+def format_of(config: Config, folder: Path | None = None, modules: list[str] | None = None) -> Format:
+    """The routed experts' usual format, or that of the expert whose first and second projection `modules` names."""
+    if modules:
+        return known_format(_format_or_cause(config, quantization_of(config, folder), [[name] for name in modules]))
+    formats = formats_by_layer(config, folder)
+    return known_format(formats[usual_layers(formats)[0]])
 
 
-def variant_of(config: Config) -> Variant:
-    """Only the model type tells: gpt-oss's config says `silu`, and Llama 4's says nothing."""
-    family = family_of(config)
-    limit = float(text_config(config).get("swiglu_limit") or 7) if family == "gpt_oss" else None
-    return {"biases": family == "gpt_oss", "swiglu_limit": limit, "weight_on_input": family == "llama4"}
+def formats_by_layer(config: Config, folder: Path | None) -> dict[int, Format | str]:
+    """Of each layer with experts: its format, or what was found in place of one."""
+    quantization, layers = quantization_of(config, folder), moe_layers_of(config) or (0,)
+    place = place_of(_texts_in(quantization), family_named(family_of(config)).module)
+    return {
+        index: _format_or_cause(config, quantization, place.projections(index), None if place.sure else (place, index))
+        for index in layers
+    }
+
+
+def usual_layers(formats: dict[int, Format | str]) -> list[int]:
+    """Those with the commonest format. A layer that a quantizer left out may be a dense one, so it counts last."""
+    quantized = [found for found in formats.values() if isinstance(found, str) or found.bits < 16]
+    usual = Counter(quantized or formats.values()).most_common(1)[0][0]
+    return [index for index, found in formats.items() if found == usual]
+
+
+def known_format(found: Format | str) -> Format:
+    if isinstance(found, str):
+        raise InputError(
+            f"cannot tell the experts' format from the model's config: found {found}. To choose, set format:"
+        )
+    return found
 
 
 def family_of(config: Config) -> str:
@@ -65,33 +84,61 @@ def family_of(config: Config) -> str:
 def moe_layers_of(config: Config) -> tuple[int, ...]:
     """The layers with routed experts. Empty if the config does not say how many layers there are."""
     text = text_config(config)
-    layers, first = text.get("num_hidden_layers") or 0, text.get("first_k_dense_replace") or 0
-    step = text.get("decoder_sparse_step") or text.get("interleave_moe_layer_step") or 1
-    dense = text.get("mlp_only_layers") or []
-    if not (type(layers) is type(first) is type(step) is int and isinstance(dense, list)):
+    listed = text.get("moe_layers_enum") or text.get("moe_layers")
+    listed = [int(index) for index in re.findall(r"\d{1,9}", listed)] if isinstance(listed, str) else listed
+    kinds = [text.get(name) for name in ("mlp_layer_types", "moe_layer_freq", "hybrid_override_pattern")]
+    kinds += [text.get("layers_block_type")] * family_of(config).startswith("nemotron")
+    by_layer = next((each for each in kinds if each and isinstance(each, list | str)), None)
+
+    def first_of(*names: str) -> Any:
+        return next((text[name] for name in names if text.get(name)), None)
+
+    count = first_of("num_hidden_layers", "num_layers", "n_layers") or len(by_layer or ())
+    first = first_of("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", "expert_layer_offset") or 0
+    first = first[0] if isinstance(first, list) else first  # ERNIE's vision models have one for each modality
+    step, dense = first_of("decoder_sparse_step", "interleave_moe_layer_step") or 1, text.get("mlp_only_layers") or []
+    period = text.get("expert_layer_period") or 1
+    if not (type(count) is type(first) is type(step) is type(period) is int and isinstance(dense, list)):
         raise InputError("the model's config.json does not count its layers in whole numbers. Mend the file.")
-    return tuple(index for index in range(first, layers) if index not in dense and (index + 1) % step == 0)
+    if count > MOST_LAYERS:
+        raise InputError(f"the model's config.json has {count} layers, and at most {MOST_LAYERS} are read. Mend it.")
+    if isinstance(listed, list):
+        return tuple(index for index in range(count) if index in listed)
+    if by_layer:
+        return tuple(index for index, kind in enumerate(by_layer[:count]) if kind == 1 or _is_sparse(kind))
+    return tuple(index for index in range(first, count, period) if index not in dense and (index + 1) % step == 0)
+
+
+def _is_sparse(kind: object) -> bool:
+    return isinstance(kind, str) and (kind in ("E", "sparse") or "moe" in kind)
 
 
 def text_config(config: Config) -> Config:
-    """The language model's keys, over those of a multimodal wrapper."""
-    inner = config.get("text_config")
-    return (
-        config | {key: value for key, value in inner.items() if value is not None}
-        if isinstance(inner, dict)
-        else config
-    )
+    """The language model's fields, over those of any multimodal wrapper, and with its experts' own section."""
+    for name in _LANGUAGE_SECTIONS:
+        if isinstance(inner := config.get(name), dict):
+            outer = {key: value for key, value in config.items() if key not in _LANGUAGE_SECTIONS}
+            return text_config(outer | {key: value for key, value in inner.items() if value is not None})
+    for name in _EXPERT_SECTIONS:
+        if isinstance(inner := config.get(name), dict):
+            own = {key: value for key, value in inner.items() if key not in ("model_type", "hidden_size", "dtype")}
+            config = config | {key: value for key, value in own.items() if value is not None}
+    return config
 
 
 def quantization_of(config: Config, folder: Path | None = None) -> Config:
-    """The `quantization_config`, or what ModelOpt's own file says in its place. Empty for an unquantized model."""
-    found = text_config(config).get("quantization_config") or {}
+    """The `quantization_config`, with what ModelOpt's own file adds. Empty for an unquantized model."""
+    text = text_config(config)
+    found = text.get("quantization_config") or text.get("compression_config") or text.get("quantization") or {}
     if not isinstance(found, dict):
         raise InputError("the model's quantization_config is not an object. Repair config.json.")
-    if not found and folder and (folder / "hf_quant_config.json").is_file():
-        found = read_object(folder / "hf_quant_config.json")
+    silent = not found or (found.get("quant_method") in ("fp8", "modelopt") and "quant_algo" not in found)
+    if silent and folder and (folder / "hf_quant_config.json").is_file():
+        found = read_object(folder / "hf_quant_config.json") | found
     if isinstance(found.get("quantization"), dict):
-        found = found["quantization"]
+        found = {key: value for key, value in found.items() if key != "quantization"} | found["quantization"]
+    if text.get("expert_dtype"):
+        found = {"expert_dtype": text["expert_dtype"]} | found
     return {"quant_method": "modelopt"} | found if "quant_algo" in found else found
 
 
@@ -110,44 +157,54 @@ def _unquantized_name(config: Config) -> str:
     return "fp16" if dtype == "float16" else "bf16"  # engines serve fp32 models in bf16
 
 
-def _likely_modules(config: Config) -> list[str]:
-    """Names that an expert of a middle layer may have. The first and last layers are often dense or left alone."""
-    layer = int(text_config(config).get("num_hidden_layers") or 1) // 2
-    return [
-        f"{root}.layers.{layer}.{block}"
-        for root in ("model", "model.language_model", "language_model.model")
-        for block in ("mlp.experts.0.gate_proj", "block_sparse_moe.experts.0.w1", "feed_forward.experts.0.gate_proj")
-    ]
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _texts_in(item)
 
 
-def _selects(patterns: Iterable[str] | None, modules: list[str]) -> bool:
-    """Producers write a regular expression after `re:`, a glob, or a run of whole parts of the dotted name."""
-    for pattern in patterns or ():
-        if pattern.startswith("re:"):
-            found = any(re.match(pattern[3:], module) for module in modules)
-        elif "*" in pattern:
-            found = any(fnmatchcase(f".{module}.", f"*.{pattern.strip('.')}.*") for module in modules)
-        else:
-            found = any(f".{pattern.strip('.')}." in f".{module}." for module in modules)
-        if found:
-            return True
-    return False
+def _format_or_cause(
+    config: Config, quantization: Config, projections: list[list[str]], guess: tuple[Place, int] | None = None
+) -> Format | str:
+    """`projections` has the possible names of each. With `guess`, the experts of that layer may have others."""
+    try:
+        names = [_quantized_name(quantization, modules, guess) if quantization else None for modules in projections]
+        first, second = (name or _unquantized_name(config) for name in names)
+        return format_named(first) if first == second else f"{first} in gate and up, but {second} in down"
+    except (_UnknownSchemeError, InputError) as error:
+        return str(error).partition(". ")[0].rstrip(".")
+    except (AttributeError, KeyError, TypeError, re.error) as error:
+        return f"a malformed quantization_config ({type(error).__name__}: {error})"
 
 
-def _quantized_name(quantization: Config, modules: list[str]) -> str | None:
+def _quantized_name(quantization: Config, modules: list[str], guess: tuple[Place, int] | None) -> str | None:
     """None if the experts are left out."""
-    exclusions = ("ignore", "exclude", "exclude_modules", "ignored_layers", "modules_to_not_convert")
-    if any(_selects(quantization.get(key), modules) for key in exclusions):
-        return None
+    overrides = quantization.get("dynamic") or quantization.get("extra_config")  # GPTQModel's and AutoRound's
+    if overrides and (own := selecting((f"re:{key.lstrip('+-:')}" for key in overrides), modules)):
+        raise _UnknownSchemeError(f"settings of their own for {own[3:]}")
+    for key in _EXCLUSIONS:
+        if pattern := selecting(quantization.get(key), modules):
+            if guess and "expert" not in pattern and not selecting([pattern], guess[0].layers(guess[1])):
+                raise _UnknownSchemeError(f"an entry of {key} for a module that may or may not hold the experts")
+            return None
     method = quantization.get("quant_method")
+    read = ("expert_dtype", "moe_quant_algo") if method in ("fp8", "modelopt") else ()
+    for key, value in quantization.items():
+        if value and key not in read and re.search("expert|moe|store_dtype", key):
+            raise _UnknownSchemeError(f"{key}: {value!r:.60} with the quant_method {method}")
     if method not in _READERS:
         raise _UnknownSchemeError(f"the quant_method {method!r}, not one of {', '.join(_READERS)}")
-    return _READERS[method](quantization, modules)
+    name = _READERS[method](quantization, modules)
+    if name is None and guess and quantization.get("quantized_layers"):
+        raise _UnknownSchemeError("no entry of quantized_layers that is known to be the experts'")
+    return name
 
 
 def _compressed_tensors(quantization: Config, modules: list[str]) -> str | None:
     groups = list(quantization["config_groups"].values())
-    chosen = [group for group in groups if _selects(group["targets"], modules)]
+    chosen = [group for group in groups if selecting(group["targets"], modules)]
     chosen = chosen or [group for group in groups if "Linear" in group["targets"]]
     if not chosen:
         raise _UnknownSchemeError("no config group that targets the experts")
@@ -156,6 +213,12 @@ def _compressed_tensors(quantization: Config, modules: list[str]) -> str | None:
     symmetric = weights.get("symmetric", True)
     if kind == "int4" and strategy == "group" and not inputs:
         return f"int4-g{group}" + ("" if symmetric else "-asym")
+    input_kind = f"{inputs['type']}{inputs['num_bits']}" if inputs else None
+    if symmetric and strategy == "group" and input_kind == "float8" and inputs.get("dynamic") is True:
+        if kind == "int4" and inputs["strategy"] == "token":
+            return f"int4-g{group}-fp8"
+        if (kind, group, inputs["strategy"], inputs.get("group_size")) == ("float4", 32, "group", 32):
+            return "mxfp4-mxfp8"
     if kind == "int8" and strategy == "group" and symmetric and not inputs:
         return f"int8-a16-g{group}"
     size = group if "group" in strategy else tuple(weights["block_structure"]) if strategy == "block" else None
@@ -171,7 +234,6 @@ def _compressed_tensors(quantization: Config, modules: list[str]) -> str | None:
         ("float8", "group", 32): ("mxfp8", "group"),
     }.get((kind, strategy, size), (None, None))
     described = f"{'' if symmetric else 'asymmetric '}{kind} weights per {strategy}{f' of {size}' if size else ''}"
-    input_kind = f"{inputs['type']}{inputs['num_bits']}" if inputs else None
     described += f" with {input_kind} activations per {inputs['strategy']}" if inputs else ""
     if name is None or not symmetric:
         raise _UnknownSchemeError(described)
@@ -186,7 +248,7 @@ def _modelopt(quantization: Config, modules: list[str]) -> str | None:
     algorithm = quantization.get("quant_algo")
     if algorithm == "MIXED_PRECISION":  # its config_groups can disagree; engines follow quantized_layers
         layers = quantization["quantized_layers"]
-        algorithm = next((entry["quant_algo"] for key, entry in layers.items() if _selects([key], modules)), None)
+        algorithm = layers[key]["quant_algo"] if (key := selecting(layers, modules)) else None
     if algorithm is None:
         return None
     names = {written: name for name, written in MODELOPT_ALGORITHMS.items()}
@@ -196,9 +258,8 @@ def _modelopt(quantization: Config, modules: list[str]) -> str | None:
 
 
 def _quark(quantization: Config, modules: list[str]) -> str:
-    overrides = (quantization.get("layer_quant_config") or {}).items()
-    scheme = next((entry for key, entry in overrides if _selects([key], modules)), None)
-    scheme = scheme or quantization["global_quant_config"]
+    overrides = quantization.get("layer_quant_config") or {}
+    scheme = overrides[key] if (key := selecting(overrides, modules)) else quantization["global_quant_config"]
     weights, inputs = scheme["weight"], scheme.get("input_tensors")
     name = {
         ("fp4", "per_group", 32): "mxfp4",
@@ -212,6 +273,8 @@ def _quark(quantization: Config, modules: list[str]) -> str:
         raise _UnknownSchemeError(described)
     if not inputs:
         return f"{name}-a16"
+    if (name, inputs["dtype"], inputs["qscheme"], inputs.get("group_size")) == ("mxfp4", "fp8_e4m3", "per_group", 32):
+        return "mxfp4-mxfp8"
     if (inputs["dtype"], inputs["qscheme"]) != (weights["dtype"], weights["qscheme"]):
         raise _UnknownSchemeError(f"{described} with {inputs['dtype']} activations {inputs['qscheme']}")
     if name.startswith("mx"):
@@ -220,6 +283,14 @@ def _quark(quantization: Config, modules: list[str]) -> str:
 
 
 def _fp8(quantization: Config, modules: list[str]) -> str:
+    """DeepSeek V4 names this method for its other layers, and says apart what its experts are."""
+    algorithm = {"quant_algo": quantization.get("moe_quant_algo")}
+    if name := _modelopt(quantization if quantization.get("quant_algo") else algorithm, modules):
+        return name
+    if (dtype := quantization.get("expert_dtype") or "fp8") != "fp8":
+        if dtype != "fp4":
+            raise _UnknownSchemeError(f"the expert_dtype {dtype}")
+        return "mxfp4-mxfp8"
     block = quantization.get("weight_block_size")
     if block and list(block) != [128, 128]:
         raise _UnknownSchemeError(f"FP8 blocks of {block}")
@@ -243,6 +314,7 @@ _READERS = {
     "quark": _quark,
     "fp8": _fp8,
     "mxfp4": lambda quantization, modules: "mxfp4-a16",
+    "mxfp8": lambda quantization, modules: "mxfp8",
     "awq": _awq_or_gptq,
     "gptq": _awq_or_gptq,
 }

@@ -116,6 +116,7 @@ _FIXED = {
         *_QUANTIZED,
         *(replace(format, name=f"{format.name}-a16", activations=None) for format in _QUANTIZED),
         _format("fp8-tensor-dynamic", "e4m3", "tensor", "fp8-tensor"),
+        _format("mxfp4-mxfp8", "e2m1", "mx", "mxfp8-rceil", (1, 32)),
     )
 }
 _ALIASES = {
@@ -129,10 +130,12 @@ _ALIASES = {
     "int4": "int4-g128",
     "int4_w4a16": "int4-g128",
     "w4a16": "int4-g128",
+    "w4a8": "int4-g128-fp8",
     "nvfp4_w4a4": "nvfp4",
     "nvfp4_w4a16": "nvfp4-a16",
     "mxfp4_w4a4": "mxfp4",
     "mxfp4_w4a16": "mxfp4-a16",
+    "mxfp4_w4a8": "mxfp4-mxfp8",
     "w_mxfp4": "mxfp4-a16",
     "w_mxfp4_a_mxfp4": "mxfp4",
     "mxfp6_e2m3": "mxfp6-e2m3",
@@ -140,13 +143,13 @@ _ALIASES = {
     "w_mxfp6_e2m3_a_mxfp6_e2m3": "mxfp6-e2m3",
     "w_mxfp6_e3m2_a_mxfp6_e3m2": "mxfp6-e3m2",
 }
-_GROUPED = re.compile(r"int4-g(?P<int4>[1-9]\d*)(?P<asymmetric>-asym)?|int8-a16-g(?P<int8>[1-9]\d*)")
+_GROUPED = re.compile(r"int4-g(?P<int4>[1-9]\d*)((?P<asymmetric>-asym)|(?P<fp8>-fp8))?|int8-a16-g(?P<int8>[1-9]\d*)")
 
 # The formats to list and to sweep. `format_named` also knows their variations, which checkpoints bring.
 NAMES = (
     *("bf16", "fp16", "fp8-tensor", "fp8-channel", "fp8-block", "int8", "int8-a16"),
-    *("int4-g32", "int4-g64", "int4-g128", "int4-g32-asym", "int4-g128-asym"),
-    *("nvfp4", "nvfp4-a16", "mxfp4", "mxfp4-a16", "mxfp6-e2m3", "mxfp6-e3m2", "mxfp8"),
+    *("int4-g32", "int4-g64", "int4-g128", "int4-g32-asym", "int4-g128-asym", "int4-g128-fp8"),
+    *("nvfp4", "nvfp4-a16", "mxfp4", "mxfp4-a16", "mxfp4-mxfp8", "mxfp6-e2m3", "mxfp6-e3m2", "mxfp8"),
 )
 
 
@@ -163,7 +166,8 @@ def format_named(name: str) -> Format:
         group, asymmetric = int(match[element]), bool(match["asymmetric"])
         if group % 8:
             raise InputError(f"the group size of '{name}' must be a multiple of 8, such as 32 or 128.")
-        return Format(spelling, element, BITS[element], (1, group), 2.5 if asymmetric else 2, None, asymmetric, "group")
+        rule = "fp8-token" if match["fp8"] else None
+        return Format(spelling, element, BITS[element], (1, group), 2.5 if asymmetric else 2, rule, asymmetric, "group")
     raise InputError(f"unknown format '{name}'. {suggest(spelling, NAMES)}")
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from moebench.formats.calibration import calibrated
 from moebench.formats.facts import Format
+from moebench.formats.variants import SWIGLU, Variant
 from moebench.formats.weights import Experts, Matrix, chunks
 
 
@@ -15,19 +16,18 @@ def seeded_experts(
     intermediate: int,
     seed: int,
     device: str,
-    *,
-    biases: bool = False,
-    swiglu_limit: float | None = None,
-    weight_on_input: bool = False,
+    variant: Variant = SWIGLU,
 ) -> Experts:
     """One seed gives every format the same weights before quantization."""
-    generator = torch.Generator(device).manual_seed(seed)
-    gain = 1.0 if swiglu_limit is None else swiglu_limit / 2  # so that a missing clamp shows
-    w1 = _matrix(format, (experts, 2 * intermediate, hidden), 2, gain, generator)
+    generator, activation = torch.Generator(device).manual_seed(seed), variant.activation
+    # Gate and up reach the activation's bounds, so that a missing clamp or cap shows.
+    gain = max(activation.limit / 2, activation.beta / 2, activation.linear_beta / 3) or 1.0
+    rows = activation.projections * intermediate
+    w1 = _matrix(format, (experts, rows, hidden), activation.projections, gain, generator)
     w2 = _matrix(format, (experts, hidden, intermediate), 1, gain**-2, generator)
 
     def bias(rows: int, size: float) -> Tensor | None:
-        if not biases:
+        if not variant.biases:
             return None
         return (size * torch.randn(experts, rows, generator=generator, device=device, dtype=torch.float32)).to(
             getattr(torch, format.dtype)
@@ -37,10 +37,10 @@ def seeded_experts(
         Experts(
             w1,
             w2,
-            w1_bias=bias(2 * intermediate, gain / 2),
+            w1_bias=bias(rows, gain / 2),
             w2_bias=bias(hidden, 0.5),
-            swiglu_limit=swiglu_limit,
-            weight_on_input=weight_on_input,
+            activation=activation,
+            weight_on_input=variant.weight_on_input,
         )
     )
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moebench.formats import codecs
 from moebench.formats.facts import Format
+from moebench.formats.variants import FORMULAS, SWIGLU, Activation
 
 CHUNK_ELEMENTS = 2**26  # bounds the fp32 scratch memory of whatever works on several experts at once
 
@@ -17,7 +18,7 @@ CHUNK_ELEMENTS = 2**26  # bounds the fp32 scratch memory of whatever works on se
 class Matrix:
     """One projection of every expert: logically [experts, rows N, columns K], stored N-first.
 
-    P counts the projections in the rows: 2 for gate and up, 1 for down. Every scale multiplies.
+    P counts the projections in the rows: 2 for gate and up, 1 for down or for up alone. Every scale multiplies.
 
     bf16, fp16   data [E, N, K]
     fp8-tensor   data e4m3fn [E, N, K]; global_scales fp32 [E, P]
@@ -96,15 +97,14 @@ class Matrix:
 class Experts:
     """The experts that one rank holds. A backend must handle all of their `extras`, or skip the case."""
 
-    w1: Matrix  # [E, 2I, H], gate rows first
+    w1: Matrix  # [E, 2I, H], gate rows first; or [E, I, H] if the activation has no gate
     w2: Matrix  # [E, H, I]
     # Calibrated formats only: fp32 [E], the global scale of each expert's input to w1 and to w2. They multiply.
     a1_scales: Tensor | None = None
     a2_scales: Tensor | None = None
-    w1_bias: Tensor | None = None  # [E, 2I] in the format's dtype, gate first
+    w1_bias: Tensor | None = None  # [E, rows of w1] in the format's dtype
     w2_bias: Tensor | None = None  # [E, H]; added before the routing weight
-    swiglu_limit: float | None = None  # set for gpt-oss's clamped SwiGLU
-    swiglu_alpha: float = 1.702  # read only with a limit
+    activation: Activation = SWIGLU.activation
     weight_on_input: bool = False  # Llama 4: the routing weight multiplies the input, both in the input's dtype
 
     @property
@@ -116,19 +116,40 @@ class Experts:
         return self.w1.data.device
 
     @property
+    def swiglu_limit(self) -> float | None:
+        """Only of `swigluoai`: kernels take a limit here to mean that formula."""
+        return self.activation.limit if self.activation.name == "swigluoai" else None
+
+    @property
+    def swiglu_alpha(self) -> float:
+        return self.activation.alpha or 1.702
+
+    @property
+    def has_biases(self) -> bool:
+        return self.w1_bias is not None or self.w2_bias is not None
+
+    @property
+    def variant(self) -> str:
+        """As a scenario names it."""
+        if self.activation.name == "swigluoai" and self.has_biases:
+            return "gpt-oss"
+        return "llama4" if self.weight_on_input else self.activation.name
+
+    @property
     def extras(self) -> tuple[str, ...]:
         """What sets these apart from plain SwiGLU experts of their format, in words."""
+        name = self.activation.name
         present = {
-            "biases": self.w1_bias is not None or self.w2_bias is not None,
-            "clamped SwiGLU": self.swiglu_limit is not None,
+            "biases": self.has_biases,
+            "clamped SwiGLU" if name == "swigluoai" else f"the activation {name}": name != "swiglu",
             "input-side routing weights": self.weight_on_input,
             "act-order groups": self.w1.groups is not None or self.w2.groups is not None,
         }
         return tuple(name for name, there in present.items() if there)
 
     def activate(self, gate_up: Tensor) -> Tensor:
-        """[..., 2I], bias included, to [..., I]."""
-        return swiglu(gate_up, self.swiglu_limit, self.swiglu_alpha)
+        """[..., rows of w1], bias included, to [..., I]."""
+        return activate(self.activation, gate_up)
 
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor, by names such as `w1.scales` and `a1_scales`."""
@@ -144,12 +165,17 @@ class Experts:
         return self.map(torch.clone)
 
 
-def swiglu(gate_up: Tensor, limit: float | None, alpha: float) -> Tensor:
+def activate(activation: Activation, gate_up: Tensor, rounded: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """[..., 2I], or [..., I] without a gate, to [..., I]. `rounded` changes the gate's factor before the product."""
+    functional = torch.nn.functional
+    if activation.function:
+        return activation.function(*gate_up.chunk(2, -1))
+    of_gate, of_up, _ = FORMULAS[activation.name]
+    if of_gate is None:
+        return of_up(functional, gate_up, activation)
     gate, up = gate_up.chunk(2, -1)
-    if limit is None:
-        return torch.nn.functional.silu(gate) * up
-    gate = gate.clamp_max(limit)
-    return (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(alpha * gate)
+    gate = of_gate(functional, gate, activation)
+    return (rounded(gate) if rounded else gate) * of_up(functional, up, activation)
 
 
 def chunks(shape: tuple[int, int, int]) -> Iterable[slice]:

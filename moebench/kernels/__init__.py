@@ -2,6 +2,6 @@
 
 from .layer import FusedMoE
 from .target import Target, find_target, start_triton
-from .weights import Quantizer, Weights
+from .weights import ACTIVATIONS, Activation, Quantizer, Weights
 
-__all__ = ["FusedMoE", "Quantizer", "Target", "Weights", "find_target", "start_triton"]
+__all__ = ["ACTIVATIONS", "Activation", "FusedMoE", "Quantizer", "Target", "Weights", "find_target", "start_triton"]

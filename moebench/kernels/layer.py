@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .hopper import layout
 from .hopper import plans as hopper_plans
+from .hopper.single import Single, takes_gemv
 from .portable import plans as portable_plans
 from .tables import plan_of
 from .target import Target
@@ -24,10 +25,14 @@ MAX_ELEMENTS = 2**30
 class FusedMoE:
     def __init__(self, up: Weights, down: Weights, top_k: int, target: Target) -> None:
         """Takes over the weights, which it may rearrange in place."""
+        (experts, hidden, inner), projections = down.shape, up.activation.projections
+        if tuple(up.shape) != (shape := (experts, projections * inner, hidden)):
+            raise ValueError(f"with {up.activation.name}, expected up {list(shape)}, but got {list(up.shape)}")
+        down = replace(down, activation=up.activation)
         forced = os.environ.get("MOEBENCH_PORTABLE", "0") not in ("", "0")
         accepted = "other" not in (up.kind, down.kind) and hopper_plans.accepts(down)
         self.path = "portable"
-        if target.hopper and accepted and not forced and layout.holds(up, 2) and layout.holds(down, 1):
+        if target.hopper and accepted and not forced and layout.holds(up, projections) and layout.holds(down, 1):
             self.path, (up, down) = "hopper", layout.repack(up, down)
         self.up, self.down, self.top_k, self.target = up, down, top_k, target
         self.use_table({})
@@ -46,7 +51,8 @@ class FusedMoE:
         quantizer = self.down.quantizer
         if quantizer is None:
             return False
-        return quantizer.microscaled or (quantizer.element == "e4m3" and not self.target.multiplies_e4m3)
+        native = self.target.multiplies_e4m3 and self.down.element == "e4m3"
+        return quantizer.microscaled or (quantizer.element == "e4m3" and not native)
 
     def tokens_per_pass(self, tokens: int) -> int:
         """All of them, or an even share of a batch that is too large for one pass."""
@@ -70,6 +76,8 @@ class FusedMoE:
 
     def _tuned(self, tokens: int) -> Plan | None:
         plan: Any = self._table[min(self._table, key=lambda size: abs(size - tokens))] if self._table else None
+        if isinstance(plan, Single) and not takes_gemv(self.down):
+            return None  # it was tuned on a layer without biases
         if plan and not getattr(plan, "sort", True) and tokens > plan.tokens:
             plan = replace(plan, sort=True)  # only a batch that fits one tile can do without
         splits = getattr(getattr(plan, "down", None), "splits", 1)

@@ -59,7 +59,8 @@ def blank_layer(like: Weights, top_k: int, target: Target, experts: int, hidden:
                 parts[name] = _blank(part.dtype, experts, *shapes[name])
         return replace(like, shape=(experts, rows, columns), **parts)
 
-    return FusedMoE(blank(2, 2 * inner, hidden), blank(1, hidden, inner), top_k, target)
+    first = like.activation.projections
+    return FusedMoE(blank(first, first * inner, hidden), blank(1, hidden, inner), top_k, target)
 
 
 def _blank(dtype: torch.dtype, *shape: int) -> Tensor:

@@ -24,6 +24,25 @@ class Quantizer:
         return self.scaling not in ("static", "tensor", "token", "group")
 
 
+@dataclass(frozen=True)
+class Activation:
+    """Kernels take it as a constant. activation.py has the formulas."""
+
+    name: str = "swiglu"
+    limit: float = 0.0  # of the clamps
+    alpha: float = 0.0  # swigluoai's factor inside the sigmoid
+    beta: float = 0.0  # situ's soft cap of the gate, where 0 is no cap
+    linear_beta: float = 0.0  # and of up
+
+    @property
+    def projections(self) -> int:
+        """In the rows of the first matrix: gate and up, or up alone."""
+        return 1 if self.name in _UNGATED else 2
+
+
+_UNGATED = ("relu", "relu2")
+_LINEAR_IN_UP = ("swiglu", "geglu", "geglu-tanh")
+ACTIVATIONS = (*_LINEAR_IN_UP, *_UNGATED, "swiglu-clamp", "swiglu-step", "swigluoai", "situ")
 _BY_GROUP = {  # kinds by element and group, where the input stays in 16 bits
     ("bf16", 128): "dense",
     ("fp16", 128): "dense",
@@ -62,7 +81,7 @@ class Packing:
 
 @dataclass(frozen=True)
 class Weights:
-    """One projection of every expert: logically [experts E, rows N, columns K], with gate rows before up rows.
+    """One projection of every expert: logically [experts E, rows N, columns K], with any gate rows first.
 
     A weight is (element - zero) * scale * row scale, with whichever of those exist. All tensors are contiguous.
 
@@ -82,8 +101,8 @@ class Weights:
     quantizer: Quantizer | None = None  # None leaves the input in 16 bits
     input_scales: Tensor | None = None  # fp32 [E], for a calibrated quantizer
     bias: Tensor | None = None  # [E, N]
-    # These two describe the layer, so both of its projections have the same.
-    clamped_swiglu: tuple[float, float] | None = None  # limit and alpha
+    # These two describe the layer, so both of its projections have the same. The layer takes up's activation.
+    activation: Activation = Activation()
     weight_on_input: bool = False  # the routing weight multiplies the expert's input, not its output
     # Repacking for the Hopper path sets these two.
     packing: Packing | None = None
@@ -102,8 +121,8 @@ class Weights:
 
     @property
     def plain(self) -> bool:
-        """Without a bias or a clamp."""
-        return self.bias is None and self.clamped_swiglu is None
+        """Whether a factor on up's rows passes through to the result: no bias, no clamp and no square."""
+        return self.bias is None and self.activation.name in _LINEAR_IN_UP
 
     @property
     def input_group(self) -> int:

@@ -11,18 +11,22 @@ from moebench.report.text import MISSING, number, tail
 from moebench.results.records import BASE, ONLY, PR, Environment, SideRecord
 
 _FAILED = ("wrong", "crashed", "timeout")
+_MOST_LAYERS = 3  # above the results; more are listed below them
 
 
 def outline(document: Document, terminal: bool = False) -> list[Part]:
     """Everything below the headline. A terminal cannot fold, so it gets a layout with less to scroll through."""
     warnings: list[Block] = [Bullets(document.warnings, warning=True)] if document.warnings else []
     scenarios: list[Block] = [Code(text.rstrip(), name) for name, text in document.scenarios.items()]
+    layers: list[Block] = [Bullets(document.layers)] if len(document.layers) > _MOST_LAYERS else []
+    notes = [note for note in document.notes if note not in document.layers]
     parts = [
         Part("Environment", Rank.CONTEXT, [Bullets(context)] if (context := _context(document)) else [], titled=False),
         Part("Warnings", Rank.WARNINGS, warnings, titled=False),
         *_failures(document),
         *section_parts(document, terminal),
-        Part("Method", Rank.NOTES, [Bullets(document.notes)] if document.notes else []),
+        Part("Layers", Rank.EXPLANATION, layers, folded=True),
+        Part("Method", Rank.NOTES, [Bullets(notes)] if notes else []),
         Part("Reproduce", Rank.CONTEXT, [Code(document.command)] if document.command else []),
         Part("The scenario files", Rank.EXPLANATION, [] if terminal else scenarios, folded=True),
     ]
@@ -39,6 +43,7 @@ def _context(document: Document) -> list[str]:
         peaks = [f"{number(flops / 1e12)} TFLOP/s in {name}" for name, flops in document.roofline.flops.items()]
         bandwidth = f"{number(document.roofline.bytes_per_second / 1e12)} TB/s"
         items.append(f"Measured roofline: {', '.join([bandwidth, *peaks])}")
+    items += [f"Layer: {layer}" for layer in document.layers] if len(document.layers) <= _MOST_LAYERS else []
     return [item for item in items if item]
 
 

@@ -7,11 +7,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from moebench.backends import locate
+from moebench.backends.tuned import content_hash
 from moebench.errors import InputError, suggest
 from moebench.formats.checkpoints.producers import PRODUCERS, producer_misfit
 from moebench.formats.detect import SIZE_FIELDS
 from moebench.formats.facts import format_named
-from moebench.scenario.case import Kind, SideCase, Size, validate
+from moebench.formats.model_layer import ModelLayer
+from moebench.formats.variants import CONSTANTS, VARIANTS, is_users, variant_named
+from moebench.scenario.case import Kind, SideCase, Size, local_path, validate
 from moebench.scenario.models import ModelFacts, find_model
 from moebench.scenario.reader import Given
 from moebench.scenario.routing import Routing, find_routing
@@ -37,6 +40,7 @@ Backend = Annotated[str, AfterValidator(_backend)]
 FormatName = Annotated[str, AfterValidator(lambda name: format_named(name).name)]
 Positive = Annotated[Size, Field(ge=1, lt=2**31)]
 Natural = Annotated[Size, Field(ge=0, lt=2**31)]
+Constant = Annotated[float, Field(ge=1e-2, le=1e4)]
 Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -50,7 +54,11 @@ class KernelKeys(BaseModel):
     intermediate: Positive | None = None
     experts: Positive | None = None
     top_k: Positive | None = None
-    variant: Annotated[Literal["swiglu", "gpt-oss", "llama4"], Lower] | None = None
+    variant: Annotated[str, AfterValidator(lambda name: variant_named(name).name)] | None = None
+    swiglu_limit: Constant | None = None
+    swiglu_alpha: Constant | None = None
+    situ_beta: Constant | None = None
+    situ_linear_beta: Annotated[float, Field(ge=0, le=1e4)] | None = None
     tp: Positive = 1
     ep: Positive = 1
     format: FormatName | None = None
@@ -68,23 +76,30 @@ class KernelKeys(BaseModel):
 def _build(values: Mapping[str, Given], gpu: bool) -> SideCase:
     keys = validate(KernelKeys, values)
     with _blame(values.get("model")):
-        model = find_model(keys.model, values["model"].folder) if keys.model else ModelFacts("", {})
-    defaults = {key: field.default for key, field in KernelKeys.model_fields.items()} | model.sizes
+        model = find_model(keys.model, values["model"].folder) if keys.model else ModelFacts("")
+    real = keys.weights == "checkpoint" or (keys.weights is None and bool(model.checkpoint))
+    with _blame(values.get("layer") or values.get("model")):
+        layer = model.layer(real, keys.layer)
+    _check_doubts(layer, model, keys, values)
+    defaults = {key: field.default for key, field in KernelKeys.model_fields.items()} | layer.sizes
     defaults |= {
         "weights": "checkpoint" if model.checkpoint else "seeded",
-        "variant": model.variant,
+        "variant": None if "variant" in layer.doubts else layer.variant.name,
         "timing": "graph" if gpu else "eager",
     }
+    if keys.variant in (None, defaults["variant"]):
+        defaults |= layer.variant.keys
     whole: dict[str, Any] = defaults | keys.model_dump(exclude_none=True) | {"model": model.label or None}
-    _check_sizes(whole, model, values)
+    whole |= _constants(whole, values)
+    _check_sizes(whole, values)
     _check_weights(whole, defaults, model, values)
-    real = whole["weights"] == "checkpoint"
     with _blame(values.get("model")):
         whole["format"] = model.format(real, keys.layer, keys.format)
     whole["backend"] = keys.backend or ("triton" if gpu else "torch")
     defaults |= {"tokens": None, "timeout": keys.timeout}  # always in a case's name, and never
+    constants = variant_named(whole["variant"], whole).activation.constants
     labels = {
-        key: str(value) if key in _NAMED_BY_VALUE else f"{key}={value}"
+        key: str(value) if key in _NAMED_BY_VALUE else f"{key}={constants.get(key, value)}"
         for key, value in whole.items()
         if value != defaults[key]
     }
@@ -94,7 +109,10 @@ def _build(values: Mapping[str, Given], gpu: bool) -> SideCase:
     folders |= {"routing": values["routing"].folder} if keys.routing.endswith(SUFFIX) else {}
     labels |= {"routing": routing.label} if "routing" in labels else {}
     skip = _misfit(whole, shard) or routing.misfit(whole["experts"], whole["top_k"])
-    return SideCase(KernelSpec(**shard, trace=routing.trace), labels, folders, skip, model.checkpoint if real else None)
+    users = _users_file(whole["variant"], values)
+    folders |= {"variant_file": values["variant"].folder} if users else {}
+    spec = KernelSpec(**shard | users, trace=routing.trace, layer_note=_note(layer, whole))
+    return SideCase(spec, labels, folders, skip, model.checkpoint if real else None)
 
 
 @contextmanager
@@ -105,11 +123,40 @@ def _blame(given: Given | None) -> Iterator[None]:
         raise given.error(str(error)) if given else error from None
 
 
-def _check_sizes(whole: dict[str, Any], model: ModelFacts, values: Mapping[str, Given]) -> None:
+def _check_doubts(layer: ModelLayer, model: ModelFacts, keys: KernelKeys, values: Mapping[str, Given]) -> None:
+    for key, doubt in layer.doubts.items():
+        if getattr(keys, key) is None:
+            users = ", which may be your own FILE.py:NAME" * (key == "variant")
+            raise values["model"].error(f"{model.file} {doubt}. To measure it all the same, set {key}{users}.")
+
+
+def _constants(whole: dict[str, Any], values: Mapping[str, Given]) -> dict[str, float | None]:
+    variant = variant_named(whole["variant"], whole)
+    for key in (key for key in CONSTANTS if whole[key] is not None and key not in variant.activation.constants):
+        takers = [name for name in VARIANTS if key in variant_named(name).activation.constants]
+        raise values[key].error(f"{variant.name} has no {key}. Remove it, or set variant to {' or '.join(takers)}.")
+    return variant.keys
+
+
+def _users_file(name: str, values: Mapping[str, Given]) -> dict[str, Any]:
+    """The spec's keys for a user's activation. Its hash tells one version of the reference from another."""
+    if not is_users(name):
+        return {}
+    written, given = name.rpartition(":")[0], values["variant"]
+    file = local_path(written, given.folder)
+    if file is None or not file.is_file():
+        raise given.error(f"the activation's file '{written}' does not exist. Paths start at {given.folder}.")
+    return {"variant_file": written, "variant_hash": content_hash(file)}
+
+
+def _note(layer: ModelLayer, whole: dict[str, Any]) -> str | None:
+    latent = layer.model_hidden and whole["hidden"] == layer.sizes.get("hidden")
+    notes = [f"the experts are latent, in a model {layer.model_hidden} wide"] if latent else []
+    return "; ".join([*notes, *layer.notes]) or None
+
+
+def _check_sizes(whole: dict[str, Any], values: Mapping[str, Given]) -> None:
     missing = [key for key in SIZE_FIELDS if whole[key] is None]
-    if missing and model.file:
-        fields = " or ".join(SIZE_FIELDS[missing[0]])
-        raise values["model"].error(f"{model.file} has no {fields}. Is it a MoE model? If so, set {missing[0]}.")
     if missing:
         given = next(iter(values.values()))
         raise given.error(f"the layer has no {', '.join(missing)}. Give each, or a model such as qwen3-30b-a3b.")
@@ -120,12 +167,15 @@ def _check_sizes(whole: dict[str, Any], model: ModelFacts, values: Mapping[str, 
 
 def _check_weights(whole: dict[str, Any], own: dict[str, Any], model: ModelFacts, values: Mapping[str, Given]) -> None:
     if whole["weights"] == "seeded":
-        if whole["layer"] is not None:
-            raise values["layer"].error("'layer' picks from a checkpoint, but these weights are seeded. Remove it.")
+        if whole["layer"] is not None and model.config is None:
+            raise values["layer"].error("these weights are seeded, with no config to pick a 'layer' from. Remove it.")
     elif not model.checkpoint:
         raise values["weights"].error("the model has no weights. Give a checkpoint folder or a hub id as the model.")
-    elif key := next((key for key in ("hidden", "intermediate", "experts", "variant") if whole[key] != own[key]), None):
-        raise values[key].error(f"the checkpoint's {key} is {own[key]}. To change it, add 'weights: seeded'.")
+    else:
+        fixed = ("hidden", "intermediate", "experts", *(("variant", *CONSTANTS) if own["variant"] else ()))
+        if key := next((key for key in fixed if whole[key] != own[key]), None):
+            value = variant_named(own["variant"], own).activation.constants[key] if key in CONSTANTS else own[key]
+            raise values[key].error(f"the checkpoint's {key} is {value}. To change it, add 'weights: seeded'.")
 
 
 def _misfit(whole: dict[str, Any], shard: dict[str, Any]) -> str | None:

@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,38 +11,59 @@ from typing import Any
 from moebench.errors import InputError, suggest
 from moebench.files import user_path
 from moebench.formats.checkpoints.locate import has_weights, open_checkpoint
-from moebench.formats.detect import SIZE_FIELDS, family_of, format_of, read_object, text_config
-from moebench.formats.facts import format_named
+from moebench.formats.detect import SIZE_FIELDS, formats_by_layer, known_format, read_object, usual_layers
+from moebench.formats.facts import Format, format_named
+from moebench.formats.model_layer import ModelLayer, layer_of, usual_layer
+from moebench.formats.variants import variant_named
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelFacts:
     label: str
-    sizes: dict[str, int]  # hidden, intermediate, experts, top_k; a config may lack some
+    preset: ModelLayer = field(default_factory=lambda: ModelLayer({}))  # where there is no config
     config: dict[str, Any] | None = None
     file: Path | None = None
-    variant: str = "swiglu"
     checkpoint: str | None = None  # a folder or hub id that holds weights
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.layer(False, None).sizes
+
+    def layer(self, real_weights: bool, index: int | None) -> ModelLayer:
+        """Without an index, a checkpoint gives its first layer with experts, and a config its commonest kind."""
+        return self.preset if self.config is None else _layer(self, real_weights, index)[1]
 
     def format(self, real_weights: bool, layer: int | None, given: str | None) -> str:
         """The given format, or else the model's own. A local checkpoint is checked here, before anything starts."""
         if real_weights and self.checkpoint and Path(self.checkpoint).is_absolute():
             own = _stored_format(Path(self.checkpoint), layer, given)
             return given or own
-        if given or self.config is None or self.file is None:
+        if given or self.config is None:
             return given or "bf16"
-        return format_of(self.config, self.file.parent).name
+        formats = _formats(self)
+        return known_format(formats.get(_layer(self, real_weights, layer)[0], formats[usual_layers(formats)[0]])).name
 
 
 PRESETS = {  # in the order of SIZE_FIELDS
     "deepseek-v3": (7168, 2048, 256, 8),
+    "deepseek-v4-flash": (4096, 2048, 256, 6),
+    "deepseek-v4-pro": (7168, 3072, 384, 6),
+    "gemma-4-26b-a4b": (2816, 704, 128, 8),
     "glm-4.5-air": (4096, 1408, 128, 8),
+    "glm-5": (6144, 2048, 256, 8),
     "gpt-oss-120b": (2880, 2880, 128, 4),
     "gpt-oss-20b": (2880, 2880, 32, 4),
     "granite-3.1-1b-a400m": (1024, 512, 32, 8),
     "kimi-k2": (7168, 2048, 384, 8),
+    "kimi-k2.5": (7168, 2048, 384, 8),
+    "kimi-k3": (3584, 3072, 896, 16),
     "llama-4-scout": (5120, 8192, 16, 1),
+    "minimax-m2.5": (3072, 1536, 256, 8),
+    "minimax-m3": (6144, 3072, 128, 4),
     "mixtral-8x7b": (4096, 14336, 8, 2),
+    "nemotron-3-nano": (2688, 1856, 128, 6),
+    "nemotron-3-super": (1024, 2688, 512, 22),
+    "nemotron-3-ultra": (2048, 5120, 512, 22),
     "olmoe-1b-7b": (2048, 1024, 64, 8),
     "qwen3-235b-a22b": (4096, 1536, 128, 8),
     "qwen3-30b-a3b": (2048, 768, 128, 8),
@@ -50,16 +71,25 @@ PRESETS = {  # in the order of SIZE_FIELDS
     "qwen3.6-35b-a3b": (2048, 512, 256, 8),
     "tiny": (256, 128, 8, 2),  # no real model: small enough for a CPU
 }
-_PRESET_VARIANTS = {"gpt-oss-120b": "gpt-oss", "gpt-oss-20b": "gpt-oss", "llama-4-scout": "llama4"}
-_FAMILY_VARIANTS = {"gpt_oss": "gpt-oss", "llama4": "llama4"}
+PRESET_VARIANTS = {  # each with its own constants
+    **dict.fromkeys(("deepseek-v4-flash", "deepseek-v4-pro"), "swiglu-clamp"),
+    **dict.fromkeys(("gpt-oss-120b", "gpt-oss-20b"), "gpt-oss"),
+    **dict.fromkeys(("nemotron-3-nano", "nemotron-3-super", "nemotron-3-ultra"), "relu2"),
+    "gemma-4-26b-a4b": "geglu-tanh",
+    "kimi-k3": "situ",
+    "llama-4-scout": "llama4",
+    "minimax-m3": "swigluoai",
+}
+_LATENT_PRESETS = {"kimi-k3": 7168, "nemotron-3-super": 4096, "nemotron-3-ultra": 8192}  # the model's own width
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @cache
 def find_model(name: str, folder: Path) -> ModelFacts:
-    if name.lower() in PRESETS:
-        sizes = dict(zip(SIZE_FIELDS, PRESETS[name.lower()], strict=True))
-        return ModelFacts(name.lower(), sizes, variant=_PRESET_VARIANTS.get(name.lower(), "swiglu"))
+    if (preset := name.lower()) in PRESETS:
+        sizes = dict(zip(SIZE_FIELDS, PRESETS[preset], strict=True))
+        variant = variant_named(PRESET_VARIANTS.get(preset, "swiglu"))
+        return ModelFacts(preset, ModelLayer(sizes, variant, model_hidden=_LATENT_PRESETS.get(preset)))
     for start in (folder, Path.cwd()):
         path = start / user_path(name)
         if os.path.exists(path):  # noqa: PTH110 - pathlib raises on a name that is too long
@@ -74,16 +104,25 @@ def find_model(name: str, folder: Path) -> ModelFacts:
 
 
 def _from_config(label: str, file: Path, checkpoint: str | None) -> ModelFacts:
-    config = read_object(file)
-    fields, sizes = text_config(config), {}
-    for key, names in SIZE_FIELDS.items():
-        name = next((name for name in names if fields.get(name) is not None), None)
-        if name is None:
-            continue
-        if type(fields[name]) not in (int, float) or not 1 <= fields[name] < 2**31 or fields[name] % 1:
-            raise InputError(f"{file}: {name} is {fields[name]!r}, but it should be a positive whole number.")
-        sizes[key] = int(fields[name])
-    return ModelFacts(label, sizes, config, file, _FAMILY_VARIANTS.get(family_of(config), "swiglu"), checkpoint)
+    return ModelFacts(label, config=read_object(file), file=file, checkpoint=checkpoint)
+
+
+@cache
+def _layer(model: ModelFacts, real_weights: bool, index: int | None) -> tuple[int, ModelLayer]:
+    assert model.config is not None
+    formats, note = _formats(model), None
+    if index is None:
+        index, note = (min(formats), None) if real_weights else usual_layer(model.config, formats)
+    elif index not in formats and not real_weights:
+        raise InputError(f"layer {index} of {model.label} has no experts. Set layer to one such as {min(formats)}.")
+    layer = layer_of(model.config, index)
+    return index, replace(layer, notes=(*layer.notes, note)) if note else layer
+
+
+@cache
+def _formats(model: ModelFacts) -> dict[int, Format | str]:
+    assert model.config is not None and model.file
+    return formats_by_layer(model.config, model.file.parent)
 
 
 @cache

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator
 
 from moebench.backends import BACKENDS
 from moebench.formats.facts import NAMES
+from moebench.formats.variants import VARIANTS
 from moebench.scenario.case import Kind
 from moebench.scenario.kernel import Lower
 from moebench.scenario.models import PRESETS
@@ -18,7 +19,9 @@ from moebench.scenario.sweep import KINDS, kind_named
 
 Schema = dict[str, Any]
 _SIZES = {"type": "string", "pattern": r"^\d+ ?[kK]?( *, *\d+ ?[kK]?)*$"}
-_COMPLETIONS = {"kernel": {"model": PRESETS, "format": NAMES, "backend": BACKENDS, "routing": ROUTINGS}}
+_COMPLETIONS = {
+    "kernel": {"model": PRESETS, "variant": VARIANTS, "format": NAMES, "backend": BACKENDS, "routing": ROUTINGS}
+}
 # pydantic leaves a bound under its own name when a validator stands before it.
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 

@@ -4,7 +4,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from moebench.formats.detect import SIZE_FIELDS, format_of, moe_layers_of, read_object, text_config
+from moebench.formats.detect import format_of, moe_layers_of, read_object
+from moebench.formats.model_layer import layer_of
+from moebench.formats.variants import SWIGLU
 from moebench.results.serving import MoeLayers
 from moebench.serving.launchers.base import ServerSpec
 
@@ -20,8 +22,10 @@ def moe_layers(spec: ServerSpec) -> MoeLayers | None:
     with suppress(ValueError):  # a model without experts, or of an unknown format, is still served
         if file := _config_file(spec.model):
             config = read_object(file)
-            text = text_config(config)
-            sizes = {key: next(filter(None, map(text.get, names)), None) for key, names in SIZE_FIELDS.items()}
+            layers = [layer_of(config, index).certain() for index in moe_layers_of(config) or [0]]
+            if any(layer != layers[0] or layer.variant != SWIGLU for layer in layers):
+                return None  # only a kernel case of plain SwiGLU is linked, and one stands for all layers
+            sizes = layers[0].sizes
             format = (spec.engine and spec.engine.format) or format_of(config, file.parent).name
             return MoeLayers.model_validate(sizes | {"count": len(moe_layers_of(config)), "format": format})
     return None

@@ -143,7 +143,8 @@ class BuiltinSpace(Space):
 
     def _fitted_options(self, config: Config) -> Config:
         """Turns off those that would do nothing, or the same kernel would be tried twice."""
-        in_place = self._kind == "fp8-block" and (config["design"] == "prefill" or config["up_rows"] == 256)
+        whole_groups = config["design"] == "prefill" or config["up_rows"] == 128 * self.projections
+        in_place = self._kind == "fp8-block" and whole_groups
         by_last = self._quantizes_tiles and config.get("sort", True)
         takes_extra = config["sort"] if config["design"] == "grouped" else self._kind not in ("fp8-block", "fp8-tensor")
         return {
@@ -153,7 +154,7 @@ class BuiltinSpace(Space):
 
     def _fitted_part(self, config: Config, name: str) -> Config | None:
         part, up = dict(_part(config, name)), name == "up"
-        rows, columns = (2 * self.inner, self.hidden) if up else (self.hidden, self.inner)
+        rows, columns = (self.projections * self.inner, self.hidden) if up else (self.hidden, self.inner)
         if config["design"] == "single":
             runs = columns // 128 * (1 if up else self.top_k)
             part["groups"] = gcd(part["groups"], runs)
@@ -162,7 +163,7 @@ class BuiltinSpace(Space):
             part["whole"] = part["whole"] and not up and columns <= SHORT and self._kind != "fp8-block"
             part["splits"] = 1 if up or part["whole"] or columns % 128 else gcd(part["splits"], columns // 128)
             if self._kind == "fp8-block":  # On the way up, a whole group of the result is quantized in place.
-                part["rows"] = 256 if up else max(128, part["rows"])
+                part["rows"] = max(128 * self.projections if up else 128, part["rows"])
         spare = rows // 8 if self.hidden % 128 or self.inner % 128 else 0  # rows that two tiles may both compute
         part["rows"] = max(
             height for height in _PIPELINED["rows"] if height <= part["rows"] and -rows % height <= spare

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from moebench.backends.tuned import Config
+from moebench.formats.variants import variant_named
 from moebench.specs import KernelSpec
 from moebench.tuning.entries import Survey
 
@@ -15,6 +16,7 @@ MOST_REGISTERS = 256  # of one thread
 class Space(ABC):
     def __init__(self, spec: KernelSpec, survey: Survey) -> None:
         self.hidden, self.inner, self.top_k = spec.hidden, spec.intermediate, spec.top_k
+        self.projections = variant_named(spec.variant).activation.projections  # in the rows of w1
         self._pairs_per_token = self.top_k / (spec.experts * spec.ep)
         self.shared_bytes, self.amd = survey.shared_bytes, survey.arch.startswith("gfx")
 

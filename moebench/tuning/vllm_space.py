@@ -86,7 +86,7 @@ class VllmSpace(Space):
         if tokens <= self._cuda_up_to:
             return self._fitted_for_cuda(config)
         config = {M: config[M]} | self._defaults | config
-        config[N] = min(config[N], power_of_two_from(max(self.hidden, 2 * self.inner, 32)))
+        config[N] = min(config[N], power_of_two_from(max(self.hidden, self.projections * self.inner, 32)))
         config[K] = min(config[K], power_of_two_from(max(self.hidden, self.inner, 32)), self._deepest)
         config.pop("SPLIT_K", None)
         if self._weight_only:  # that kernel has the argument, and only the other's launcher fills it in

@@ -1,19 +1,32 @@
 """A case's weights: seeded, or read from a checkpoint."""
 
+import zlib
+from dataclasses import replace
 from pathlib import Path
 
-from moebench.formats.detect import variant_of
+from moebench.backends.user import load_activation
 from moebench.formats.facts import format_named
 from moebench.formats.seeded import seeded_experts
+from moebench.formats.variants import SWIGLU, Variant, variant_named
 from moebench.formats.weights import Experts
 from moebench.specs import TrialSpec
 
 
 def experts_of(spec: TrialSpec, device: str) -> Experts:
-    format = format_named(spec.format)
+    format, variant = format_named(spec.format), _variant_of(spec)
     if spec.checkpoint:
         from moebench.formats.checkpoints.load import load_experts  # needs safetensors, which a side may lack
 
-        return load_experts(Path(spec.checkpoint), spec.layer, format, device, spec.tp, spec.ep)
-    variant = variant_of({"model_type": spec.variant.replace("-", "_")})
-    return seeded_experts(format, spec.experts, spec.hidden, spec.intermediate, spec.seed, device, **variant)
+        return load_experts(Path(spec.checkpoint), spec.layer, format, device, spec.tp, spec.ep, variant=variant)
+    # A reference is remembered by its tensors, so two activations must never get the same ones.
+    usual = variant in (SWIGLU, variant_named("gpt-oss"))
+    seed = spec.seed + (0 if usual else zlib.crc32(f"{variant} {spec.variant_hash}".encode()))
+    return seeded_experts(format, spec.experts, spec.hidden, spec.intermediate, seed, device, variant)
+
+
+def _variant_of(spec: TrialSpec) -> Variant:
+    variant = variant_named(spec.variant, vars(spec))
+    if spec.variant_file is None:
+        return variant
+    function = load_activation(spec.variant_file, spec.variant.rpartition(":")[2])
+    return replace(variant, activation=replace(variant.activation, function=function))

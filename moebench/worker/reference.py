@@ -1,6 +1,7 @@
 """The answer that every kernel is held to: fp32, a few experts at a time."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor
 
 from moebench.formats.codecs import round_activations
 from moebench.formats.facts import RULES
-from moebench.formats.weights import Experts, Matrix, chunks
+from moebench.formats.weights import Experts, Matrix, activate, chunks
 
 # What a right kernel may round to 16 bits before it quantizes the second matmul's input, the likeliest first.
-# `operands` are the decoded weights and activations of an emulation. A rounding flips a few codes in that quantizer.
+# `operands` are the decoded weights and activations of an emulation, and `silu` is the gate's factor in any activation.
+# A rounding flips a few codes in that quantizer.
 # Over many tokens this averages out, but one token can land 0.3 from the plain reference, farther than most faults. So
 # the check tries each of these, under the same limit, before it calls a result wrong.
 ROUNDINGS = tuple(
@@ -56,11 +58,7 @@ def reference(
             inputs = round_activations(activations, inputs, _select(experts.a1_scales, ids[rows]))
         inputs, matrices = rounded("operands", inputs), rounded("operands", matrices)
         gate_up = rounded("gate_up", _project(inputs, matrices, run, _select(experts.w1_bias, ids[rows])))
-        if "silu" in rounding and experts.swiglu_limit is None:
-            gate, up = gate_up.chunk(2, 1)
-            inner[rows] = rounded("silu", torch.nn.functional.silu(gate)) * up
-        else:
-            inner[rows] = experts.activate(gate_up)
+        inner[rows] = activate(experts.activation, gate_up, partial(rounded, "silu"))
     inner = round_activations(activations, rounded("inner", inner), _select(experts.a2_scales, ids))
     for rows, matrices, run in _decoded(experts.w2, active, sizes):
         outputs = _project(inner[rows], matrices, run, _select(experts.w2_bias, ids[rows]))

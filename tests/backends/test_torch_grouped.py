@@ -9,6 +9,7 @@ from moebench.backends import torch_grouped
 from moebench.backends.base import Setting
 from moebench.formats.facts import NAMES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
+from moebench.formats.variants import Variant
 from moebench.worker.reference import reference
 
 
@@ -71,7 +72,7 @@ def test_emulating_in_bf16_as_on_a_gpu_passes_token_by_token(name):
 
 
 def test_tokens_without_an_expert_give_zeros(route):
-    experts = seeded_experts(format_named("bf16"), 4, 32, 16, 0, "cpu", biases=True)
+    experts = seeded_experts(format_named("bf16"), 4, 32, 16, 0, "cpu", variant=Variant(biases=True))
     x, weights, ids = draw(experts, 3, 2)
     assert not build(experts)(x, weights, torch.full_like(ids, -1)).any()
 
@@ -88,7 +89,7 @@ def test_tiles_cover_any_routing(counts, unrouted):
 def test_a_call_never_reads_a_value_on_the_host(name, monkeypatch):
     """Fake tensors have no values, so whatever would wait for a GPU raises on them."""
     monkeypatch.setattr(torch_grouped, "has_grouped_kernel", lambda *_: False)
-    experts = seeded_experts(format_named(name), 2, 128, 128, 0, "cpu", biases=True)
+    experts = seeded_experts(format_named(name), 2, 128, 128, 0, "cpu", variant=Variant(biases=True))
     layer, arguments = build(experts), draw(experts, 3, 2)
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         assert layer(*map(mode.from_tensor, arguments)).shape == (3, 128)

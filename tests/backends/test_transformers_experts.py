@@ -7,6 +7,7 @@ from moebench.backends import locate, transformers_experts
 from moebench.backends.base import Draw, Setting
 from moebench.formats.facts import error_limit, format_named
 from moebench.formats.seeded import seeded_experts
+from moebench.formats.variants import FORMULAS, variant_named
 from moebench.worker.reference import reference
 
 
@@ -29,6 +30,17 @@ def test_it_matches_the_reference(build, variant, name, hidden, kernel, tokens, 
     assert (out.shape, out.dtype, out.requires_grad) == (x.shape, x.dtype, False)
     assert relative_error(out, reference(experts, x, weights, ids, None)) <= error_limit(None)
     assert layer.choice(tokens).kernel == kernel
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_each_activation_is_the_one_that_transformers_computes(build, name):
+    """With constants that are not the library's defaults."""
+    variant = variant_named(name, {"swiglu_limit": 2.0, "swiglu_alpha": 1.2, "situ_beta": 3.0, "situ_linear_beta": 5.0})
+    experts = seeded_experts(format_named("fp16"), 4, 64, 32, 0, "cpu", variant)
+    x, weights, ids = draw(experts, 9, 2)
+    layer = build(experts)
+    out = layer(*layer.arguments(Draw(x, weights, ids, ids)))
+    assert relative_error(out, reference(experts, x, weights, ids, None)) < 0.002
 
 
 @pytest.mark.parametrize(

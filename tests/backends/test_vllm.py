@@ -5,7 +5,7 @@ import re
 
 import pytest
 from backends import vllm_probes as probes
-from backends.vllm_matrix import CT, OLD, Case, cases
+from backends.vllm_matrix import CT, NEW, OLD, Case, cases
 
 from moebench.formats.facts import NAMES
 
@@ -17,6 +17,7 @@ TINY = (2, 128, 64)  # experts, hidden, intermediate: the interpreter takes seco
 A16, GATES = "activations stay in 16 bits", "up takes gate's global scale"
 LARGEST = "all experts take the largest activation scale"
 MERGED = f"gate and up are requantized to the larger scale; {LARGEST}"
+PRODUCTS = "group scales, and their products with the weights, are rounded to FP8"
 MARLIN, CUTLASS, TRITON = "MarlinExperts", "CutlassExpertsFp8", "TritonExperts"
 MX_EMULATION = "OCP_MXQuantizationEmulationTritonExperts"
 
@@ -72,6 +73,9 @@ def test_a_shard_matches_the_reference(ask, variant, format, tp, ep, kernel):
         (Case("marlin", "mxfp4-a16", "quark", extra="gpt-oss", ep=2), MARLIN, None),
         (Case(None, "bf16", extra="gpt-oss"), TRITON, None),
         (Case(None, "mxfp8"), MARLIN, A16),
+        (Case(None, "mxfp4-mxfp8"), MARLIN, A16),
+        (Case(None, "int4-g128-fp8"), "CutlassExpertsW4A8Fp8", PRODUCTS),
+        (Case(None, "nvfp4", extra="relu2", tp=2), MARLIN, A16),
     ],
     ids=lambda value: str(value) if isinstance(value, Case) else "",
 )
@@ -82,6 +86,17 @@ def test_vllm_computes_what_is_declared(ask, case, kernel, declared):
     assert (facts["choice"].kernel, facts["declared"]) == (kernel, declared)
     assert facts["wrong_if_undeclared"] == bool(declared)
     assert facts["choice"].notes == (("emulated",) if "Emulation" in kernel else ())
+
+
+@pytest.mark.parametrize("name", ["geglu", "geglu-tanh", "relu2", "swiglu-clamp", "swiglu-step", "swigluoai", "situ"])
+def test_each_activation_is_the_one_that_vllm_computes(workers, name):
+    assert_right(workers[NEW].submit(probes.run, None, "bf16", 2, (2, 64, 32), name).result())
+
+
+@pytest.mark.parametrize("name", ["relu", "situ"])
+def test_an_activation_that_vllm_lacks_is_skipped(workers, name):
+    with pytest.raises(NotImplementedError, match=f"lacks the activation {name}"):
+        workers[OLD].submit(probes.run, None, "bf16", 2, (2, 64, 32), name).result()
 
 
 def test_a_fault_in_a_declared_step_is_wrong(workers):
@@ -100,6 +115,7 @@ def test_a_fault_in_a_declared_step_is_wrong(workers):
         Case(None, "mxfp8", "modelopt"),
         Case(None, "fp8-channel", "modelopt"),
         Case(None, "nvfp4", extra="llama4"),
+        Case(None, "mxfp4-mxfp8", extra="swiglu-clamp"),
     ],
     ids=str,
 )

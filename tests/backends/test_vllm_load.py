@@ -12,6 +12,7 @@ from backends.vllm_probes import weights
 from moebench.backends import vllm as backend
 from moebench.backends.vllm import checkpoint
 from moebench.formats.checkpoints.write import write_experts
+from moebench.formats.variants import Activation
 
 
 @pytest.fixture
@@ -68,12 +69,16 @@ def test_other_ranks_experts_get_input_scales_and_nothing_else():
     assert tensors["3.down_proj.input_scale"] == tensors["1.down_proj.input_scale"]
 
 
+def gpt_oss(limit):
+    return {"activation": Activation("swigluoai", limit, 1.702), "w2_bias": torch.zeros(4, 256)}
+
+
 @pytest.mark.parametrize(
     ("format", "changes", "producer", "reason"),
     [
-        ("mxfp8", {"swiglu_limit": 7.0}, None, "not in mxfp8"),
-        ("mxfp4", {"swiglu_limit": 7.0}, "compressed-tensors", "not in mxfp4 from compressed-tensors"),
-        ("bf16", {"swiglu_limit": 5.0}, None, "limit of 7.0"),
+        ("mxfp8", gpt_oss(7.0), None, "not in mxfp8"),
+        ("mxfp4", gpt_oss(7.0), "compressed-tensors", "not in mxfp4 from compressed-tensors"),
+        ("bf16", gpt_oss(5.0), None, "limit of 7.0"),
         ("bf16", {"w2_bias": torch.zeros(4, 256)}, None, "biases only with"),
         ("bf16", {}, "gpt-oss", "set variant"),
         ("fp8-block", {}, "awq", "awq does not write fp8-block"),

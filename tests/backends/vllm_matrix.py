@@ -21,6 +21,10 @@ FAULTS = (
     ([OLD, NEW], r"(auto|triton|marlin) fp8-channel modelopt", r"crashed: RuntimeError.*shape '\[\]' is invalid"),
     ([OLD, NEW], r"emulation mxfp4-a16 gpt-oss gpt-oss", "wrong: relative error 0.[12]"),
     ([OLD, NEW], r"auto (fp8-tensor|fp8-channel|nvfp4|mxfp4|mxfp8)(-a16)? llama4", "wrong: relative error 0.[2-9]"),
+    ([OLD], r"auto (fp8-\S+|int4\S+|mxfp4-mxfp8) swiglu-clamp", "wrong: relative error 0.[1-9]"),
+    ([OLD], r"auto (fp8-tensor|nvfp4) swigluoai", "wrong: relative error 0.[1-9]"),
+    ([OLD], r"auto (int4\S+|mxfp4-mxfp8) swigluoai", "crashed: AssertionError.*requires clamp_limit"),
+    ([OLD, NEW], r"auto mxfp4\S+ relu2", "crashed: "),
     ([NEW], r"auto (int8-a16|int4\S+) llama4", "wrong: relative error 0.[2-9]"),
 )
 
@@ -43,7 +47,7 @@ class Case(NamedTuple):
     def sizes(self):
         """Experts, hidden and intermediate: the least that the kernel takes, since the interpreter is slow."""
         if "g128" in self.format:
-            return 2, 384, 256
+            return 2, 256 if self.format.endswith("fp8") else 384, 256
         if self.format == "fp8-block":
             return 2, 256, 128
         if (
@@ -75,6 +79,9 @@ def cases():
     for variant, name in ((None, "bf16"), ("marlin", "mxfp4-a16"), ("emulation", "mxfp4")):
         yield Case(variant, name, extra="gpt-oss", tp=2)
         yield Case(variant, name, extra="gpt-oss", ep=2)
+    for extra in ("geglu", "geglu-tanh", "relu2", "swiglu-clamp", "swiglu-step", "swigluoai", "situ"):
+        for name in ("bf16", "fp8-block", "fp8-tensor", "nvfp4", "int4-g32", "mxfp4-a16", "mxfp4-mxfp8"):
+            yield Case(None, name, extra=extra)
     yield Case("marlin", "mxfp4-a16", "quark", extra="gpt-oss")
     yield Case("emulation", "mxfp4-a16", "gpt-oss", extra="gpt-oss")
     for variant in (None, "triton"):

@@ -15,9 +15,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from moebench.backends import vllm as backend
 from moebench.backends.base import Draw, Setting
-from moebench.formats.detect import variant_of
 from moebench.formats.facts import format_named
 from moebench.formats.seeded import seeded_experts
+from moebench.formats.variants import variant_named
 from moebench.worker.check import Checker, WrongResult
 from moebench.worker.inputs import Draws
 
@@ -33,8 +33,8 @@ def start():
 
 def weights(format, experts=EXPERTS, hidden=HIDDEN, intermediate=INTERMEDIATE, extra=None):
     """`extra` is a variant, such as gpt-oss, or act-order."""
-    variant = variant_of({"model_type": (extra or "").replace("-", "_")})
-    seeded = seeded_experts(format_named(format), experts, hidden, intermediate, 0, "cpu", **variant)
+    variant = variant_named("swiglu" if extra in (None, "act-order") else extra)
+    seeded = seeded_experts(format_named(format), experts, hidden, intermediate, 0, "cpu", variant)
     if extra != "act-order":
         return seeded
 

@@ -20,6 +20,7 @@ def install(folders, cache_folder):
     sys.path[:0] = folders
     os.environ.update(VARIABLES, VLLM_CACHE_ROOT=cache_folder, VLLM_CONFIG_ROOT=cache_folder)
     torch.set_num_threads(1)
+    torch.compiler.set_stance("force_eager")  # vLLM compiles some of its plain torch operators
     from moebench.kernels.interpreter import hasten  # only now: Triton reads its mode on import
 
     _teach_interpreter_small_floats()
@@ -50,7 +51,7 @@ def _claim_h200():
         is_pin_memory_available = is_integrated_gpu = is_arch_support_pdl = answer(False)
 
     vllm.platforms._current_platform = H200()
-    torch.accelerator.empty_cache = lambda: None
+    torch.accelerator.empty_cache = torch.accelerator.synchronize = lambda: None
 
     from vllm.distributed.parallel_state import GroupCoordinator
     from vllm.utils import torch_utils

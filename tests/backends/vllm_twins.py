@@ -6,18 +6,19 @@ from functools import cache
 from importlib.machinery import ModuleSpec
 from itertools import accumulate
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
 from moebench.formats import codecs, elements
-from moebench.formats.weights import swiglu
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
 def replace_operators():
     import vllm._custom_ops  # noqa: F401 - first, or it would register fakes for the twins
-    from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils
+    from vllm.model_executor.layers import activation
+    from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils, quant_utils
 
     # Triton, but with a program for each row of the weights: minutes in the interpreter.
     nvfp4_emulation_utils._triton_dequantize_nvfp4 = _decode_nvfp4
@@ -25,8 +26,13 @@ def replace_operators():
         setattr(torch.ops._C, f"cutlass_{question}", lambda capability: True)
     torch.ops._C.silu_and_mul = lambda out, gate_up: out.copy_(_swiglu(gate_up))
     torch.ops._C.swigluoai_and_mul = lambda out, rows: out.copy_(
-        swiglu(torch.cat([rows[:, 0::2], rows[:, 1::2]], 1).float(), 7.0, 1.702)
+        activation.SwigluOAIAndMul.forward_native(SimpleNamespace(limit=7.0, alpha=1.702), rows.float())
     )
+    # vLLM's own plain versions of these operators.
+    for name, approximate in (("gelu_and_mul", "none"), ("gelu_tanh_and_mul", "tanh")):
+        setattr(torch.ops._C, name, _native(activation.GeluAndMul, approximate=approximate))
+    torch.ops._C.silu_and_mul_with_clamp = _native(activation.SiluAndMulWithClamp, "swiglu_limit", "alpha", "beta")
+    torch.ops._C.situ_and_mul = _native(getattr(activation, "SituAndMul", None), "beta", "linear_beta")
     torch.ops._C.static_scaled_fp8_quant = _quantize_fp8
     torch.ops._C.dynamic_scaled_fp8_quant = lambda out, x, scale: _quantize_fp8(
         out, x, scale.copy_(x.float().abs().max() / 448)
@@ -49,8 +55,22 @@ def replace_operators():
     torch.ops._moe_C.moe_unpermute = _unpermute
     torch.ops._C.get_cutlass_moe_mm_problem_sizes_from_expert_offsets = _problem_sizes
     torch.ops._C.cutlass_moe_mm = _cutlass_gemm
+    # The real ones shuffle, and make a table of each scale's multiples.
+    torch.ops._C.cutlass_encode_and_reorder_int4b_grouped = lambda words: (words, torch.zeros(len(words), 3))
+    torch.ops._C.cutlass_pack_scale_fp8 = lambda scales: scales
+    torch.ops._C.cutlass_w4a8_moe_mm = _cutlass_w4a8_gemm
+    for name in ("convert_bf16_scales_to_fp8", "convert_packed_uint4b8_to_signed_int4_inplace"):
+        setattr(quant_utils, name, mock.patch.object(torch.Tensor, "is_cuda", True)(getattr(quant_utils, name)))
     # Its parameters differ between versions, so they are read by name from vLLM's wrapper.
     torch.ops._moe_C.moe_wna16_marlin_gemm = lambda *positional: _marlin_gemm(**sys._getframe(1).f_locals)
+
+
+def _native(operator, *names, **fields):
+    def twin(out, rows, *constants):
+        own = SimpleNamespace(**{"alpha": 1.0, "beta": 0.0} | fields | dict(zip(names, constants, strict=False)))
+        return out.copy_(operator.forward_native(own, rows.float()))
+
+    return twin
 
 
 def _marlin_rows(arguments):
@@ -148,6 +168,13 @@ def _cutlass_gemm(out, x, weights, x_scales, weight_scales, starts, sizes, *layo
         out[rows] = (
             x[rows].float() @ weights[expert].float().T * (x_scales[rows] if per_token else x_scales) * by_column
         )
+
+
+def _cutlass_w4a8_gemm(out, x, words, x_scales, row_scales, group_scales, group, starts, sizes, *layout):
+    codes = elements.unpack(words.view(torch.uint8), 4).float()
+    scales = group_scales.float().view(len(words), -1, out.shape[1]).mT.repeat_interleave(group, 2)
+    weights = (torch.where(codes < 8, codes, codes - 16) * scales).to(torch.float8_e4m3fn)
+    _cutlass_gemm(out, x, weights, x_scales, row_scales, starts, sizes, True, True)
 
 
 def _nibbles(packed, axis):

@@ -26,6 +26,7 @@ GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_m
 CONFIGS = {
     "qwen3_moe": QWEN | {"norm_topk_prob": True},
     "qwen3_moe with a dense layer": QWEN | {"norm_topk_prob": False, "mlp_only_layers": [0]},
+    "qwen3_moe with GELU": QWEN | {"hidden_act": "gelu_pytorch_tanh", "mlp_only_layers": [0]},
     "mixtral": {"model_type": "mixtral", "num_local_experts": 4},
     "olmoe": {"model_type": "olmoe", "num_experts": 6, "clip_qkv": 1.5},
     "granitemoe": {"model_type": "granitemoe", "num_local_experts": 6, "tie_word_embeddings": True} | GRANITE,
@@ -38,11 +39,11 @@ PROMPTS = [[3, 9, 4, 7, 3, 9], [5], [7, 2, 2, 1, 0, 6, 3, 7, 2, 9, 8]]
 
 class Exact(Layer):
     def __init__(self, experts, architecture):
-        self.w1, self.w2 = experts.w1.dequantize(), experts.w2.dequantize()
+        self.w1, self.w2, self.activate = experts.w1.dequantize(), experts.w2.dequantize(), experts.activate
 
     def __call__(self, x, weights, ids):
-        gate, up = (self.w1[ids] @ x[:, None, :, None].float()).chunk(2, 2)
-        return ((self.w2[ids] @ (torch.nn.functional.silu(gate) * up))[..., 0] * weights[..., None]).sum(1)
+        inner = self.activate((self.w1[ids] @ x[:, None, :, None].float())[..., 0])
+        return ((self.w2[ids] @ inner[..., None])[..., 0] * weights[..., None]).sum(1)
 
 
 def parts_of(folder, ops=None, batch=2, families=()):

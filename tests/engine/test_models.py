@@ -105,6 +105,16 @@ def test_seeded_weights_route_as_stated(tmp_path, routing, holds):
     assert all(holds(layer.flatten().bincount(minlength=6)) for layer in ids.unbind(1))
 
 
+def test_seeded_experts_have_the_configs_activation(tmp_path):
+    weightless.write_files(
+        {"config.json": SIZES | QWEN | {"mlp_hidden_act": "relu2", "mlp_only_layers": [0]}}, tmp_path
+    )
+    decoder = load(Options(tmp_path, routing="uniform", batch=2, context=16), torch_grouped.load(None))[0]
+    (sparse,) = decoder.model.stack.sparse
+    assert (sparse.layer.activation.name, sparse.layer.w1.shape) == ("relu2", (6, 16, 32))
+    assert logits_of(decoder.model).isfinite().all()
+
+
 def test_presets_have_one_shape_for_kernels_and_serving():
     for name in weightless.SHAPES.keys() - {"qwen3.5-35b-a3b", "qwen3.6-35b-a3b"}:
         shape = architecture_of(weightless.SHAPES[name](None))
@@ -127,6 +137,8 @@ def test_presets_have_one_shape_for_kernels_and_serving():
         ({"model_type": "deepseek_v3"}, NotImplementedError, "this model is deepseek_v3"),
         ({"rope_parameters": {"rope_type": "yarn"}}, NotImplementedError, "no yarn rope scaling"),
         ({"attention_bias": True}, NotImplementedError, "biases"),
+        ({"hidden_act": "mish"}, NotImplementedError, "hidden_act: 'mish'"),
+        ({"moe_latent_size": 16}, NotImplementedError, "no latent experts"),
         ({"vocab_size": 10**12}, NotImplementedError, "not enough memory"),
         ({"vocab_size": "many"}, InputError, "positive whole vocab_size"),
         ({"num_key_value_heads": 3}, InputError, "do not fit together"),

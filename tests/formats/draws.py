@@ -2,13 +2,11 @@
 
 import torch
 
+from moebench.formats.variants import VARIANTS as NAMES
+from moebench.formats.variants import variant_named
 from moebench.worker.reference import ROUNDINGS, reference
 
-VARIANTS = {
-    "plain": {},
-    "gpt-oss": {"biases": True, "swiglu_limit": 7.0},
-    "llama4": {"weight_on_input": True},
-}
+VARIANTS = {"plain": {}} | {name: {"variant": variant_named(name)} for name in NAMES if name != "swiglu"}
 
 
 def draw(experts, tokens, top_k, seed=0):

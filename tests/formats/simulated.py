@@ -3,6 +3,7 @@
 import torch
 
 from moebench.formats.codecs import round_activations
+from moebench.formats.weights import activate
 
 # What each rounds to the layer's dtype, besides its result.
 PLACEMENTS = {
@@ -13,7 +14,7 @@ PLACEMENTS = {
 
 
 def simulate(experts, x, topk_weights, topk_ids, placement, quantize_a1=None, quantize_a2=None):
-    """Plain SwiGLU experts. The quantizers take fp32 rows and their expert's calibrated scale."""
+    """Experts without biases. The quantizers take fp32 rows and their expert's calibrated scale."""
 
     def rounded(stage, values):
         return values.to(x.dtype).float() if stage in PLACEMENTS[placement] else values
@@ -28,8 +29,8 @@ def simulate(experts, x, topk_weights, topk_ids, placement, quantize_a1=None, qu
         return rounded("operands", inputs) @ rounded("operands", matrix.dequantize()).mT
 
     rows = x.float().repeat(experts.w1.shape[0], 1, 1)
-    gate, up = rounded("gate_up", project(experts.w1, experts.a1_scales, quantize_a1, rows)).chunk(2, -1)
-    inner = rounded("inner", rounded("silu", torch.nn.functional.silu(gate)) * up)
+    gate_up = rounded("gate_up", project(experts.w1, experts.a1_scales, quantize_a1, rows))
+    inner = rounded("inner", activate(experts.activation, gate_up, lambda gate: rounded("silu", gate)))
     outputs = project(experts.w2, experts.a2_scales, quantize_a2, inner)
     chosen = outputs[topk_ids.long(), torch.arange(len(x))[:, None]]
     return rounded("outputs", chosen * topk_weights[..., None]).sum(1).to(x.dtype)

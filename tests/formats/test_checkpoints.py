@@ -18,6 +18,7 @@ from moebench.formats.checkpoints.producers import SCALE_SHAPES, producers_of
 from moebench.formats.checkpoints.write import write_experts
 from moebench.formats.facts import NAMES, format_named
 from moebench.formats.seeded import seeded_experts
+from moebench.formats.variants import Variant
 
 PREFIX = "model.layers.0.mlp.experts."
 
@@ -80,8 +81,41 @@ def test_round_trip_whole_and_as_a_shard(tmp_path, name, producer):
     assert open_checkpoint(tmp_path).producer == producer
 
 
+@pytest.mark.parametrize("name", ["bf16", "fp8-tensor", "nvfp4", "int4-g32"])
+def test_nemotrons_experts_have_no_gate_and_a_latent_width(tmp_path, name):
+    experts, block = seeded(name, **VARIANTS["relu2"]), "backbone.layers.1.mixer.experts."
+    written = write_experts(experts, tp=2)
+    tensors = {block + name: tensor for name, tensor in written.tensors}
+    assert not any("gate" in name for name in tensors)
+    config = {"model_type": "nemotron_h", "hidden_size": 1024, "moe_latent_size": 256, "moe_intermediate_size": 256}
+    save(tmp_path, tensors, quantization_config=written.quantization_config, **config)
+    assert_same_layer(load_experts(tmp_path, tp=2), experts)
+
+
+@pytest.mark.parametrize(
+    ("variant", "model_type", "first"),
+    [("geglu-tanh", "gemma4_text", "experts.gate_up_proj"), ("relu2", "nemotron_h", "mixer.experts.up_proj")],
+)
+def test_stacked_experts_of_other_activations(tmp_path, variant, model_type, first):
+    experts, block = seeded("bf16", **VARIANTS[variant]), f"model.layers.0.{first.rpartition('.')[0]}"
+    tensors = {f"model.layers.0.{first}": experts.w1.data, f"{block}.down_proj": experts.w2.data}
+    assert_same_layer(load_experts(save(tmp_path, tensors, model_type=model_type)), experts)
+
+
+def test_deepseek_v4_keeps_mxfp4_under_the_fp8_method(tmp_path):
+    experts, tensors = seeded("mxfp4-mxfp8", **VARIANTS["swiglu-clamp"]), {}
+    for name, matrix in zip(("w1", "w3", "w2"), (*experts.w1.halves(), experts.w2), strict=True):
+        for expert in range(2):
+            module = f"layers.0.ffn.experts.{expert}.{name}"
+            tensors[f"{module}.weight"] = matrix.data[expert].view(torch.int8)
+            tensors[f"{module}.scale"] = matrix.scales[expert].view(torch.float8_e8m0fnu)
+    others = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    save(tmp_path, tensors, model_type="deepseek_v4", expert_dtype="fp4", quantization_config=others)
+    assert_same_layer(load_experts(tmp_path), experts)
+
+
 def test_biases_per_expert(tmp_path):
-    experts = seeded("int4-g32", biases=True)
+    experts = seeded("int4-g32", variant=Variant(biases=True))
     assert_same_layer(load_experts(save_experts(tmp_path, experts, tp=2), tp=2), experts)
 
 
@@ -121,7 +155,7 @@ def test_granite(tmp_path):
 
 
 def test_llama4_is_transposed_even_where_the_shape_cannot_tell(tmp_path):
-    experts, block = seeded("bf16", weight_on_input=True), "language_model.model.layers.1.feed_forward.experts"
+    experts, block = seeded("bf16", **VARIANTS["llama4"]), "language_model.model.layers.1.feed_forward.experts"
     tensors = {f"{block}.gate_up_proj": experts.w1.data.mT, f"{block}.down_proj": experts.w2.data.mT}
     assert_same_layer(load_experts(save(tmp_path, tensors, text_config={"model_type": "llama4_text"})), experts)
 
@@ -245,7 +279,8 @@ def test_a_given_format_stands_in_for_a_config_that_does_not_tell(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"hidden_act": "gelu"}, "use gelu"),
+        ({"hidden_act": "mish"}, "hidden_act: 'mish'"),
+        ({"mlp_hidden_act": "relu2"}, "have a gate, unlike relu2"),
         ({"num_experts": 3}, r"2\.gate_proj\.weight is missing"),
         ({"num_experts": 1}, "says 1 experts"),
         ({"hidden_size": None}, "hidden_size"),

@@ -1,14 +1,11 @@
-import json
 import subprocess
 import sys
 
 import pytest
 
 from moebench.errors import InputError
-from moebench.formats.detect import format_of, variant_of
+from moebench.formats.detect import format_of
 from moebench.formats.facts import NAMES, format_named
-
-PLAIN = {"biases": False, "swiglu_limit": None, "weight_on_input": False}
 
 
 def test_names_and_aliases():
@@ -33,24 +30,6 @@ def test_sizes_must_hold_whole_blocks():
     assert "hidden to be a multiple of 128" in format_named("fp8-block").misfit(2880, 2880)
     assert format_named("mxfp4").misfit(2880, 2880) is None
     assert format_named("fp8-channel").misfit(37, 21) is None
-
-
-@pytest.mark.parametrize(
-    ("model", "name", "variant"),
-    [
-        ("DeepSeek-V3", "fp8-block", {}),
-        ("Kimi-K2-Instruct", "fp8-block", {}),
-        ("Llama-4-Scout-17B-16E-Instruct", "bf16", {"weight_on_input": True}),
-        ("Mixtral-8x7B-v0.1", "bf16", {}),
-        ("Qwen3-30B-A3B", "bf16", {}),
-        ("Qwen3.5-35B-A3B", "bf16", {}),
-        ("Qwen3.6-35B-A3B-NVFP4", "nvfp4-a16", {}),
-        ("gpt-oss-20b", "mxfp4-a16", {"biases": True, "swiglu_limit": 7}),
-    ],
-)
-def test_public_configs(shared_data, model, name, variant):
-    config = json.loads((shared_data / "configs" / model / "config.json").read_text())
-    assert (format_of(config).name, variant_of(config)) == (name, PLAIN | variant)
 
 
 def test_modelopts_own_file_counts_when_the_config_is_silent(shared_data):
@@ -100,7 +79,7 @@ def test_the_format_is_the_routed_experts(config, name):
         (AWQ | {"group_size": 12}, "multiple of 8"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"\[64, 64\]"),
         ({"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
-        (compressed(INT4, {"type": "float", "num_bits": 8, "strategy": "token"}), "int4 weights.* float8 activations"),
+        (compressed(INT4, {"type": "float", "num_bits": 8, "strategy": "tensor"}), "int4 weights.* float8 activations"),
         (compressed(INT4, ignore=["re:("]), "malformed"),
     ],
 )

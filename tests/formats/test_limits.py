@@ -13,9 +13,11 @@ from formats.simulated import PLACEMENTS, simulate
 from moebench.formats.codecs import round_activations
 from moebench.formats.facts import NAMES, error_limit, format_named
 from moebench.formats.seeded import seeded_experts
+from moebench.formats.variants import FORMULAS, Activation, variant_named
 from moebench.formats.weights import Matrix
 from moebench.worker.reference import reference
 
+W4A8 = ("int4-g128-fp8", "mxfp4-mxfp8")
 SEEDS = int(os.environ.get("MOEBENCH_TEST_SEEDS", 4))
 
 
@@ -69,7 +71,7 @@ def test_right_kernels_pass_at_any_token_count(name):
                 assert passes(out[token], experts, alone), (seed, placement, token)
 
 
-@pytest.mark.parametrize("name", ["fp8-tensor", "fp8-channel", "fp8-block", "int8", "nvfp4", "mxfp4", "mxfp8"])
+@pytest.mark.parametrize("name", ["fp8-tensor", "fp8-channel", "fp8-block", "int8", "nvfp4", "mxfp4", "mxfp8", *W4A8])
 def test_many_tokens_pass_against_the_plain_reference(name):
     experts = layer(name)
     rule, inputs = experts.format.activations, draw(experts, 256, 2)
@@ -83,6 +85,19 @@ def test_one_token_does_not_which_is_why_roundings_are_matched():
     expected = reference(experts, *inputs, "mxfp4-even")
     errors = (simulate(experts, *inputs, "staged") - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() > error_limit("mxfp4-even")
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize("variant", [name for name in FORMULAS if name != "swiglu"])
+def test_another_activation_or_a_missing_bound_fails(name, variant):
+    experts = seeded_experts(format_named(name), 2, 128, 128, 0, "cpu", variant_named(variant))
+    own, inputs = experts.activation, draw(experts, 32, 2)
+    accepted = list(references(experts, inputs))
+    assert all(passes(simulate(experts, *inputs, placement), experts, accepted) for placement in PLACEMENTS)
+    other = Activation("swiglu" if own.gated else "relu" if variant == "relu2" else "relu2")
+    unbounded = [replace(own, **{bound: 1e4}) for bound in ("limit", "beta", "linear_beta") if getattr(own, bound)]
+    for faulty in (other, *unbounded):
+        assert not passes(simulate(replace(experts, activation=faulty), *inputs, "staged"), experts, accepted), faulty
 
 
 def unquantized(values, scale):
@@ -130,7 +145,7 @@ FAULTS = [
     ),
     *(
         (name, "neither quantized", quantizers(unquantized, unquantized))
-        for name in ("nvfp4", "mxfp4", "mxfp6-e2m3", "mxfp8", "fp8-tensor", "fp8-channel", "fp8-block")
+        for name in ("nvfp4", "mxfp4", "mxfp6-e2m3", "mxfp8", "fp8-tensor", "fp8-channel", "fp8-block", *W4A8)
     ),
     *(
         (name, fault, scales(change))
@@ -145,12 +160,14 @@ FAULTS = [
         }.items()
     ),
     *((name, "the floor rule", quantizers(by_floor(name), by_floor(name))) for name in ("mxfp4", "mxfp8")),
+    ("mxfp4-mxfp8", "activations in MXFP4", quantizers(by_floor("mxfp4"), by_floor("mxfp4"))),
+    ("mxfp4-mxfp8", "the floor rule", quantizers(by_floor("mxfp8"), by_floor("mxfp8"))),
     *((name, "up 10% too large", larger_up) for name in NAMES),
     *((name, "gate's and up's scales swapped", misplaced("global_scales", 1)) for name in ("nvfp4", "fp8-tensor")),
     *((name, "another expert's global scale", misplaced("global_scales", 0)) for name in ("nvfp4", "fp8-tensor")),
     *(
         (name, f"scales shifted along axis {axis}", misplaced("scales", axis))
-        for name in ("fp8-block", "int4-g128", "nvfp4", "mxfp4", "fp8-channel", "int8")
+        for name in ("fp8-block", "int4-g128", "nvfp4", "mxfp4", "fp8-channel", "int8", *W4A8)
         for axis in range(3 if format_named(name).block else 2)
     ),
 ]

@@ -11,6 +11,7 @@ from moebench.formats.calibration import converted
 from moebench.formats.codecs import NVFP4_MAX
 from moebench.formats.facts import format_named
 from moebench.formats.seeded import seeded_experts
+from moebench.formats.variants import Variant
 from moebench.worker.reference import reference
 
 
@@ -24,11 +25,11 @@ def same(first, second):
 
 
 def test_a_seed_fixes_every_tensor_and_a_clone_shares_none():
-    experts = seeded("nvfp4", biases=True)
+    experts = seeded("nvfp4", variant=Variant(biases=True))
     clone = experts.clone()
-    assert same(experts, seeded("nvfp4", biases=True))
+    assert same(experts, seeded("nvfp4", variant=Variant(biases=True)))
     assert same(experts, clone)
-    assert not same(experts, seeded("nvfp4", seed=1, biases=True))
+    assert not same(experts, seeded("nvfp4", seed=1, variant=Variant(biases=True)))
     addresses = [tensor.data_ptr() for one in (experts, clone) for tensor in one.tensors().values()]
     assert len(set(addresses)) == len(addresses) == 20
 
@@ -48,12 +49,12 @@ def test_calibration_fits_the_activations(variant):
 def test_seeded_weights_reach_the_clamp():
     experts = seeded("bf16", **VARIANTS["gpt-oss"])
     inputs = draw(experts, 32, 2)
-    unclamped = reference(replace(experts, swiglu_limit=1e9), *inputs, None)
+    unclamped = reference(replace(experts, activation=replace(experts.activation, limit=1e9)), *inputs, None)
     assert relative_error(unclamped, reference(experts, *inputs, None)) > 0.1
 
 
 def test_llama4_weights_the_input():
-    experts = seeded("bf16", weight_on_input=True)
+    experts = seeded("bf16", **VARIANTS["llama4"])
     x, topk_weights, ids = draw(experts, 5, 1)
     plain = reference(seeded("bf16"), x * topk_weights.bfloat16(), torch.ones_like(topk_weights), ids, None)
     assert torch.equal(reference(experts, x, topk_weights, ids, None), plain)
@@ -61,7 +62,7 @@ def test_llama4_weights_the_input():
 
 @pytest.mark.parametrize("name", ["nvfp4", "fp8-tensor-dynamic"])
 def test_the_reference_does_not_depend_on_how_experts_are_chunked(name, monkeypatch):
-    experts = seeded(name, count=7, biases=True)
+    experts = seeded(name, count=7, variant=Variant(biases=True))
     inputs = draw(experts, 3, 2)
     whole = reference(experts, *inputs, experts.format.activations)
     monkeypatch.setattr(weights, "CHUNK_ELEMENTS", 2 * 64 * 64)

@@ -17,16 +17,16 @@ QWEN = (2048, 768, 128, 8)
 # Compiling takes seconds, so the formats are dealt out: each GPU gets an 8-bit dot, packed weights and a third kind.
 PORTABLE = [
     ("sm_80", "fp8-block", "plain", 100),
-    ("sm_80", "mxfp6-e2m3", "plain", 400),
+    ("sm_80", "mxfp6-e2m3", "situ", 400),
     ("sm_80", "fp16", "llama4", 4),
     ("sm_90", "fp8-tensor-dynamic", "llama4", 400),
-    ("sm_90", "nvfp4", "plain", 4),
+    ("sm_90", "nvfp4", "relu2", 4),
     ("sm_90", "int4-g32-asym", "act-order", 100),
     ("sm_100", "fp8-block", "plain", 100),
     ("sm_100", "mxfp4-a16", "gpt-oss", 400),
     ("sm_100", "int8", "plain", 4),
     ("gfx942", "int8", "plain", 400),
-    ("gfx942", "mxfp4", "plain", 4),
+    ("gfx942", "mxfp4", "geglu", 4),
     ("gfx942", "fp8-channel", "plain", 100),
     ("gfx1151", "fp8-tensor", "plain", 100),
     ("gfx1151", "int4-g32-asym", "plain", 4),
@@ -79,6 +79,7 @@ def test_hopper_path_fits(compiling, format, tokens, launches):
         ("int4-g32-asym", "fp16-scales", QWEN),
         ("int8-a16", "plain", QWEN),
         ("mxfp4-a16", "gpt-oss", (2880, 2880, 32, 4)),
+        ("nvfp4-a16", "relu2", (1024, 2688, 512, 22)),
     ],
 )
 def test_decoded_weights_stay_in_registers(compiling, format, extras, shape):

@@ -95,7 +95,31 @@ VARIED = [
     hopper("fp8-block", 256, 256, 2, 1, 9, plan=Prefill(64, Block(band=1), Block(band=1, splits=2)), extras="gpt-oss"),
     hopper("bf16", 384, 256, 2, 1, 9, plan=SHARED, extras="gpt-oss"),
 ]
+GATED = ("geglu", "geglu-tanh", "swiglu-clamp", "swiglu-step", "swigluoai", "situ")
+SMALL_BLOCKS = Prefill(64, Block(128, band=1), Block(128, band=1), flags=True)
+ACTIVATED = [
+    *(portable("bf16", 40, 35, 2, 2, 3, extras=name) for name in (*GATED, "relu", "relu2")),
+    *(portable(format, 160, 96, 2, 2, 3, extras="relu2") for format in ("nvfp4", "fp8-tensor", "int4-g32")),
+    *(hopper("bf16", 128, 128, 2, 1, 3, plan=OVERFULL, extras=name) for name in GATED),
+    # A factor of 4-bit weights passes through GELU's up, and through neither a cap nor a square.
+    *(hopper("nvfp4-a16", 128, 128, 2, 1, 3, plan=FLAGGED, extras=name) for name in ("geglu", "situ", "relu2")),
+    hopper("mxfp4-a16", 256, 128, 3, 2, 1, plan=GEMVS, extras="geglu-tanh"),
+    hopper("fp8-block", 256, 128, 3, 2, 1, plan=GEMVS, extras="swiglu-clamp"),
+    # Without a gate, every design stores twice as many results for a tile of rows.
+    *(
+        hopper(format, 256, 256, 2, 2, tokens, plan=plan, extras="relu2", dropped=0.1)
+        for format in ("bf16", "fp8-block", "fp8-channel", "fp8-tensor")
+        for tokens, plan in ((1, GEMVS), (3, SPLIT), (9, OVERFULL), (9, EXTRA), (9, SMALL_BLOCKS))
+    ),
+    hopper("int8-a16", 256, 128, 3, 2, 1, plan=GEMVS, extras="relu2"),
+    *(
+        hopper(format, 192, 320, 2, 1, 9, plan=plan, extras="relu2")
+        for format, plan in (("int8", OVERLAPPING), ("int4-g32", OVERLAPPING_BLOCKS), ("bf16", OVERLAPPING_BLOCKS))
+    ),
+]
 PORTABLE = [
+    portable("int4-g128-fp8", 256, 128, 2, 2, 3),
+    portable("mxfp4-mxfp8", 160, 32, 2, 2, 3, extras="swiglu-clamp"),
     Case("bf16", 72, 44, 5, 3, 1, "portable-tiled"),
     Case("bf16", 131, 67, 2, 2, 70, "portable-tiled"),
     Case("fp16", 72, 44, 5, 5, 19, "portable-tiled"),
@@ -152,7 +176,7 @@ def test_no_format_is_left_out():
     assert {case.format for case in PORTABLE} >= set(NAMES)
 
 
-@pytest.mark.parametrize("case", HOPPER + VARIED + PORTABLE, ids=str)
+@pytest.mark.parametrize("case", HOPPER + VARIED + ACTIVATED + PORTABLE, ids=str)
 def test_matches_the_reference(interpreted, case):
     interpreted(check, case, "cpu")
 

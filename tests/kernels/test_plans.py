@@ -14,7 +14,8 @@ from tuning.surface import spec_of, survey_of
 from moebench.backends import builtin
 from moebench.errors import InputError
 from moebench.formats.facts import NAMES
-from moebench.kernels import FusedMoE, Target, tables
+from moebench.formats.variants import FORMULAS, variant_named
+from moebench.kernels import ACTIVATIONS, Activation, FusedMoE, Target, tables
 from moebench.kernels.hopper import plans
 from moebench.kernels.hopper.grouped import Grouped, Tile
 from moebench.kernels.hopper.prefill import Block, Prefill
@@ -36,12 +37,14 @@ def multiples(step):
     st.integers(10, 256),
     st.integers(1, 10),
     st.sampled_from([1, 2, 5, 16, 17, 100, 400, 1000, 3000, 30000]),
+    st.sampled_from([Activation(), Activation("relu2")]),
 )
-def test_hopper_tiles_suit_every_shape(format, hidden, inner, experts, top_k, tokens):
+def test_hopper_tiles_suit_every_shape(format, hidden, inner, experts, top_k, tokens, activation):
     if format in ("fp8-block", "int4-g128"):
         hidden, inner = hidden + -hidden % 128, inner + -inner % 128
-    down = shaped_down(format, experts, hidden, inner)
-    plan, up = plans.choose(down, top_k, tokens), replace(down, shape=(experts, 2 * inner, hidden))
+    inner += -inner % (64 // activation.projections)
+    down = replace(shaped_down(format, experts, hidden, inner), activation=activation)
+    plan, up = plans.choose(down, top_k, tokens), replace(down, shape=(experts, activation.projections * inner, hidden))
     for part, weights, choices in ((plan.up, up, 1), (plan.down, down, top_k)):
         _, rows, columns = weights.shape
         if hidden % 128 == inner % 128 == 0:  # no row is computed twice
@@ -58,21 +61,29 @@ def test_hopper_tiles_suit_every_shape(format, hidden, inner, experts, top_k, to
 
 @pytest.mark.parametrize(
     ("format", "hidden", "inner", "extras"),
-    [("mxfp4-a16", 2880, 2880, "gpt-oss"), ("bf16", 4096, 352, "plain"), ("int8", 2688, 96, "plain")],
+    [
+        ("mxfp4-a16", 2880, 2880, "gpt-oss"),
+        ("bf16", 4096, 352, "plain"),
+        ("int8", 2688, 96, "plain"),
+        ("fp8-block", 1024, 2688, "relu2"),
+        ("nvfp4-a16", 2688, 1856, "relu2"),
+    ],
 )
 @pytest.mark.parametrize("tokens", [1, 32, 2048])
 def test_the_tuners_candidates_suit_sizes_that_no_tile_divides(format, hidden, inner, extras, tokens):
     layer = blank(format, (hidden, inner, 32, 4), HOPPER, extras)
     survey = builtin.TritonLayer(layer).survey(None, [tokens], 1)
-    space = BuiltinSpace(spec_of((hidden, inner, 32, 4)), survey_of(**survey.facts))
+    spec = replace(spec_of((hidden, inner, 32, 4)), variant="swiglu" if extras == "plain" else extras)
+    space = BuiltinSpace(spec, survey_of(**survey.facts))
     (start,) = survey.starts
     assert space.fitted(start, tokens), "the rule's own plan is pruned"
     for origin in filter(None, (space.fitted(config, tokens) for config in [start, *space.seeds(tokens, start)])):
         for config in filter(None, (space.fitted(config, tokens) for config in [origin, *space.neighbours(origin)])):
             plan = tables.plan_of(config, "hopper", HOPPER)
-            assert plans.fit(plan, hidden, inner, 4) == plan
-            plan.up.check(layer.up, gated=True)
-            plan.down.check(layer.down, gated=False)
+            assert plans.fit(plan, hidden, inner, 4, space.projections) == plan
+            if not isinstance(plan, Single):
+                plan.up.check(layer.up, gated=True)
+                plan.down.check(layer.down, gated=False)
 
 
 @pytest.mark.parametrize(("format", "tokens"), [("fp8-block", 256), ("fp8-channel", 256), ("int4-g128", 32)])
@@ -152,6 +163,17 @@ def test_scales_that_repacking_would_change_take_the_portable_path(format, scale
     assert FusedMoE(up, down, 1, HOPPER).path == path
 
 
+def test_an_activation_has_a_tuned_file_of_its_own():
+    layer = blank("bf16", (256, 128, 8, 2), HOPPER)
+    plain, gelu = (builtin.TritonLayer(layer, "bf16", variant).table_name() for variant in ("swiglu", "geglu"))
+    assert gelu == plain.replace("format=bf16,", "format=bf16,variant=geglu,") != plain
+
+
+def test_the_kernels_know_every_formula_and_whether_it_has_a_gate():
+    known = {name: Activation(name).projections for name in ACTIVATIONS}
+    assert known == {name: variant_named(name).activation.projections for name in FORMULAS}
+
+
 def test_each_gpu_case_reaches_the_kernel_that_it_names():
     for case in (case for case in ODD + HUGE + REPLAYED if case.kernel.startswith("hopper") and not case.plan):
         layer = blank(case.format, (case.hidden, case.inner, case.experts, case.top_k), HOPPER, case.extras)
@@ -177,7 +199,7 @@ def test_a_zero_point_must_fit_its_five_bits(zero, path):
         ("up", {}, "hopper-single"),
         ("up", {"bias": torch.empty(8, 1024)}, "hopper-grouped"),
         ("down", {"bias": torch.empty(8, 512)}, "hopper-grouped"),
-        ("down", {"clamped_swiglu": (7.0, 1.702)}, "hopper-grouped"),
+        ("up", {"activation": Activation("swigluoai", 7.0, 1.702)}, "hopper-grouped"),
         ("up", {"groups": torch.empty(8, 2, 512)}, "portable-tiled"),
         ("down", {"groups": torch.empty(8, 1, 512)}, "portable-tiled"),
         ("up", {"weight_on_input": True}, "portable-tiled"),
@@ -200,7 +222,7 @@ def test_the_gemvs_refuse_a_layer_that_needs_masks_or_biases(inner, extras):
 @pytest.mark.parametrize("arch", [80, 89, 90, 100, "gfx942", "gfx1151"])
 def test_choice_is_json_and_names_emulation(arch):
     target = Target("cuda" if isinstance(arch, int) else "hip", arch)
-    emulated = {"nvfp4", "mxfp4", "mxfp6-e2m3", "mxfp6-e3m2", "mxfp8"}
+    emulated = {"nvfp4", "mxfp4", "mxfp6-e2m3", "mxfp6-e3m2", "mxfp8", "mxfp4-mxfp8", "int4-g128-fp8"}
     if arch not in (89, 90, 100):
         emulated |= {"fp8-tensor", "fp8-channel", "fp8-block", "fp8-tensor-dynamic"}
     for format in (*NAMES, "fp8-tensor-dynamic", "fp8-block-a16", "mxfp8-a16"):

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from moebench.errors import InputError
 from moebench.scenario.kernel import KernelKeys
-from moebench.scenario.models import PRESETS
 from moebench.scenario.plan import plan_cases
 from moebench.scenario.reader import parse, parse_assignments
 from moebench.scenario.source import Scenario, open_scenario, shipped_scenarios
@@ -162,25 +161,6 @@ def test_any_scenario_gives_cases_or_a_message(tmp_path_factory, keys):
     with suppress(InputError):
         root = parse(json.dumps({"model": "tiny"} | keys), "s.yaml", tmp_path_factory.getbasetemp())
         assert plan_cases([Scenario("s.yaml", "", root)], {}, {}, {"run": {}}, gpu=False)
-
-
-@pytest.mark.parametrize(
-    ("folder", "preset", "format"),
-    [
-        ("Mixtral-8x7B-v0.1", "mixtral-8x7b", "bf16"),
-        ("Qwen3-30B-A3B", "qwen3-30b-a3b", "bf16"),
-        ("Qwen3.5-35B-A3B", "qwen3.5-35b-a3b", "bf16"),
-        ("Qwen3.6-35B-A3B-NVFP4", "qwen3.6-35b-a3b", "nvfp4-a16"),
-        ("DeepSeek-V3", "deepseek-v3", "fp8-block"),
-        ("Kimi-K2-Instruct", "kimi-k2", "fp8-block"),
-        ("gpt-oss-20b", "gpt-oss-20b", "mxfp4-a16"),
-        ("Llama-4-Scout-17B-16E-Instruct", "llama-4-scout", "bf16"),
-    ],
-)
-def test_real_configs_agree_with_the_presets(plan, shared_data, folder, preset, format):
-    (own,) = plan(f"model: {shared_data / 'configs' / folder / 'config.json'}").values()
-    assert (tuple(own[key] for key in SIZES), own["format"]) == (PRESETS[preset], format)
-    assert own["variant"] == next(iter(plan(f"model: {preset}").values()))["variant"]
 
 
 def test_a_missing_config_field_is_named_and_can_be_supplied(plan, tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +15,32 @@ from moebench.formats.weights import Experts
 
 RUN_BYTES = 2**28  # a whole unsharded layer can take tens of GB, in each of several workers on one GPU
 GPT_OSS_SWIGLU = (7.0, 1.702)  # the limit and alpha that vLLM's `swigluoai` has built in
+STEP_LIMIT = 7.0  # and the limit of its `swiglustep`
+
+
+def activation_arguments(experts: Experts) -> dict[str, Any]:
+    """Of vLLM's layer, as its own models pass them. Raises NotImplementedError for an activation that it lacks."""
+    activation = experts.activation
+    limit = {"swiglu_limit": float(activation.limit)}
+    caps = {"activation_situ_beta": activation.beta, "activation_situ_linear_beta": activation.linear_beta or None}
+    known: dict[str, dict[str, Any]] = {
+        "swiglu": {"activation": "silu"},
+        "geglu": {"activation": "gelu"},
+        "geglu-tanh": {"activation": "gelu_tanh"},
+        "relu2": {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)},
+        "swiglu-clamp": {"activation": "silu", **limit},
+        "swiglu-step": {"activation": "swiglustep", **({} if activation.limit == STEP_LIMIT else limit)},
+        "swigluoai": {"activation": "swigluoai_uninterleave", "swiglu_alpha": activation.alpha, "swiglu_beta": 1.0}
+        | limit,
+        **({"situ": {"activation": "situ", **caps}} if activation.beta else {}),
+    }
+    if activation.name not in known:
+        raise NotImplementedError(f"vLLM's MoE layer lacks the activation {activation.name}")
+    return {"activation": "swigluoai"} if is_gpt_oss(experts) else known[activation.name]
 
 
 def is_gpt_oss(experts: Experts) -> bool:
-    return experts.swiglu_limit is not None
+    return experts.variant == "gpt-oss"
 
 
 def in_act_order(experts: Experts) -> bool:
@@ -31,10 +54,12 @@ def producer_for(experts: Experts, wanted: str | None) -> str:
         raise NotImplementedError(reason)
     if is_gpt_oss(experts):
         return _gpt_oss_producer(experts, wanted)
-    if experts.w1_bias is not None or experts.w2_bias is not None:
+    if experts.has_biases:
         raise NotImplementedError("the vllm backend takes biases only with gpt-oss's clamped SwiGLU")
     if wanted == "gpt-oss":
         raise NotImplementedError("vLLM runs gpt-oss's layout with its clamped SwiGLU: set variant to gpt-oss")
+    if wanted == "deepseek":
+        raise NotImplementedError("vLLM reads DeepSeek's layout only in that model's own file: use compressed-tensors")
     if wanted == "awq" and in_act_order(experts):
         raise NotImplementedError("awq cannot store weights in act-order")
     return wanted or producers_of(format)[0]

@@ -15,7 +15,7 @@ from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 from moebench.backends.base import Declaration
 from moebench.backends.vllm.selection import backend_name
 from moebench.formats import codecs, elements
-from moebench.formats.facts import Format
+from moebench.formats.facts import Format, format_named
 from moebench.formats.weights import Experts, Matrix, chunks
 
 POWER_OF_TWO_RULE = "fp8-group128-e8m0"  # of no format: only vLLM applies it
@@ -68,8 +68,10 @@ def _activations(format: Format, method: Any) -> tuple[str | None, str | None]:
 def _changes(experts: Experts, method: Any, rule: str | None) -> Iterator[Change]:
     """Those that make a difference for these experts."""
     format, config, count = experts.format, method.moe_quant_config, experts.w1.shape[0]
+    if format.element == "int4" and rule and type(method.moe_kernel.fused_experts).__name__ == "CutlassExpertsW4A8Fp8":
+        yield Change("group scales, and their products with the weights, are rounded to FP8", _with_fp8_products)
     scales = experts.w1.global_scales
-    if scales is not None and not torch.equal(scales[:, 0], scales[:, 1]):
+    if scales is not None and not torch.equal(scales[:, 0], scales[:, -1]):
         if format.scaling == "tensor":
             yield Change("gate and up are requantized to the larger scale", with_one_fp8_scale)
         elif config.g1_alphas is not None and config.g1_alphas.numel() == count:
@@ -90,6 +92,21 @@ def _with_largest_input_scales(experts: Experts) -> Experts:
     assert experts.a1_scales is not None and experts.a2_scales is not None
     a1, a2 = (scales.max().repeat(len(scales)) for scales in (experts.a1_scales, experts.a2_scales))
     return replace(experts, a1_scales=a1, a2_scales=a2)
+
+
+def _with_fp8_products(experts: Experts) -> Experts:
+    """CUTLASS looks up each code times its group's scale in a table of e4m3. Row scales keep them in range."""
+
+    def rounded(matrix: Matrix) -> Matrix:
+        assert matrix.scales is not None
+        scales = matrix.scales.float()
+        by_row = (scales.abs().amax(2, keepdim=True) / codecs.E4M3_MAX).clamp_min(codecs.SMALLEST_FP8_SCALE)
+        scales = elements.nearest("e4m3", scales * by_row.reciprocal())  # as vLLM does, which decides the ties
+        small = replace(matrix, scales=elements.nearest("e4m3", scales / 8))
+        runs = [elements.store("e4m3", elements.nearest("e4m3", small.decode(run))) for run in chunks(matrix.shape)]
+        return Matrix(format_named("fp8-channel"), matrix.shape, torch.cat(runs), 8 * by_row)
+
+    return replace(experts, w1=rounded(experts.w1), w2=rounded(experts.w2))
 
 
 def with_one_fp8_scale(experts: Experts) -> Experts:

@@ -36,6 +36,7 @@ class Model:
     max_tokens: int = SERVER_BATCH
     gpt_oss: bool = False  # biases, a clamped SwiGLU, and gate and up rows in turn
     weight_on_input: bool = False
+    activation: tuple[tuple[str, Any], ...] = (("activation", "silu"),)  # as arguments of the layer
 
 
 class MoebenchForCausalLM(torch.nn.Module):

@@ -1,5 +1,6 @@
 """Builds rank 0 of vLLM's MoE layer the way a model does, and calls it below the router."""
 
+import inspect
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import layer as factories
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.utils import flashinfer
 
@@ -51,6 +53,7 @@ def _model_for(requested: str, experts: Experts, setting: Setting) -> tuple[engi
         max_tokens=setting.max_tokens,
         gpt_oss=checkpoint.is_gpt_oss(experts),
         weight_on_input=experts.weight_on_input,
+        activation=tuple(checkpoint.activation_arguments(experts).items()),
     )
     return model, producer, tp
 
@@ -86,6 +89,11 @@ class VllmLayer(Layer):
         self.config = engine.config_for(model)
         self.name = f"model.layers.{next(_numbers)}.mlp.experts"
         factory = getattr(factories, "FusedMoEFactory", None) or factories.FusedMoE
+        activation = dict(model.activation)
+        if activation["activation"] not in {known.value for known in MoEActivation}:
+            raise NotImplementedError(f"this vLLM's MoE layer lacks the activation {activation['activation']}")
+        if "ckpt_names" not in inspect.signature(factory).parameters:  # `load` then maps the names
+            activation.pop("ckpt_names", None)
         with self._building(), engine.device():
             self.runner = factory(
                 num_experts=model.experts,
@@ -97,8 +105,8 @@ class VllmLayer(Layer):
                 tp_size=ranks,
                 prefix=self.name,
                 has_bias=model.gpt_oss,
-                activation="swigluoai" if model.gpt_oss else "silu",
                 apply_router_weight_on_input=model.weight_on_input,
+                **activation,
             )
         self.routed = self.runner.routed_experts
         _open_layers.add(self.name)
@@ -112,7 +120,8 @@ class VllmLayer(Layer):
                 return
             for name, tensor in tensors:  # where the layer cannot map names, each model does it like this
                 expert, projection, suffix = name.split(".")
-                stack, shard_id = SHARDS[projection]
+                alone = projection == "up_proj" and not self.routed.moe_config.is_act_and_mul
+                stack, shard_id = SHARDS["gate_proj" if alone else projection]
                 parameter = getattr(self.routed, f"{stack}_{suffix}")
                 full_name = f"{self.name}.routed_experts.{stack}_{suffix}"
                 parameter.weight_loader(parameter, tensor, full_name, shard_id=shard_id, expert_id=int(expert))

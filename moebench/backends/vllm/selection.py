@@ -19,7 +19,8 @@ from moebench.formats.weights import Experts
 TRITON_METHODS = ("MoeWNA16Method", "CompressedTensorsWNA16MoEMethod")
 _REFUSAL = re.compile(
     r"\bnot support|\bunsupported\b|\bonly\b.*\bsupport|disabled for this configuration|unknown moe_backend"
-    r"|\bno supported\b|\bno \w+ MoE backends available|\bno longer support|\bhas been removed",
+    r"|\bno supported\b|\bno \w+ MoE backends available|\bno longer support|\bhas been removed"
+    r"|\bmust be divisible by",
     re.I,
 )
 

@@ -39,7 +39,9 @@ def fields_of(producer: str, format: Format, rows: int, columns: int) -> list[Fi
         return [Field("weight", "data", (rows, columns), (dtype, *FLOATS), lambda stored: stored.to(dtype)), bias]
     if producer in ("awq", "gptq"):
         return [*_k_first(producer, format, rows, columns), bias]
-    if format.element.startswith("int") and format.activations is None:
+    if producer == "deepseek":
+        return [*_deepseek(rows, columns), bias]
+    if format.element == "int4" or (format.element == "int8" and format.activations is None):
         return [*_packed_integers(format, rows, columns), bias]
     return [*_n_first(producer, format, rows, columns), bias]
 
@@ -77,8 +79,21 @@ def _n_first(producer: str, format: Format, rows: int, columns: int) -> list[Fie
     ]
 
 
+def _deepseek(rows: int, columns: int) -> list[Field]:
+    """DeepSeek V4's MXFP4: the usual bytes, under other dtypes."""
+
+    def field(suffix: str, part: str, width: int, dtype: torch.dtype) -> Field:
+        changes = (lambda stored: stored.view(torch.uint8), lambda data: data.view(dtype))
+        return Field(suffix, part, (rows, width), (dtype, torch.uint8), *changes)
+
+    return [
+        field("weight", "data", columns // 2, torch.int8),
+        field("scale", "scales", columns // 32, torch.float8_e8m0fnu),
+    ]
+
+
 def _packed_integers(format: Format, rows: int, columns: int) -> list[Field]:
-    """compressed-tensors' W4A16 and W8A16: N-first, in int32 words, as value + 8 or value + 128."""
+    """compressed-tensors' W4A16, W4A8 and W8A16: N-first, in int32 words, as value + 8 or value + 128."""
     shape = format.scale_shape(rows, columns)
     assert shape
 

@@ -12,8 +12,9 @@ from moebench.formats.checkpoints.layouts import Field, fields_of
 from moebench.formats.checkpoints.locate import Checkpoint, open_checkpoint
 from moebench.formats.checkpoints.source import Source
 from moebench.formats.checkpoints.stacked import Parts, read_stacked
-from moebench.formats.detect import text_config, variant_of
 from moebench.formats.facts import Format
+from moebench.formats.model_layer import layer_of
+from moebench.formats.variants import Variant
 from moebench.formats.weights import Experts, Matrix, chunks
 
 
@@ -25,32 +26,38 @@ def load_experts(
     tp: int = 1,
     ep: int = 1,
     drafter: bool = False,
+    variant: Variant | None = None,
 ) -> Experts:
-    """The first 1/ep of the experts, and the first 1/tp of their width. Another format than its own is requantized."""
+    """The first 1/ep of the experts, and the first 1/tp of their width. Another format than its own is requantized.
+
+    The default variant is the one that the config describes.
+    """
     checkpoint = open_checkpoint(folder, layer, format, drafter)
     if reason := checkpoint.misfit(tp, ep, format):
         raise InputError(f"{folder}: {reason}. Change tp, ep or format.")
+    variant = variant or layer_of(checkpoint.config, checkpoint.layer).certain("variant").variant
+    if variant.activation.gated != checkpoint.gated:
+        has = "a gate" if checkpoint.gated else f"no {checkpoint.prefix}0.gate_proj, and so no gate"
+        raise InputError(f"{folder}: the experts have {has}, unlike {variant.name}. Check config.json and the weights.")
     experts, hidden, intermediate = checkpoint.sizes
     count, width = experts // ep, intermediate // tp
     with Source(checkpoint) as source:
-        if len(checkpoint.projections) == 2:
-            gate, up, down = read_stacked(source, count)
+        if checkpoint.stacked:
+            *first, down = read_stacked(source, count)
         else:
-            shapes = ((intermediate, hidden), (intermediate, hidden), (hidden, intermediate))
-            gate, up, down = (
+            shapes = [(intermediate, hidden)] * variant.activation.projections + [(hidden, intermediate)]
+            *first, down = (
                 _read_projection(source, [f"{expert}.{name}" for expert in range(count)], (count, *shape), device)
                 for name, shape in zip(checkpoint.projections, shapes, strict=True)
             )
     stored = checkpoint.format
-    _drop_defaults(stored, gate, up)
+    _drop_defaults(stored, *first)
     _drop_defaults(stored, down)
-    gate, up, down = _rows_of_rank_0(gate, tp), _rows_of_rank_0(up, tp), _columns_of_rank_0(down, tp, stored)
-    if gate.keys() != up.keys():
-        raise InputError(
-            f"{folder}: only one of gate and up has {(gate.keys() ^ up.keys()).pop()}. Get an intact copy."
-        )
+    first, down = [_rows_of_rank_0(parts, tp) for parts in first], _columns_of_rank_0(down, tp, stored)
+    if lone := first[0].keys() ^ first[-1].keys():
+        raise InputError(f"{folder}: only one of gate and up has {lone.pop()}. Get an intact copy.")
     # The copies are the layer's own: contiguous, and free of the file's mapping.
-    w1 = {part: torch.cat([gate[part].to(device), up[part].to(device)], 1).contiguous() for part in gate}
+    w1 = {part: torch.cat([parts[part].to(device) for parts in first], 1).contiguous() for part in first[0]}
     w2 = {
         part: torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
         for part, tensor in down.items()
@@ -58,19 +65,16 @@ def load_experts(
     # Gate and up read one quantized input, so it gets the scale that fits both.
     a1_scales, a2_scales = (parts.pop("input_scales").amax(1) if stored.calibrated else None for parts in (w1, w2))
     w1_bias, w2_bias = w1.pop("bias", None), w2.pop("bias", None)
-    variant = variant_of(checkpoint.config)
     loaded = Experts(
-        Matrix(stored, (count, 2 * width, hidden), **w1),
+        Matrix(stored, (count, len(first) * width, hidden), **w1),
         Matrix(stored, (count, hidden, width), **w2),
         a1_scales,
         a2_scales,
         w1_bias,
         w2_bias,
-        swiglu_limit=variant["swiglu_limit"],
-        weight_on_input=variant["weight_on_input"],
+        variant.activation,
+        variant.weight_on_input,
     )
-    if alpha := text_config(checkpoint.config).get("swiglu_alpha"):
-        loaded = replace(loaded, swiglu_alpha=float(alpha))
     return converted(loaded, format or stored)
 
 

@@ -9,18 +9,21 @@ from safetensors import SafetensorError, safe_open
 
 from moebench.errors import InputError
 from moebench.formats.checkpoints.producers import PRODUCERS, producer_misfit, producers_of
-from moebench.formats.detect import SIZE_FIELDS, Config, family_of, format_of, quantization_of, read_object, text_config
+from moebench.formats.detect import Config, family_of, format_of, quantization_of, read_object
 from moebench.formats.facts import Format
+from moebench.formats.model_layer import layer_of
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _MODEL_FILES = (  # that a model may lack
     *(INDEX, "hf_quant_config.json", "generation_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 )
-PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # gate, up, down; Mixtral's come second
+# The names of an expert's projections, or of those of all experts if they are stacked. The first that exists tells.
+PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("up_proj", "down_proj"))
+STACKED = (("gate_up_proj", "down_proj"), ("input_linear", "output_linear"), ("up_proj", "down_proj"))
 _EXPERT_TENSOR = re.compile(
-    r"(?P<prefix>(?:\w+\.)*?layers\.(?P<layer>\d+)\.(?:\w+\.experts|block_sparse_moe(?=\.input_linear))\.)"
-    r"(?:\d+\.(?P<gate>gate_proj|w1)\.|(?P<stacked>gate_up_proj|input_linear))"
+    r"(?P<prefix>(?:\w+\.)*?layers\.(?P<layer>\d+)\.(?:(?:\w+\.)?experts|block_sparse_moe(?=\.input_linear))\.)"
+    r"(?:\d+\.(?P<single>gate_proj|w1|up_proj)\.|gate_up_proj|input_linear|up_proj)"
 )
 
 
@@ -35,8 +38,13 @@ class Checkpoint:
     producer: str
     sizes: tuple[int, int, int]  # experts, hidden, intermediate
     prefix: str  # such as model.layers.3.mlp.experts.
-    projections: tuple[str, ...]  # the names of gate, up and down; of gate-and-up and down where experts are stacked
+    projections: tuple[str, ...]  # one of PROJECTIONS or of STACKED
     files: dict[str, Path]  # of each tensor under the prefix
+    stacked: bool = False
+
+    @property
+    def gated(self) -> bool:
+        return self.projections[0] != "up_proj"
 
     def misfit(self, tp: int, ep: int, format: Format | None = None) -> str | None:
         """Why rank 0's shard cannot be cut from it, and then held in `format`, if it cannot."""
@@ -103,24 +111,18 @@ def _open(
     config = read_object(folder / "config.json")
     shard_of = {name: shard for name, shard in _shards(folder).items() if name.startswith("mtp.") == drafter}
     found = _experts_of_layer(folder, shard_of, layer)
-    prefix = found["prefix"]
-    projections: tuple[str, ...]
-    if found["gate"]:
-        projections = next(names for names in PROJECTIONS if names[0] == found["gate"])
-    else:
-        projections = (found["stacked"], "down_proj" if found["stacked"] == "gate_up_proj" else "output_linear")
+    prefix, stacked = found["prefix"], not found["single"]
+    shard_of = {name: shard for name, shard in shard_of.items() if name.startswith(prefix)}
+    start, layouts = (prefix, STACKED) if stacked else (f"{prefix}0.", PROJECTIONS)
+    there = (names for names in layouts if any(name.startswith(start + names[0]) for name in shard_of))
+    projections = next(there, layouts[0])
     try:
-        format = format_of(config, folder, prefix + (f"0.{projections[0]}" if found["gate"] else projections[0]))
+        format = format_of(config, folder, [start + projections[0], start + projections[-1]])
     except InputError:
         if given is None:
             raise
         format = given
-    activation = text_config(config).get("hidden_act") or "silu"
-    if activation not in ("silu", "swish"):
-        raise InputError(f"{folder}: the experts use {activation}, and only SwiGLU is measured. Choose another model.")
-    producer, sizes = _producer(config, folder, format), _sizes(config, folder)
-
-    shard_of = {name: shard for name, shard in shard_of.items() if name.startswith(prefix)}
+    producer, sizes = _producer(config, folder, format), _sizes(config, folder, int(found["layer"]))
     if any(name.startswith(f"{prefix}{sizes[0]}.") for name in shard_of):
         raise InputError(
             f"{folder}: config.json says {sizes[0]} experts, but {prefix}{sizes[0]} exists. Mend the file."
@@ -131,7 +133,7 @@ def _open(
         if missing := next((name for name in shard_of if shard_of[name] == shard and name not in present), None):
             raise InputError(f"{folder / shard} lacks the tensor {missing}, which {INDEX} lists. Download it again.")
     files = {name: folder / shard for name, shard in shard_of.items()}
-    return Checkpoint(folder, config, int(found["layer"]), format, producer, sizes, prefix, projections, files)
+    return Checkpoint(folder, config, int(found["layer"]), format, producer, sizes, prefix, projections, files, stacked)
 
 
 def _shards(folder: Path) -> dict[str, str]:
@@ -174,7 +176,7 @@ def _tensor_names(file: Path) -> list[str]:
 def _experts_of_layer(folder: Path, names: dict[str, str], layer: int | None) -> re.Match[str]:
     by_layer = {int(match["layer"]): match for name in names if (match := _EXPERT_TENSOR.match(name))}
     if not by_layer:
-        raise InputError(f"{folder} has no tensors of gated experts in a known layout. Is it a MoE model?")
+        raise InputError(f"{folder} has no tensors of experts in a known layout. Is it a MoE model?")
     if layer is None or layer in by_layer:
         return by_layer[min(by_layer) if layer is None else layer]
     layers = sorted(by_layer)
@@ -191,23 +193,20 @@ def _producer(config: Config, folder: Path, format: Format) -> str:
     for key, only in (("version", "gemm"),) if method == "awq" else (("checkpoint_format", "gptq"),):
         if str(quantization.get(key) or only).lower() != only:
             raise InputError(f"{folder}: {method}'s {key} is {quantization[key]}, and only {only} is read. Repack it.")
-    if name := next((name for name, producer in PRODUCERS.items() if producer.quant_method == method), None):
-        if reason := producer_misfit(format, name):
-            raise InputError(f"{folder}: {reason}. Set format to what the checkpoint holds.")
-        return name
+    methods = (method, "modelopt") if format.scaling == "nvfp4" and "quant_algo" in quantization else (method,)
+    if names := [name for name, producer in PRODUCERS.items() if producer.quant_method in methods]:
+        if able := [name for name in names if name in producers_of(format)]:
+            return able[0]
+        raise InputError(f"{folder}: {producer_misfit(format, names[0])}. Set format to what the checkpoint holds.")
     return next(iter(producers_of(format)), "compressed-tensors")
 
 
-def _sizes(config: Config, folder: Path) -> tuple[int, int, int]:
-    text = text_config(config)
-
-    def size(*keys: str) -> int:
-        value = next((text[key] for key in keys if text.get(key) is not None), None)
-        if type(value) is not int or value < 1:
-            raise InputError(f"{folder / 'config.json'} needs a positive whole {' or '.join(keys)}. Mend the file.")
-        return value
-
-    return size(*SIZE_FIELDS["experts"]), size(*SIZE_FIELDS["hidden"]), size(*SIZE_FIELDS["intermediate"])
+def _sizes(config: Config, folder: Path, layer: int) -> tuple[int, int, int]:
+    """One that is in doubt will do, since every tensor's shape is held to it."""
+    own = layer_of(config, layer)
+    if missing := next((key for key in ("experts", "hidden", "intermediate") if key not in own.sizes), None):
+        raise InputError(f"{folder / 'config.json'} {own.doubts[missing]}. Mend the file.")
+    return own.sizes["experts"], own.sizes["hidden"], own.sizes["intermediate"]
 
 
 def _download(repository: str, name: str, revision: str | None) -> Path | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from moebench.errors import InputError, suggest
 from moebench.formats.detect import MODELOPT_ALGORITHMS, Config
-from moebench.formats.facts import RULES, Format
+from moebench.formats.facts import BITS, RULES, Format
 
 SCALE_SHAPES = ("scalar", "vector")  # a per-tensor scale as 0-D, or with shape (1,)
 _UNQUANTIZED = ["lm_head"]
@@ -67,7 +67,7 @@ def _compressed_tensors(format: Format, act_order: bool) -> Config | None:
         shared["scale_dtype"] = "torch.float8_e4m3fn" if format.scaling == "nvfp4" else "torch.uint8"
         packing = "mxfp8-quantized" if format.bits == 8 else f"{format.name[:5]}-pack-quantized"
     elif is_int:
-        packing = "int-quantized" if format.activations else "pack-quantized"
+        packing = "int-quantized" if format.activations and format.bits == 8 else "pack-quantized"
     else:
         packing = "float-quantized"
     weights = shared | {"strategy": strategy, "dynamic": False} | ({"actorder": "group"} if act_order else {})
@@ -77,7 +77,9 @@ def _compressed_tensors(format: Format, act_order: bool) -> Config | None:
     if format.activations:
         rule = RULES[format.activations]
         inputs = shared | {
-            "strategy": {"channel": "token", "block": "group"}.get(strategy or "", strategy),
+            "num_bits": BITS[rule.element],
+            "type": "int" if rule.element == "int8" else "float",
+            "strategy": "token" if rule.scaling == "token" else "group" if strategy == "block" else strategy,
             "dynamic": "local" if rule.scaling == "nvfp4" else not rule.calibrated,
             **({"group_size": rule.group} if rule.group else {}),
         }
@@ -101,6 +103,8 @@ def _modelopt(format: Format, act_order: bool) -> Config | None:
 def _quark(format: Format, act_order: bool) -> Config | None:
     rule = RULES[format.activations] if format.activations else None
     spec: Config
+    if rule and rule.element != format.element:
+        return None
     if format.scaling == "mx" and format.bits < 8:
         spec = {
             "dtype": "fp4" if format.bits == 4 else f"fp6_{format.element}",
@@ -126,14 +130,14 @@ def _quark(format: Format, act_order: bool) -> Config | None:
 
 
 def _awq(format: Format, act_order: bool) -> Config | None:
-    if format.element != "int4" or format.block is None:
+    if format.element != "int4" or format.block is None or format.activations:
         return None
     # AWQ's kernels always read zero points, so symmetric weights come with zero points of 8.
     return {"bits": 4, "group_size": format.block[1], "zero_point": True, "version": "gemm"}
 
 
 def _gptq(format: Format, act_order: bool) -> Config | None:
-    if format.element != "int4" or format.block is None:
+    if format.element != "int4" or format.block is None or format.activations:
         return None
     shape = {"bits": 4, "group_size": format.block[1], "sym": not format.asymmetric}
     return shape | {"desc_act": act_order, "checkpoint_format": "gptq"}
@@ -141,6 +145,11 @@ def _gptq(format: Format, act_order: bool) -> Config | None:
 
 def _gpt_oss(format: Format, act_order: bool) -> Config | None:
     return {"modules_to_not_convert": _UNQUANTIZED} if format.name == "mxfp4-a16" else None
+
+
+def _deepseek(format: Format, act_order: bool) -> Config | None:
+    others = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+    return others | {"expert_dtype": "fp4"} if format.name == "mxfp4-mxfp8" else None
 
 
 PRODUCERS = {
@@ -151,4 +160,5 @@ PRODUCERS = {
     "awq": Producer("awq", "scalar", _awq),
     "gptq": Producer("gptq", "scalar", _gptq),
     "gpt-oss": Producer("mxfp4", "scalar", _gpt_oss),
+    "deepseek": Producer("fp8", "scalar", _deepseek),
 }

@@ -13,8 +13,8 @@ Parts = dict[str, Tensor]  # one projection's tensors, [E, ...], keyed as Field.
 MX_BLOCK_BYTES = 16
 
 
-def read_stacked(source: Source, count: int) -> tuple[Parts, Parts, Parts]:
-    """Gate, up and down of the first experts, on the CPU."""
+def read_stacked(source: Source, count: int) -> tuple[Parts, ...]:
+    """Any gate, up and down of the first experts, on the CPU."""
     checkpoint = source.checkpoint
     _, hidden, intermediate = checkpoint.sizes
     if checkpoint.format.bits < 16 and checkpoint.producer != "gpt-oss":
@@ -22,11 +22,14 @@ def read_stacked(source: Source, count: int) -> tuple[Parts, Parts, Parts]:
             f"{checkpoint.folder}: stacked experts are read in 16 bits and in gpt-oss's MXFP4, not as "
             f"{checkpoint.format.name} from {checkpoint.producer}. Use a checkpoint with tensors per expert."
         )
-    gate_up = _projection(source, checkpoint.projections[0], 2 * intermediate, hidden, count)
+    gate_up = _projection(source, checkpoint.projections[0], (1 + checkpoint.gated) * intermediate, hidden, count)
+    down = _projection(source, checkpoint.projections[1], hidden, intermediate, count)
+    if not checkpoint.gated:
+        return gate_up, down
     interleaved = checkpoint.producer == "gpt-oss"
     halves = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(intermediate), slice(intermediate, None))
     gate, up = ({part: tensor[:, rows] for part, tensor in gate_up.items()} for rows in halves)
-    return gate, up, _projection(source, checkpoint.projections[1], hidden, intermediate, count)
+    return gate, up, down
 
 
 def gpt_oss_tensors(experts: Experts) -> dict[str, Tensor]:

@@ -35,6 +35,8 @@ def write_experts(
         raise InputError(f"unknown scale_shape '{scale_shape}'. {suggest(scale_shape, SCALE_SHAPES)}")
     if act_order and producer == "awq":
         raise InputError("awq cannot store weights in act-order. Set producer to gptq or compressed-tensors.")
+    if producer == "gpt-oss" and not experts.activation.gated:
+        raise InputError("gpt-oss's layout needs a gate, and these experts have none. Choose another producer.")
     whole = _unsharded(experts, tp) if tp > 1 else experts
     if producer == "gpt-oss":
         return Written(producer, config, iter(gpt_oss_tensors(whole).items()))
@@ -44,11 +46,11 @@ def write_experts(
 def _tensors_per_expert(
     experts: Experts, producer: str, scale_shape: str, act_order: bool
 ) -> Iterator[tuple[str, Tensor]]:
-    gate, up = experts.w1.halves()
-    gate_bias, up_bias = (None, None) if experts.w1_bias is None else experts.w1_bias.chunk(2, 1)
+    count = experts.activation.projections
+    biases = [None] * count if experts.w1_bias is None else experts.w1_bias.chunk(count, 1)
+    first = zip(("gate_proj", "up_proj")[-count:], _first_projections(experts), biases, strict=True)
     for projection, matrix, input_scales, bias in (
-        ("gate_proj", gate, experts.a1_scales, gate_bias),
-        ("up_proj", up, experts.a1_scales, up_bias),
+        *((name, matrix, experts.a1_scales, bias) for name, matrix, bias in first),
         ("down_proj", experts.w2, experts.a2_scales, experts.w2_bias),
     ):
         parts = _implied_parts(matrix, with_groups=act_order or producer == "gptq") | matrix.tensors()
@@ -61,6 +63,10 @@ def _tensors_per_expert(
             shape = field.shape or ((1,) if scale_shape == "vector" else ())
             for expert, tensor in enumerate(stored):
                 yield f"{expert}.{projection}.{field.suffix}", tensor.reshape(shape).contiguous()
+
+
+def _first_projections(experts: Experts) -> tuple[Matrix, ...]:
+    return experts.w1.halves() if experts.activation.gated else (experts.w1,)
 
 
 def _implied_parts(matrix: Matrix, with_groups: bool) -> dict[str, Tensor]:
@@ -99,9 +105,9 @@ def _unsharded(experts: Experts, tp: int) -> Experts:
     if experts.w2.groups is not None:
         raise InputError("a shard of act-order weights cannot be written back as a checkpoint. Set tp to 1.")
     packed = ("data", "scales", "zeros")
-    w1 = Matrix.join([grown(half, 1, packed) for half in experts.w1.halves()], 1)
+    w1 = Matrix.join([grown(half, 1, packed) for half in _first_projections(experts)], 1)
     w2 = grown(experts.w2, 2, packed if experts.format.block else ("data",))
     bias = experts.w1_bias
     if bias is not None:
-        bias = torch.cat([widened("bias", half, 1) for half in bias.chunk(2, 1)], 1)
+        bias = torch.cat([widened("bias", half, 1) for half in bias.chunk(experts.activation.projections, 1)], 1)
     return replace(experts, w1=w1, w2=w2, w1_bias=bias)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..activation import activate
 from ..overlap import (
     finishes_last,
     lower_flag_and_start_next,
@@ -32,7 +33,6 @@ from ..quantize import (
 )
 from ..routing import pairs_of, runs_at, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
-from .activation import activate, activation_of
 from .decode import load_tile
 from .layout import load_factors
 from .panels import given_row, load_step, offset_of, row_programs, tile_offsets, tile_start
@@ -41,7 +41,7 @@ from .registers import wait_for_dot
 
 @dataclass(frozen=True)
 class Tile:
-    rows: int = 128  # fp8-block: 256 on the way up hold a whole group of the result, which is then quantized in place
+    rows: int = 128  # fp8-block: on the way up, 256 (without a gate 128) hold one group and quantize it in place
     warps: int = 4
     stages: int = 3
     repeats: int = 1  # row tiles per program, in one pipelined loop; helps when K is short
@@ -76,7 +76,8 @@ class Grouped:
         self.up.check(up, gated=True)
         self.down.check(down, gated=False)
         # Whether gate-up itself writes the down projection's operand.
-        direct = down.input_scaling in (None, "static") or (self.up.rows == 256 and down.input_group == 128)
+        one_group = self.up.rows == 128 * up.activation.projections and down.input_group == 128
+        direct = down.input_scaling in (None, "static") or one_group
         by_last = self.flags and self.sort and not direct and quantizes_tiles(down)  # a tile's last writer does
         if self.sort:
             tiles = sort_pairs(ids, experts, self.tokens, overlap=True, extra=self.extra, counted=by_last)
@@ -115,7 +116,7 @@ class Grouped:
                 READERS=pairs // len(source.values),
                 KIND=weights.kind,
                 PACKING=weights.packing,
-                ACTIVATION=activation_of(weights),
+                ACTIVATION=weights.activation,
                 UP=gated,
                 HALVINGS=self.halvings,
                 WIDTH=self.tokens,
@@ -156,9 +157,10 @@ def _finish(
 ) -> None:  # fmt: skip
     """The routing weights, `gates`, go into the down projection's input, so they also multiply its bias."""
     ROWS: tl.constexpr = totals[0].shape[0]
+    P: tl.constexpr = ACTIVATION.projections if UP else 1
     if row_scales is not None or bias is not None:
         row = first_row + tl.arange(0, ROWS)[:, None]
-        given = expert * N + (given_row(row, N) if UP else row)
+        given = expert * N + (given_row(row, N) if P == 2 else row)
     for run in tl.static_range(len(runs)):
         total, pair = totals[run], runs[run][None, :]
         if row_scales is not None:
@@ -167,19 +169,23 @@ def _finish(
             weight = 1.0 if UP else tl.where(tl.program_id(2) == 0, gates[run], 0.0)[None, :]  # one split adds it
             total += tl.load(bias + given).to(tl.float32) * weight
         if UP:
-            total = total.reshape(ROWS // 16, 2, 8, pair.shape[1]).permute(0, 2, 3, 1)
-            g, u = total.reshape(ROWS // 2, pair.shape[1], 2).split()
-            h, gate = activate(g * gate_scale, u, ACTIVATION), gates[run][None, :]
+            if P == 2:
+                total = total.reshape(ROWS // 16, 2, 8, pair.shape[1]).permute(0, 2, 3, 1)
+                g, u = total.reshape(ROWS // 2, pair.shape[1], 2).split()
+                h = activate(g * gate_scale, u, ACTIVATION, HOPPER=True)
+            else:
+                h = activate(None, total, ACTIVATION, HOPPER=True)
+            gate = gates[run][None, :]
             if calibrated is not None:  # A fixed scale rounds a weighted value to another code.
                 scale = tl.load(calibrated + expert)
                 h = to_codes(h, scale, out.dtype.element_ty)
                 tl.store(out_scales + pair, scale * gate, pair >= 0)
             elif out_scales is not None:
                 h, scale = fit_codes(h * gate, 0, out.dtype.element_ty)
-                tl.store(out_scales + pair * (N // 256) + first_row // 256, scale, pair >= 0)
+                tl.store(out_scales + pair * (N // (128 * P)) + first_row // (128 * P), scale, pair >= 0)
             else:
                 h *= gate
-            tl.store(out + pair * (N // 2) + first_row // 2 + tl.arange(0, ROWS // 2)[:, None], h, pair >= 0)
+            tl.store(out + pair * (N // P) + first_row // P + tl.arange(0, ROWS // P)[:, None], h, pair >= 0)
         else:
             tl.store(out + pair * N + first_row + tl.arange(0, ROWS)[:, None], total, pair >= 0)
 
@@ -210,7 +216,8 @@ def _multiply(
 ) -> None:  # fmt: skip
     """`runs` are one or two vectors of pairs. Each has its own dot, since a width must be a power of two."""
     STEPS: tl.constexpr = (K + DEPTH - 1) // DEPTH // SPLITS
-    STRIDE: tl.constexpr = ROWS // 2 if UP else ROWS  # from one row tile to the next, among the scales of 8-bit weights
+    P: tl.constexpr = ACTIVATION.projections if UP else 1
+    STRIDE: tl.constexpr = ROWS // P  # from one row tile to the next, among the scales of 8-bit weights
     BYTES: tl.constexpr = 2 if KIND == "dense" else 1
     row, column = tl.arange(0, ROWS), tl.arange(0, DEPTH)
     first_tile, first_step = tl.program_id(0) * REPEATS, tl.program_id(2) * STEPS if SPLITS > 1 else 0
@@ -225,7 +232,7 @@ def _multiply(
     if WAITS:
         wait_for_previous()
     if PACKING is None:
-        given = given_row(row, N) if UP else row
+        given = given_row(row, N) if P == 2 else row
         weights += expert.to(tl.int64) * (N * K) + tile_offsets(ROWS, DEPTH, N, K, BYTES)
         if KIND == "fp8-block":
             scales += (expert * (N // 128) + given // 128) * (K // 128)
@@ -259,7 +266,7 @@ def _multiply(
                     w_scale = tl.load(scales + tile * STRIDE // 128 * (K // 128) + step)
                     x_scale = tl.load(source_scales + source_rows[run] * (K // 128) + step, runs[run] >= 0, 0.0)
                 else:
-                    w_scale = tl.load(row_scales + tile_start(tile, STRIDE, N // 2 if UP else N))
+                    w_scale = tl.load(row_scales + tile_start(tile, STRIDE, N // P))
                     x_scale = x_scales[run]
                 summed += (totals[run] + tl.dot(w, x) * w_scale[:, None] * x_scale[None, :],)
         totals = summed
@@ -319,7 +326,8 @@ def _project(
             )  # fmt: skip
     if codes is not None:
         if finishes_last(tile_finished + tile, tl.num_programs(0), used):
-            quantize_tile(out, codes, code_scales, tile_pairs, tile * WIDTH, filled, N // 2, HELD=32, STAGES=1)
+            INNER: tl.constexpr = N // ACTIVATION.projections
+            quantize_tile(out, codes, code_scales, tile_pairs, tile * WIDTH, filled, INNER, HELD=32, STAGES=1)
             raise_flag(flags + tile)
     elif UP and flags is not None:
         raise_flag(flags + tile * writers + tl.program_id(0))

@@ -45,12 +45,13 @@ def holds(weights: Weights, projections: int) -> bool:
 
 def repack(up: Weights, down: Weights) -> tuple[Weights, Weights]:
     """Afterwards, `row_scales` have a value for every row, and both projections have a bias if one has."""
+    projections = up.activation.projections
     if not is_packed(down.kind):
         if not down.data.is_meta:
-            arrange(up.data, 2)
+            arrange(up.data, projections)
             arrange(down.data, 1)
     else:
-        up, down = _repack(up, 2), _repack(down, 1)
+        up, down = _repack(up, projections), _repack(down, 1)
     if down.kind in EXCESS and up.plain and down.plain:
         # The down projection's factor moves to the up rows, through which its input passes linearly.
         assert up.row_scales is not None

@@ -25,7 +25,7 @@ SMALL = Block(128, 4, 3)  # two fit a multiprocessor
 
 def accepts(down: Weights) -> bool:
     experts, hidden, inner = down.shape
-    if hidden % 64 or inner % 32:  # Each projection needs whole runs of 64 rows.
+    if hidden % 64 or down.activation.projections * inner % 64:  # Each projection needs whole runs of 64 rows.
         return False
     if down.input_scaling in ("token", "static") and max(hidden, inner) > LONGEST_GROUP:
         return False
@@ -59,7 +59,12 @@ def choose(down: Weights, top_k: int, tokens: int) -> Design:
     if tokens == 1 and takes_gemv(down) and streams and hidden % 512 == 0 and inner * top_k % 512 == 0:
         return fit(single(hidden, inner), hidden, inner, top_k)
     pairs = tokens * top_k
-    return _spread(fit(batched(tokens, pairs / experts, hidden, inner), hidden, inner, top_k), down, pairs)
+    wish, projections = batched(tokens, pairs / experts, hidden, inner), down.activation.projections
+    if projections == 1 and isinstance(wish, Grouped | Prefill) and down.quantizer:
+        # Half the rows give as many results, and so as large an epilogue, as the rule meant.
+        halved: Any = replace(wish.up, rows=min(wish.up.rows, 128))
+        wish = replace(wish, up=halved)
+    return _spread(fit(wish, hidden, inner, top_k, projections), down, pairs)
 
 
 def _spread(plan: Design, down: Weights, pairs: int) -> Design:
@@ -76,14 +81,14 @@ def _spread(plan: Design, down: Weights, pairs: int) -> Design:
     return replace(plan, down=spread)
 
 
-def fit(plan: Design, hidden: int, inner: int, top_k: int) -> Design:
+def fit(plan: Design, hidden: int, inner: int, top_k: int, projections: int = 2) -> Design:
     if isinstance(plan, Single):
         return replace(plan, up=_fit_slice(plan.up, hidden), down=_fit_slice(plan.down, inner * top_k))
-    overlaps = hidden % 128 != 0 or inner % 128 != 0
+    overlaps, rows = hidden % 128 != 0 or inner % 128 != 0, projections * inner
     if isinstance(plan, Grouped):
-        up, down = _fit_tile(plan.up, 2 * inner, hidden, overlaps), _fit_tile(plan.down, hidden, inner, overlaps)
+        up, down = _fit_tile(plan.up, rows, hidden, overlaps), _fit_tile(plan.down, hidden, inner, overlaps)
         return replace(plan, up=up, down=down)
-    first, second = _fit_block(plan.up, 2 * inner, hidden, overlaps), _fit_block(plan.down, hidden, inner, overlaps)
+    first, second = _fit_block(plan.up, rows, hidden, overlaps), _fit_block(plan.down, hidden, inner, overlaps)
     return replace(plan, up=first, down=second)
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..activation import activate
 from ..overlap import (
     finishes_last,
     lower_flag_and_start_next,
@@ -33,7 +34,6 @@ from ..quantize import (
 )
 from ..routing import runs_at, sort_pairs, sum_pairs
 from ..weights import Weights
-from .activation import activate, activation_of
 from .decode import load_tile
 from .layout import load_factors
 from .panels import (
@@ -52,7 +52,7 @@ from .registers import in_registers, pin, store_as_held
 
 @dataclass(frozen=True)
 class Block:
-    rows: int = 256  # fp8-block needs 256 on the way up, and 128 or 256 on the way down
+    rows: int = 256  # fp8-block needs 256 for gate and up, and 128 or 256 otherwise
     warps: int = 8
     stages: int = 4
     repeats: int = 1  # row blocks per program, in one pipelined loop; helps when K is short
@@ -68,8 +68,8 @@ class Block:
         _, rows, columns = weights.shape
         if not row_programs(weights, self.rows, self.repeats) or (self.splits > 1 and columns % (128 * self.splits)):
             raise ValueError(f"{self} does not fit {rows} rows by {columns} columns")
-        if weights.kind == "fp8-block" and self.rows not in ((256,) if gated else (128, 256)):
-            raise ValueError(f"{self}: fp8-block needs 256 rows on the way up, and 128 or 256 on the way down")
+        if weights.kind == "fp8-block" and self.rows < 128 * (weights.activation.projections if gated else 1):
+            raise ValueError(f"{self}: fp8-block needs 256 rows on the way up, and 128 or 256 without a gate")
         if gated and (self.whole or self.splits > 1):
             raise ValueError(f"{self}: only the down projection splits K or takes it whole")
         if self.whole and (columns > SHORT or self.splits > 1 or weights.kind == "fp8-block"):
@@ -133,7 +133,7 @@ class Prefill:
                 K=columns,
                 READERS=ids.numel() // len(source.values) if gated else None,
                 KIND="dense" if weights.packing else weights.kind,
-                ACTIVATION=activation_of(weights),
+                ACTIVATION=weights.activation,
                 UP=gated,
                 BY_STEP=by_step,
                 NARROW=self.narrow,
@@ -192,6 +192,7 @@ def _multiply_dense(
 ) -> None:  # fmt: skip
     """No scale here varies along K, so each waits for the epilogue."""
     DEPTH: tl.constexpr = weights.block_shape[1]
+    PAIRED: tl.constexpr = UP and ACTIVATION.projections == 2
     SUM: tl.constexpr = tl.int32 if source.dtype.element_ty == tl.int8 else tl.float32
     column, first_column = tl.arange(0, DEPTH)[None, :], tl.program_id(1) % SPLITS * (K // SPLITS)
     run = _run(first_slot, tile_pairs, source_scales, gates, READERS, UP, TOKENS)
@@ -207,7 +208,7 @@ def _multiply_dense(
     for repeat in tl.range(REPEATS, flatten=REPEATS > 1 and not WHOLE):
         first_row = tile_start(tl.program_id(1) // SPLITS * REPEATS + repeat, ROWS, N)
         if not BY_STEP:
-            row_scale = 1.0 if row_scales is None else _load_by_row(row_scales, expert, first_row, N, UP, ROWS)
+            row_scale = 1.0 if row_scales is None else _load_by_row(row_scales, expert, first_row, N, PAIRED, ROWS)
         total = tl.zeros([TOKENS, min(ROWS, 128) if BY_STEP else ROWS], SUM)
         right = total
         if EXTRA:  # The left operand needs 64 rows, so these few tokens are the right one.
@@ -230,7 +231,7 @@ def _multiply_dense(
                 x = load_step(source + more_row * K + column + start, more_pair >= 0, column + start, K, DEPTH)
                 turned = tl.dot(w, x.T, turned, out_dtype=SUM)
         if BY_STEP:  # Until now, no registers were free for the scales.
-            row_scale = _load_by_row(row_scales, expert, first_row, N, UP, ROWS)
+            row_scale = _load_by_row(row_scales, expert, first_row, N, PAIRED, ROWS)
             if ROWS == 256:
                 total = tl.join(total, right).permute(0, 2, 1).reshape(TOKENS, ROWS)
         _finish_dense(
@@ -246,22 +247,23 @@ def _multiply_dense(
 
 @triton.jit
 def _load_by_row(
-    values: tl.tensor, expert: tl.tensor, first_row: tl.tensor, N: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tensor:
-    """fp32 [1, ROWS] of scales or biases."""
+    values: tl.tensor, expert: tl.tensor, first_row: tl.tensor, N: tl.constexpr, PAIRED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """fp32 [1, ROWS] of scales or biases. If PAIRED, the rows are gate's and up's in turn."""
     row = first_row + tl.arange(0, ROWS)
-    return tl.load(values + expert * N + (given_row(row, N) if UP else row)).to(tl.float32)[None, :]
+    return tl.load(values + expert * N + (given_row(row, N) if PAIRED else row)).to(tl.float32)[None, :]
 
 
 @triton.jit
 def _add_bias(
     total: tl.tensor, bias: tl.tensor, gate: tl.tensor, expert: tl.tensor, first_row: tl.tensor, N: tl.constexpr,
-    UP: tl.constexpr, SPLITS: tl.constexpr,
+    ACTIVATION: tl.constexpr, UP: tl.constexpr, SPLITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """On the way down, the routing weights `gate` multiply it, and only the first of the splits adds it."""
     if bias is not None:
         weight = 1.0 if UP else tl.where(tl.program_id(1) % SPLITS == 0, gate, 0.0)
-        total += _load_by_row(bias, expert, first_row, N, UP, total.shape[1]) * weight
+        total += _load_by_row(bias, expert, first_row, N, UP and ACTIVATION.projections == 2, total.shape[1]) * weight
     return total
 
 
@@ -299,16 +301,20 @@ def _finish_dense(
     ACTIVATION: tl.constexpr, UP: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     slot, pair, _, before, after = run
-    total = _add_bias(total * before, bias, after, expert, first_row, N, UP, SPLITS)
+    total = _add_bias(total * before, bias, after, expert, first_row, N, ACTIVATION, UP, SPLITS)
     if UP:
-        gate, up = _gate_and_up(total)
-        column = first_row // 2 + tl.arange(0, gate.shape[1])[None, :]
-        h = activate(gate * gate_scale, up, ACTIVATION) * (after * up_scale)
+        P: tl.constexpr = ACTIVATION.projections
+        column = first_row // P + tl.arange(0, total.shape[1] // P)[None, :]
+        if P == 2:
+            gate, up = _gate_and_up(total)
+            h = activate(gate * gate_scale, up, ACTIVATION, HOPPER=True) * (after * up_scale)
+        else:
+            h = activate(None, total, ACTIVATION, HOPPER=True) * after
         if calibrated is not None:
             scale = tl.load(calibrated + expert)
             h = to_codes(h, scale, out.dtype.element_ty)
             tl.store(out_scales + slot, scale)
-        tl.store(out + slot * (N // 2) + column, h)
+        tl.store(out + slot * (N // P) + column, h)
     else:
         store_as_held(out + (_part_of(pair, SPLITS) * N + first_row), total, pair)
 
@@ -323,11 +329,12 @@ def _multiply_fp8(
 ) -> None:  # fmt: skip
     """Each dot covers 128 rows by one block's columns, and two take turns in registers.
 
-    On the way up, both have rows of the same two blocks of scales, gate's and up's. On the way down, each has its own.
+    With a gate, both have rows of the same two blocks of scales, gate's and up's. Otherwise each has its own.
     """
     BLOCKS: tl.constexpr = K // 128
     STEPS: tl.constexpr = BLOCKS // SPLITS
-    APART: tl.constexpr = N // 256 if UP else 1  # from the first of the two blocks to the second
+    PAIRED: tl.constexpr = UP and ACTIVATION.projections == 2
+    APART: tl.constexpr = N // 256 if PAIRED else 1  # from the first of the two blocks to the second
     slot, column = first_slot + tl.arange(0, TOKENS)[:, None], tl.arange(0, 128)[None, :]
     pair = tl.load(tile_pairs + slot)
     if UP:
@@ -340,17 +347,17 @@ def _multiply_fp8(
     for turn in tl.range(REPEATS * STEPS, num_stages=STAGES):
         across = first_tile + turn // STEPS if REPEATS > 1 else first_tile
         step = first_step + (turn % STEPS if REPEATS > 1 else turn)
-        block, row = expert * (N // 128) + across * (1 if UP else ROWS // 128), expert * N + across * ROWS
+        block, row = expert * (N // 128) + across * (1 if PAIRED else ROWS // 128), expert * N + across * ROWS
         x = tl.load(x_tile + step * 128, pair >= 0, 0.0) if UP else source_tiles.load([first_slot, step * 128])
         x_scale = tl.load(source_scales + step)
         scale = (x_scale * tl.load(scales + block * BLOCKS + step))[:, None]
         other = scales + (block + APART) * BLOCKS + step
-        if UP:
+        if PAIRED:
             scale = tl.where(column & 8 == 0, scale, (x_scale * tl.load(other))[:, None])
         left += tl.dot(x, _load_weights(weights, row, step * 128, N, K).T) * scale
         if ROWS == 256:
             left = pin(left)
-            scale = scale if UP else (x_scale * tl.load(other))[:, None]
+            scale = scale if PAIRED else (x_scale * tl.load(other))[:, None]
             right += tl.dot(x, _load_weights(weights, row + 128, step * 128, N, K).T) * scale
         if REPEATS > 1 and turn % STEPS == STEPS - 1:
             _finish_fp8(
@@ -372,19 +379,32 @@ def _finish_fp8(
     column = tl.arange(0, 128)[None, :]
     if bias is not None:
         weight = tl.load(gates + pair, pair >= 0, 0.0)
-        left = _add_bias(left, bias, weight, expert, across * ROWS, N, UP, SPLITS)
+        left = _add_bias(left, bias, weight, expert, across * ROWS, N, ACTIVATION, UP, SPLITS)
         if ROWS == 256:
-            right = _add_bias(right, bias, weight, expert, across * ROWS + 128, N, UP, SPLITS)
-    if UP:
+            right = _add_bias(right, bias, weight, expert, across * ROWS + 128, N, ACTIVATION, UP, SPLITS)
+    if UP and ACTIVATION.projections == 2:
         gate, up = _gate_and_up(tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 256))
-        h, scale = fit_codes(activate(gate, up, ACTIVATION), 1, tl.float8e4nv)
-        tl.store(out + slot * (N // 2) + across * 128 + column, h)
-        tl.store(out_scales + slot * (N // 256) + across, scale * tl.load(gates + pair, pair >= 0, 0.0))
+        _store_group(activate(gate, up, ACTIVATION, HOPPER=True), out, out_scales, gates, slot, pair, across, N // 2)
+    elif UP:
+        for half in tl.static_range(ROWS // 128):
+            h = activate(None, right if half else left, ACTIVATION, HOPPER=True)
+            _store_group(h, out, out_scales, gates, slot, pair, across * (ROWS // 128) + half, N)
     else:  # `store_as_held` would spill here.
         out += _part_of(pair, SPLITS) * N + across * ROWS + column
         tl.store(out, left, pair >= 0)
         if ROWS == 256:
             tl.store(out + 128, right, pair >= 0)
+
+
+@triton.jit
+def _store_group(
+    h: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, slot: tl.tensor, pair: tl.tensor,
+    group: tl.tensor, INNER: tl.constexpr,
+) -> None:  # fmt: skip
+    """128 columns of the down projection's input, as codes. The routing weight joins their scale."""
+    codes, scale = fit_codes(h, 1, tl.float8e4nv)
+    tl.store(out + slot * INNER + group * 128 + tl.arange(0, 128)[None, :], codes)
+    tl.store(out_scales + slot * (INNER // 128) + group, scale * tl.load(gates + pair, pair >= 0, 0.0))
 
 
 @triton.jit(do_not_specialize=["writers", "tiles"])
@@ -434,7 +454,8 @@ def _gemm(
                 )  # fmt: skip
     if codes is not None:
         if finishes_last(tile_finished + tile, tl.num_programs(1), filled > 0):
-            quantize_tile(out, codes, code_scales, None, tile * TOKENS, filled, N // 2, HELD=64, STAGES=3)
+            INNER: tl.constexpr = N // ACTIVATION.projections
+            quantize_tile(out, codes, code_scales, None, tile * TOKENS, filled, INNER, HELD=64, STAGES=3)
             raise_flag(flags + tile)
     elif UP and flags is not None:
         raise_flag(flags + tile * writers + tl.program_id(1))

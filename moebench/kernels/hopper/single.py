@@ -11,20 +11,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..activation import activate
 from ..overlap import start_next, wait_for_previous
 from ..quantize import Rows, empty_quantized, fit_codes, has_token_scales, quantize, scale_of_row, to_codes
 from ..weights import Packing, Weights
-from .activation import activate, activation_of
 from .decode import e2m1_pairs, int4_scales, int8_pairs
-from .layout import scale_offsets
+from .layout import EXCESS, scale_offsets
 from .panels import offset_of, panel_columns
 from .registers import dot_bytes, load_word, widen_e4m3
 
 
 def takes_gemv(down: Weights) -> bool:
-    """Whether the GEMVs can run that layer. They have no masks and add no bias."""
+    """Whether the GEMVs can run that layer. They have no masks, add no bias, and scale 4-bit weights by `factors`."""
     _, hidden, inner = down.shape
-    return down.plain and hidden % 128 == 0 and inner % 128 == 0
+    return (down.plain if down.kind in EXCESS else down.bias is None) and hidden % 128 == 0 and inner % 128 == 0
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Single:
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
         if not takes_gemv(down):
-            raise ValueError("the design 'single' needs sizes that are multiples of 128, and no bias or clamp")
+            raise ValueError("the design 'single' needs sizes that are multiples of 128, and no bias or 4-bit clamp")
         top_k = ids.shape[1]
         if down.input_scaling == "static":
             h = empty_quantized(down, ids.numel())
@@ -75,7 +75,7 @@ class Single:
                 TOP_K=top_k,
                 KIND=weights.kind,
                 PACKING=weights.packing,
-                ACTIVATION=activation_of(weights),
+                ACTIVATION=weights.activation,
                 UP=gated,
                 ROWS=part.rows,
                 GROUPS=part.groups,
@@ -315,9 +315,11 @@ def _gemv(
     target = tl.program_id(1)  # a pair on the way up, a token on the way down
     first_row, below = (tl.program_id(0) * ROWS).to(tl.uint32), tl.arange(0, ROWS).to(tl.uint32)[:, None]
     given = first_row + below
-    if UP:  # Rows count gate, up, gate, up here, and are stored in runs of 8.
+    P: tl.constexpr = ACTIVATION.projections if UP else 1
+    if P == 2:  # Rows count gate, up, gate, up here, and are stored in runs of 8.
         given = given // 2 + given % 2 * (N // 2)
         first_row, below = _stored_row(first_row), _stored_row(below)
+    if UP:
         ids += target
         first_input, expert = target // TOP_K, tl.load(ids)
         weight, gate_scale = tl.load(gates + target), 1.0
@@ -351,13 +353,16 @@ def _gemv(
         fetched = _fetch(weights, scales, ids, rows, later, N, K, KIND, PACKING, GROUPS)
         total += _products(fetched, source, source_scales, row, later, K, KIND, PACKING)
     if UP:
-        gate, up = tl.sum(total, 1).reshape(ROWS // 2, 2).split()
-        h = activate(gate * gate_scale, up, ACTIVATION)
+        if P == 2:
+            gate, up = tl.sum(total, 1).reshape(ROWS // 2, 2).split()
+            h = activate(gate * gate_scale, up, ACTIVATION, HOPPER=True)
+        else:
+            h = activate(None, tl.sum(total, 1), ACTIVATION, HOPPER=True)
         if calibrated is None:
             h = tl.where(expert >= 0, h * weight, 0.0)
         else:  # A fixed scale rounds a weighted value to another code.
             h = to_codes(tl.where(expert >= 0, h, 0.0), out_scale, out.dtype.element_ty)
             tl.store(out_scales + target, tl.where(expert >= 0, out_scale * weight, 0.0))
-        tl.store(out + target * (N // 2) + tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2), h)
+        tl.store(out + target * (N // P) + tl.program_id(0) * (ROWS // P) + tl.arange(0, ROWS // P), h)
     else:
         tl.store(out + target * N + tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.sum(total, 1))

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..activation import activate
 from ..routing import Tiles, pairs_of, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
 from .activations import quantize_input
@@ -55,15 +56,15 @@ class Tiled:
             # A calibrated scale or an input-side weight gives each of a token's experts an input of its own.
             by_pair = not gated or gates is not None or weights.input_scales is not None
             input_gates, gates = (gates, None) if gated else (None, gates)
+            native = self.native and weights.element == "e4m3"  # e4m3 would round a scaled int4 weight
             source, source_scales = quantize_input(
-                source, weights.quantizer, self.native, ids if by_pair else None, input_gates, weights.input_scales
+                source, weights.quantizer, native, ids if by_pair else None, input_gates, weights.input_scales
             )
         data = weights.data if weights.data.dtype == source.dtype else _readable(weights.data)
         scales, scale_type, scale_columns = None, None, 0
         if weights.scales is not None:
             scales, scale_columns = _readable(weights.scales), weights.scales.shape[2]
             scale_type = _SCALE_TYPES.get(weights.scales.dtype)
-        limit, alpha = weights.clamped_swiglu if gated and weights.clamped_swiglu else (None, None)
 
         def span(part: Tensor | None) -> int:
             return 0 if part is None else rows // part.shape[1]
@@ -95,8 +96,7 @@ class Tiled:
             ROW_SCALE_SPAN=span(weights.row_scales),
             SCALE_STEPS=weights.input_scaling == "group",
             UP=gated,
-            LIMIT=limit,
-            ALPHA=alpha,
+            ACTIVATION=weights.activation,
             SORTED=self.sort,
             TOKENS=self.tokens,
             ROWS=self.rows,
@@ -139,8 +139,7 @@ def _project(
     ROW_SCALE_SPAN: tl.constexpr,
     SCALE_STEPS: tl.constexpr,  # both operands have a scale for each step, which multiplies that step's product
     UP: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     SORTED: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -161,7 +160,8 @@ def _project(
     real = tl.where(pair >= 0, pair, tl.max(pair))
     source_row = (real // READERS).to(tl.int64)[:, None]
     row = tl.minimum(band * ROWS + tl.arange(0, ROWS), N - 1)
-    if UP:  # gate and up rows alternate
+    PAIRED: tl.constexpr = UP and ACTIVATION.projections == 2
+    if PAIRED:  # gate and up rows alternate
         row = row // 2 + row % 2 * (N // 2)
     row = expert.to(tl.int64) * N + row
 
@@ -193,23 +193,15 @@ def _project(
         result *= tl.load(gates + real).to(source.dtype.element_ty).to(tl.float32)[:, None]
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)[None, :]
-    if UP:
-        _store(out, _swiglu(result, LIMIT, ALPHA), pair, band, N // 2)
+    if PAIRED:
+        gate, up = result.reshape(TOKENS, ROWS // 2, 2).split()
+        _store(out, activate(gate, up, ACTIVATION, HOPPER=False), pair, band, N // 2)
+    elif UP:
+        _store(out, activate(None, result, ACTIVATION, HOPPER=False), pair, band, N)
     else:
         if gates is not None:
             result *= tl.load(gates + real)[:, None]
         _store(out, result, pair, band, N)
-
-
-@triton.jit
-def _swiglu(alternating: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr) -> tl.tensor:
-    gate, up = alternating.reshape(alternating.shape[0], alternating.shape[1] // 2, 2).split()
-    if LIMIT is None:
-        inner = gate * tl.sigmoid(gate) * up
-    else:
-        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
-        inner = gate * tl.sigmoid(ALPHA * gate) * (tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1)
-    return inner
 
 
 @triton.jit

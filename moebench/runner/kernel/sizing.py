@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from moebench.formats.facts import format_named
+from moebench.formats.variants import variant_named
 from moebench.host.machine import Machine
-from moebench.scenario.case import SideCase
+from moebench.scenario.case import SideCase, local_path
 from moebench.scenario.routing import located_routing
 from moebench.specs import KernelSpec, TrialSpec
 
@@ -19,6 +20,8 @@ USABLE = 0.85
 
 def trial_spec(case: SideCase, machine: Machine) -> TrialSpec:
     keys: dict[str, Any] = vars(case.kernel) | {"routing": located_routing(case)}
+    if file := case.kernel.variant_file:  # part of the reference, so all sides get the same one
+        keys["variant_file"] = str(local_path(file, case.folders["variant_file"]) or file)
     return TrialSpec(**keys, checkpoint=case.checkpoint, draws=draws(case.kernel, machine.first.gpu))
 
 
@@ -32,7 +35,11 @@ def draws(spec: KernelSpec, gpu: bool) -> int:
 
 def layer_bytes(spec: KernelSpec) -> float:
     format, hidden, width = format_named(spec.format), spec.hidden, spec.intermediate
-    return float(spec.experts * (format.weight_bytes(2 * width, hidden) + format.weight_bytes(hidden, width)))
+    return float(spec.experts * (format.weight_bytes(_w1_rows(spec), hidden) + format.weight_bytes(hidden, width)))
+
+
+def _w1_rows(spec: KernelSpec) -> int:
+    return variant_named(spec.variant).activation.projections * spec.intermediate
 
 
 def weight_copies(spec: KernelSpec, machine: Machine) -> int:
@@ -48,7 +55,7 @@ def needed_bytes(spec: KernelSpec, machine: Machine) -> tuple[float, float]:
     """Estimates for the weights, the reference's included, and for everything that grows with the tokens."""
     tokens, hidden = spec.tokens, spec.hidden
     inputs_and_outputs = draws(spec, machine.first.gpu) * tokens * hidden * 6
-    scratch = tokens * (spec.top_k * (hidden + 2 * spec.intermediate) * 2 + hidden * 4)
+    scratch = tokens * (spec.top_k * (hidden + _w1_rows(spec)) * 2 + hidden * 4)
     return (1 + weight_copies(spec, machine)) * layer_bytes(spec), inputs_and_outputs + scratch
 
 
