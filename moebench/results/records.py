@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from moebench.results import Stored
+from moebench.results.accuracy import Evaluation
 from moebench.results.serving import Profile, Served
 from moebench.specs import with_defaults
 
@@ -158,12 +159,14 @@ class Record(Stored):
     """One replicate of one case, on all sides: a line of `records.jsonl`.
 
     Servers are profiled after all their cases, so a replicate's profiles follow in a record without `sides`.
+    A side's evaluation is such a record too. It comes before the case's others, and is part of no replicate.
     """
 
     case: str
     replicate: int
     sides: dict[str, Outcome]
     profiles: dict[str, Profile] = Field(default_factory=dict)  # by side
+    evaluations: dict[str, Evaluation] = Field(default_factory=dict)  # by side
     card: str | None = None  # a hash that tells GPUs apart
     telemetry: Telemetry | None = None
     seconds: float = 0.0  # of wall time, shared out among the replicates that were measured together

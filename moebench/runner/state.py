@@ -54,10 +54,11 @@ class RunState:
 
     def missing(self, case: str) -> list[int]:
         """The replicates that a case lacks for its next look. The first, the check, ignores the budget."""
+        timed = [record for record in self.records(case) if not record.evaluations]
         if case not in self._wanted:
-            self._wanted[case] = self.rules[case].replicates_wanted(self.records(case))
+            self._wanted[case] = self.rules[case].replicates_wanted(timed)
         wanted = self._wanted[case] if self.seconds_left > 0 else 1
-        return sorted(set(range(wanted)) - {record.replicate for record in self.records(case)})
+        return sorted(set(range(wanted)) - {record.replicate for record in timed})
 
     def missing_in(self, cases: Iterable[Case]) -> list[int]:
         return sorted({index for case in cases for index in self.missing(case.name)})
@@ -66,7 +67,8 @@ class RunState:
         self.progress.plan(sum(len(self.missing(case.name)) for case in cases))
 
     def keep(self, record: Record) -> None:
-        assert record.profiles or all(earlier.replicate != record.replicate for earlier in self.records(record.case))
+        timed = (earlier.replicate for earlier in self.records(record.case) if earlier.sides)
+        assert not record.sides or record.replicate not in timed
         self._code.check(record)
         record.card = record.card or self.gpu_id
         self._store(record)
