@@ -1,11 +1,13 @@
-"""What is finer than a serving case's two rows: throughput, step time, and GPU time kernel by kernel.
+"""What is finer than a serving case's two rows: throughput, step time, GPU time kernel by kernel, and accuracy.
 
 Details have a 5% of error of their own. Half of it goes to the kernels, so that their number cannot blur the rest.
+Accuracy, where a case has it, takes half of the kernels' part. It takes all if there are no times.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from moebench.compare.accuracy import accuracy_detail, tasks_of
 from moebench.compare.comparison import Comparison, Method, compare
 from moebench.compare.document import Row
 from moebench.compare.interval import mean
@@ -19,13 +21,17 @@ _MORE_IS_FASTER = {"slower": "faster", "faster": "slower"}
 def details_of(matches: Sequence[Match]) -> list[Row]:
     timed = [match for match in matches if match.base.status == match.pr.status == "ok"]
     kernels = [list(dict.fromkeys(name for side in sides_of(match) for name in side.kernels)) for match in timed]
+    tasks = [(match, task) for match in matches for task in tasks_of(match)]
     found: list[Row] = []
     for match, names in zip(timed, kernels, strict=True):
         for metric in SUMMARIES:
             if (result := summary(*sides_of(match), metric, match.method, len(matches))).change:
                 found.append(_row(match, metric, None, result))
-        found += _kernel_rows(match, names, _with_half_the_error(match.method, sum(map(len, kernels))))
-    return found
+        found += _kernel_rows(
+            match, names, _with_half_the_error(match.method, sum(map(len, kernels)) * (2 if tasks else 1))
+        )
+    share = 1 / 4 if any(side.launches for match in matches for side in sides_of(match)) else 1
+    return found + [accuracy_detail(match, task, share * match.method.rule.alpha / len(tasks)) for match, task in tasks]
 
 
 def summary(base: Launches, pr: Launches, metric: str, method: Method, cases: int) -> Comparison:

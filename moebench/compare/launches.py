@@ -10,6 +10,7 @@ from moebench.compare.interval import geometric_mean
 from moebench.compare.measured import Measured, Series
 from moebench.compare.serving import mean_of, summarize
 from moebench.privacy import scrub, scrub_paths
+from moebench.results.accuracy import Evaluation, Score
 from moebench.results.importers.base import Imported
 from moebench.results.records import Outcome, Record
 from moebench.results.serving import BUILTIN_KEYS, Percentiles, Profile, Served, Summary
@@ -28,6 +29,7 @@ _OF_A_PROFILE: dict[str, Callable[[Profile], float]] = {
     "gpu_prompt_ms": lambda profile: profile.prompt_us / 1000,
 }
 LEAST_GPU_SHARE = 0.75  # the gaps between a graph's kernels alone can take a fifth of a step
+NOT_THE_MODELS = ("dummy weights", "synthetic acceptance")  # the labels of replies that no real model gave
 _OWN_FLAGS = ("builtin", "vllm", "sglang", "llama.cpp")
 
 
@@ -36,10 +38,13 @@ class Launches(Measured):
     metrics: ClassVar[Sequence[str]] = tuple(_NAMES)
     launches: list[Summary] = field(default_factory=list)
     tried_profiles: dict[int, Profile] = field(default_factory=dict)  # by replicate
+    evaluations: list[Evaluation] = field(default_factory=list)
+    untimed_files: list[Summary] = field(default_factory=list)  # lm-eval's, which are no launches
 
     @classmethod
     def stored(cls, keys: Keys | None, records: list[Record], side: str) -> Self:
-        own = super().stored(keys, records, side)
+        own = super().stored(keys, [record for record in records if not record.evaluations], side)
+        own.evaluations = [record.evaluations[side] for record in records if side in record.evaluations][:1]
         own.launches = [summarize(outcome.serving, outcome.notes) for outcome in own.outcomes if outcome.serving]
         profiled = (record for record in records if side in record.profiles and record.replicate in own.replicates)
         own.tried_profiles = {record.replicate: record.profiles[side] for record in profiled}
@@ -49,6 +54,9 @@ class Launches(Measured):
     def imported(cls, result: Imported) -> Self:
         summary, model = result.summary, scrub_paths(result.model or "") or None
         keys = {"model": model, "concurrency": result.concurrency, "request_rate": result.request_rate}
+        if result.scores:
+            evaluation = Evaluation(scores=list(result.scores))
+            return cls(keys, {0: Outcome(status="ok")}, evaluations=[evaluation], untimed_files=[summary])
         if summary.requests is not None and summary.requests == (summary.failed or 0):
             reason = scrub(f"no request succeeded: {summary.first_error or 'the file gives no cause'}")
             return cls(keys, {0: Outcome(status="crashed", reason=reason)})
@@ -58,10 +66,14 @@ class Launches(Measured):
     def pooled(cls, parts: Sequence[Self]) -> Self:
         whole = super().pooled(parts)
         whole.launches = [launch for part in parts for launch in part.launches]
+        whole.evaluations = [evaluation for part in parts for evaluation in part.evaluations]
+        whole.untimed_files = [file for part in parts for file in part.untimed_files]
         return whole
 
     def series(self, metric: str) -> Series:
         """One number a launch. For TTFT and TPOT that is the median over its requests."""
+        if self.untimed_files:
+            return self._series({}, "lm-eval's files hold no times")
         if metric in _OF_A_PROFILE:
             return self._series({index: _OF_A_PROFILE[metric](own) for index, own in self.profiles.items()})
         values = dict(zip(self.replicates, map(_OF_A_LAUNCH[metric], self.sound), strict=False))
@@ -83,6 +95,14 @@ class Launches(Measured):
         return {
             index: own for index, own in sorted(self.tried_profiles.items()) if not own.error and self.status == "ok"
         }
+
+    @property
+    def scores(self) -> list[Score]:
+        return [score for evaluation in self.evaluations for score in evaluation.scores]
+
+    @property
+    def evaluation_error(self) -> str | None:
+        return next((evaluation.error for evaluation in self.evaluations if evaluation.error), None)
 
     @property
     def kernels(self) -> list[str]:
@@ -175,7 +195,9 @@ class Launches(Measured):
             cause = next((scrub(launch.first_error) for launch in launches if launch.first_error), None)
             sent = sum(launch.requests or 0 for launch in launches)
             yield f"{self.failed:,} of {sent:,} requests failed" + (f" ({cause})" if cause else "")
-        yield from dict.fromkeys(warning for launch in launches for warning in launch.warnings)
+        yield from dict.fromkeys(warning for launch in (*launches, *self.untimed_files) for warning in launch.warnings)
+        if launches and self.evaluation_error:
+            yield f"lm-eval gave no accuracy: {self.evaluation_error}"
         if truncated := sum(launch.truncated for launch in launches):
             yield f"{counted(truncated, 'request')} got fewer tokens than asked for (truncated)"
         if not self.key("prefix_cache") and (cached := sum(launch.cached_tokens or 0 for launch in launches)):

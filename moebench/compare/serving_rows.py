@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from moebench.compare.accuracy import run_keys
 from moebench.compare.comparison import compare
 from moebench.compare.document import Row
 from moebench.compare.launches import Launches, has_first_tokens, series_of
@@ -35,6 +36,7 @@ def run_row(name: str, side: Launches) -> Row:
         "server_command": side.served[0].command if side.served else [],
         "log": outcome.log if outcome else None,
         "cards": gpus_of(side),
+        **run_keys(side),
     }
 
 
@@ -69,7 +71,8 @@ def comparison_rows(match: Match, cases: int = 1) -> list[Row]:
 
 
 def _case_keys(name: str, sides: Sequence[Launches]) -> Row:
-    return {"case": name, "kind": "serving", **agreed_keys(CASE_KEYS, sides), "kernel_case": None}
+    untimed = {"untimed": True} if any(side.untimed_files for side in sides) else {}
+    return {"case": name, "kind": "serving", **agreed_keys(CASE_KEYS, sides), "kernel_case": None, **untimed}
 
 
 def _numbers(side: Launches) -> Row:

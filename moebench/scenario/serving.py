@@ -29,6 +29,7 @@ MOST_PROMPT_TOKENS = 2**26  # of all requests of a case, which are built before 
 _OFF = ("none", "off", "false", "no")
 _SPELLINGS = {"llama-cpp": "llama.cpp", "llamacpp": "llama.cpp", "llama-server": "llama.cpp"}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:\w+)?")
+_TASK = re.compile(r"(.*?)(?::(\d{1,9}))?", re.DOTALL)  # with the number of questions, as in gsm8k:250
 _SHORT = {"input_tokens": "in", "output_tokens": "out", "system_tokens": "system", "request_rate": "rate"}
 
 
@@ -158,6 +159,7 @@ class ServingKeys(BaseModel):
     requests: Count | None = None
     warmup: Count | None = None
     launches: Annotated[int, Field(ge=1, le=1000)] | None = None
+    evaluate: Annotated[str | None, BeforeValidator(_optional)] = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     timeout: Annotated[float, Field(gt=0, le=86_400)] = 1200.0
 
@@ -179,7 +181,7 @@ def _build(values: Mapping[str, Given], gpu: bool) -> SideCase:
         given = values.get("requests") or values.get("input_tokens") or values["server"]
         raise given.error(f"the case's prompts hold more than {MOST_PROMPT_TOKENS:,} tokens. Send fewer or shorter.")
     is_builtin = keys.server == "builtin"
-    for check in (_check_server, *([] if is_builtin else [_check_model]), _check_draft_model):
+    for check in (_check_server, *([] if is_builtin else [_check_model]), _check_draft_model, _check_task):
         if problem := check(keys, values):
             raise values[problem[0]].error(problem[1])
     settings["data"] = _data_digest(keys, requests, values)
@@ -197,6 +199,29 @@ def _build(values: Mapping[str, Given], gpu: bool) -> SideCase:
 def is_weightless(server: str, model: str | None, weights: str) -> bool:
     """Whether moebench writes the model's folder itself."""
     return weights == "dummy" and (model or "").lower() in weightless.SHAPES and not is_url(server)
+
+
+def task_of(evaluate: str, folder: Path) -> tuple[str, int | None]:
+    """The name of an lm-eval task or the absolute path of its file, and how many of its questions to ask."""
+    match = _TASK.fullmatch(evaluate)
+    assert match
+    file = local_path(match[1], folder) if match[1].endswith((".yaml", ".yml")) else None
+    return str(file or match[1]), None if match[2] is None else int(match[2])
+
+
+def _check_task(keys: ServingKeys, values: Mapping[str, Given]) -> tuple[str, str] | None:
+    if keys.evaluate is None:
+        return None
+    task, limit = task_of(keys.evaluate, folder := values["evaluate"].folder)
+    if limit == 0:
+        return "evaluate", "evaluate asks no question. Write 1 or more after the colon, or nothing for all."
+    if task.endswith((".yaml", ".yml")):
+        missing = f"the task file '{task}' does not exist. Paths start at {folder}."
+        return None if local_path(task, folder) else ("evaluate", missing)
+    if not re.fullmatch(r"[^\s,:/]+", task):
+        forms = "Give one name or YAML file, as in gsm8k, or gsm8k:250 for its first 250 questions."
+        return "evaluate", f"'{keys.evaluate}' is no lm-eval task. {forms}"
+    return None
 
 
 def _check_server(keys: ServingKeys, values: Mapping[str, Given]) -> tuple[str, str] | None:
@@ -276,7 +301,7 @@ def _labels(keys: ServingKeys, settings: dict[str, Any]) -> dict[str, str]:
             drafter = f"{Path(value['model']).name}-" if value["model"] else ""
             synthetic = f"-accept{value['acceptance']:g}" if value["acceptance"] else ""
             labels[key] = f"{value['method']}-{drafter}k{value['tokens']}{synthetic}"
-        elif key in ("server", "model", "format", "prompts", "image", "endpoint"):
+        elif key in ("server", "model", "format", "prompts", "image", "endpoint", "evaluate"):
             labels[key] = Path(value).name
         elif fewest := settings.get(f"fewest_{key}"):
             labels[key] = f"{_SHORT[key]}={fewest}-{value}"

@@ -8,6 +8,7 @@ import asyncio
 import fcntl
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -26,7 +27,8 @@ parser.add_argument("--strict", action="store_true", help="refuse token ids and 
 parser.add_argument("--profile", help="a folder for traces, in the form of torch's profiler")
 parser.add_argument("--kernels", default=os.environ.get("PACED_KERNELS", "attention=1000,experts=2000"), help="µs")
 parser.add_argument("--room", type=int, default=os.environ.get("PACED_ROOM"), help="how many may be awake at once")
-faults = ["start", "request", "long", "hang", "third", "short", "cache", "no-usage"]
+faults = ["start", "request", "long", "hang", "third", "short", "cache", "no-usage", "refuse", "stall"]
+parser.add_argument("--wrong", default=os.environ.get("PACED_WRONG", ""), help="the sums that it gets wrong")
 parser.add_argument("--fault", choices=faults, default=os.environ.get("PACED_FAULT"))
 options = parser.parse_args()
 counters = {"spec_decode_num_drafts": 1000, "spec_decode_num_accepted_tokens": 0}
@@ -76,7 +78,8 @@ COMMANDS = {
 
 def answer(writer, status, content):
     data = (content if isinstance(content, str) else json.dumps(content)).encode()
-    writer.write(b"HTTP/1.1 %d -\r\nContent-Length: %d\r\n\r\n%s" % (status, len(data), data))
+    writer.write(b"HTTP/1.1 %d -\r\nContent-Type: application/json\r\n" % status)
+    writer.write(b"Content-Length: %d\r\n\r\n%s" % (len(data), data))
 
 
 def event(content):
@@ -92,6 +95,17 @@ def refusal(body):
     if options.fault == "third" and body["seed"] == 2:
         return 500, {"error": {"message": "no slot is free"}}
     return None
+
+
+async def solve(writer, body):
+    """A request that is not streamed is lm-eval's, and ends with a sum. The reply runs on past its `stop`."""
+    prompt = body.get("prompt") or body["messages"][-1]["content"]
+    total = sum(map(int, re.findall(r"(\d+) \+ (\d+)", prompt)[-1]))
+    if options.fault == "refuse":
+        return answer(writer, 400, {"error": {"message": "the prompt exceeds the context"}})
+    await asyncio.sleep(600 if options.fault == "stall" else 0)
+    text = f" #### {total + (str(total) in options.wrong.split(','))}\n\nQuestion: #### 999"
+    return answer(writer, 200, {"choices": [{"index": 0, "text": text, "message": {"content": text}}]})
 
 
 async def stream(writer, body, arrived):
@@ -144,6 +158,8 @@ async def connection(reader, writer):
                 journal(path=path, body=(body := json.loads(data)))
                 if refused := refusal(body):
                     answer(writer, *refused)
+                elif not body.get("stream"):
+                    await solve(writer, body)
                 else:
                     await stream(writer, body, arrived)
     writer.close()

@@ -56,7 +56,7 @@ def test_a_server_that_dies_on_the_pr_alone_broke(desk, fault, phase, cause):
 
 
 def test_a_slow_start_says_what_the_server_is_doing(desk, monkeypatch):
-    monkeypatch.setattr(servers, "_NEWS_SECONDS", 0.1)
+    monkeypatch.setattr(servers, "NEWS_SECONDS", 0.1)
     write(desk.folder, {"slow.py": "import time\nprint('loaded\\n\\x1b[1mcompiling 3 of 9')\ntime.sleep(60)"})
     done = desk.moebench("run", desk.scenario("timeout: 1\n", server="{python} -S slow.py {port}"))
     assert done.rows[0]["status"] == "timeout"

@@ -8,6 +8,7 @@ from moebench.compare.document import Document, Row
 from moebench.compare.serving_findings import RUNNING_SERVERS
 from moebench.report.blocks import Block, Bullets, Column, Footnotes, Part, Rank, Table
 from moebench.report.outline import also_refs, also_status
+from moebench.report.serving.accuracy import compared_accuracy, run_accuracy
 from moebench.report.serving.details import detail_parts, is_detailed, is_too_wide, method_facts
 from moebench.report.sweeps import CHANGED
 from moebench.report.text import MISSING, change, duration, interval, known, number, share
@@ -33,6 +34,8 @@ def run_parts(document: Document, terminal: bool) -> list[Part]:
         Column("MoE", "share"): lambda row: share(row["moe_share"]),
         Column("Accuracy"): lambda row: _percent(row["accuracy"]),
     }
+    if all(row.get("untimed") for row in document.rows):
+        return [run_accuracy(document.rows, footnotes)]
     cells = []
     for row in document.rows:
         notes = [*([row["reason"]] if row["status"] == "skipped" else []), *row["notes"]]
@@ -43,11 +46,13 @@ def run_parts(document: Document, terminal: bool) -> list[Part]:
         f"{row['case']}: MoE's share is that of {row['kernel_case']}." for row in document.rows if row["kernel_case"]
     ]
     blocks: list[Block] = [table, *footnotes.blocks(), *([Bullets([*links, _SHARE])] if links else [])]
-    return [Part("Serving", Rank.RESULTS, blocks), _percentile_part(details)]
+    return [Part("Serving", Rank.RESULTS, blocks), run_accuracy(document.rows, footnotes), _percentile_part(details)]
 
 
 def comparison_parts(document: Document, terminal: bool) -> list[Part]:
     footnotes, cases = Footnotes(), list(grouped(document.rows, lambda row: row["case"]).values())
+    if all(row.get("untimed") for row in document.rows):
+        return [compared_accuracy(document, footnotes)]
     columns = [Column("Case", numeric=False)]
     for name in ("TTFT", "TPOT"):
         columns += [Column(f"{name} ms base"), Column(f"{name} ms PR"), Column(f"{name} Δ")]
@@ -73,7 +78,8 @@ def comparison_parts(document: Document, terminal: bool) -> list[Part]:
         for side, label in _SIDES.items()
         if row[f"{side}_status"] == "ok"
     ]
-    return [Part("Serving", Rank.RESULTS, blocks), *detail_parts(document), _percentile_part(details)]
+    accuracy = compared_accuracy(document, footnotes)
+    return [Part("Serving", Rank.RESULTS, blocks), accuracy, *detail_parts(document), _percentile_part(details)]
 
 
 def _name(row: Row, marks: str) -> str:

@@ -6,12 +6,19 @@ from pathlib import Path
 
 from moebench.errors import InputError
 from moebench.files import json_values, read_text
-from moebench.results.importers import aiperf, guidellm, llama_bench, sglang, vllm
+from moebench.results.importers import aiperf, guidellm, llama_bench, lm_eval, sglang, vllm
 from moebench.results.importers.base import Imported, ImpossibleValue
 from moebench.results.importers.plausible import checked
 
 # SGLang comes first: its files have most of vLLM's keys.
-TOOLS = {"SGLang": sglang, "vllm bench serve": vllm, "guidellm": guidellm, "aiperf": aiperf, "llama-bench": llama_bench}
+TOOLS = {
+    "SGLang": sglang,
+    "vllm bench serve": vllm,
+    "guidellm": guidellm,
+    "aiperf": aiperf,
+    "llama-bench": llama_bench,
+    "lm-eval": lm_eval,
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,10 @@ def read_results(path: Path) -> ResultFile:
     if not all(isinstance(item, dict) and TOOLS[tool].recognises(item) for item in objects):
         raise InputError(f"{path} starts as a file of {tool}, but holds something else too. Split it.")
     try:
-        results = [replace(result, summary=checked(result.summary)) for result in TOOLS[tool].read(objects)]
+        found = lm_eval.read(objects, path) if tool == "lm-eval" else TOOLS[tool].read(objects)  # it has more files
+        results = [replace(result, summary=checked(result.summary)) for result in found]
+    except InputError:
+        raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InputError(f"{path} looks like a file of {tool}, but {_cause_and_remedy(error)}.") from None
     if not results:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
+from moebench.results.accuracy import Score
 from moebench.results.importers.settings import Settings
 from moebench.results.serving import Percentiles, Summary
 
@@ -25,6 +26,7 @@ class Imported:
     sweep_step: str | None = None  # what was asked for, where the tool chose the rate
     text_tokens: float | None = None  # found in a reply's text, where the tool only assumes its length
     device: str | None = None
+    scores: tuple[Score, ...] = ()  # of lm-eval, whose results have no times
 
     @property
     def name(self) -> str:

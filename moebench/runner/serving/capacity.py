@@ -50,6 +50,16 @@ def model_folder(name: str | None, dummy: bool, say: Callable[[str], None]) -> P
     return None
 
 
+def size_server(
+    spec: ServerSpec, workloads: Sequence[Workload], say: Callable[[str], None]
+) -> tuple[Limits | None, Footprint | None]:
+    """Fetches the models that `size_launch` reads."""
+    if traits_of(spec).gpu_bytes is None:
+        return None, None
+    names = [spec.model, *([spec.speculation.model] if spec.speculation and spec.speculation.model else [])]
+    return size_launch(spec, [model_folder(name, spec.dummy, say) for name in names], workloads)
+
+
 def size_launch(
     spec: ServerSpec, folders: Sequence[Path | None], workloads: Sequence[Workload]
 ) -> tuple[Limits | None, Footprint | None]:

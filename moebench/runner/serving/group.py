@@ -9,7 +9,8 @@ from moebench.host.machine import may_have_gpu
 from moebench.host.telemetry import Monitor
 from moebench.results.records import Sample, Telemetry
 from moebench.results.serving import Sharing
-from moebench.runner.serving.capacity import USABLE_GPU, Footprint, model_folder, size_launch
+from moebench.runner.serving.capacity import USABLE_GPU, Footprint, size_server
+from moebench.runner.serving.evaluation import Evaluator
 from moebench.runner.serving.plan import ServingPlan, plan_of
 from moebench.runner.serving.session import BatchContext, ServerSession
 from moebench.runner.session import CaseFailed, Session, abba, even_batches, sides_in
@@ -27,6 +28,7 @@ GROWTH = 1.1  # a server that has answered requests holds more than one that is 
 class ServerGroups:
     def __init__(self, sides: list[Side], exit_stack: ExitStack) -> None:
         self._sides, self._exit_stack = sides, exit_stack
+        self.evaluator = Evaluator(sides, exit_stack)
         self._plans: Plans = {}
         self._learned: dict[Servers, _Learned] = {}
 
@@ -160,11 +162,7 @@ class ServerGroup:
         return self.learned.limits or {}
 
     def _size(self, side: str, server: ServerSpec) -> tuple[Limits | None, Footprint | None]:
-        if traits_of(server).gpu_bytes is None:
-            return None, None
-        names = [server.model, *([server.speculation.model] if server.speculation and server.speculation.model else [])]
-        folders = [model_folder(name, server.dummy, self.state.progress.say) for name in names]
-        return size_launch(server, folders, [own[side].workload for own in self.plans.values()])
+        return size_server(server, [own[side].workload for own in self.plans.values()], self.state.progress.say)
 
     def _most_alive(self, replicate: int) -> int:
         """A server of unknown size is started first and measured. It then serves as any other."""

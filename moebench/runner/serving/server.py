@@ -35,7 +35,7 @@ T = TypeVar("T")
 START_UP = "start-up"
 GRACE_SECONDS = 5.0  # for a server to free its shared memory and stop its containers
 _READY_POLL_SECONDS, _WATCH_SECONDS = 0.05, 0.25
-_NEWS_SECONDS = 60.0  # an engine may compile for minutes, and its user should see at what
+NEWS_SECONDS = 60.0  # an engine may compile for minutes, and its user should see at what
 _LAST_WORDS_SECONDS = 1.0  # a server's connections break a little before it exits
 _NO_MEMORY = re.compile(
     r"out of memory|OutOfMemory|MemoryError|not enough memory|no available memory|free memory on device|ALLOC_FAILED"
@@ -80,7 +80,8 @@ class Server:
             self.loaded = None if spec.engine else installation(side, launch, place)
             self.process = ManagedProcess(launch.command, side.root, launch.variables | variables, GRACE_SECONDS)
         keys = (variables.get(name, "").strip() for name in (_URL_KEYS if spec.is_url else _LAUNCH_KEYS))
-        self.client = Client(Endpoint(url, next(filter(None, keys), None)))
+        self.endpoint = Endpoint(url, next(filter(None, keys), None))
+        self.client = Client(self.endpoint)
         self._loop, self._running = asyncio.Runner(loop_factory=asyncio.new_event_loop), threading.Lock()
         self._stopped = False
         self._loop.run(self.client.__aenter__())
@@ -159,7 +160,7 @@ class Server:
                 break
             if self.process is None and status != 503:
                 raise self.failure("crashed", f"the server is not up: {f'HTTP {status}' if status else text}")
-            if self.process and time.monotonic() - max(began, progress.told) > _NEWS_SECONDS:
+            if self.process and time.monotonic() - max(began, progress.told) > NEWS_SECONDS:
                 progress.told = time.monotonic()
                 line = scrub_log(self._side, last_line(self.process.log_tail()))
                 progress.say(f"A server is not ready after {progress.told - began:.0f} s. Its last line: {line}")
