@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from moebench.common import counted, some
 from moebench.compare import findings, kernel_rows, serving_rows
+from moebench.compare.accuracy import with_accuracy
 from moebench.compare.comparison import Comparison, Method
 from moebench.compare.details import details_of
 from moebench.compare.differences import CodeSeen, drew_unlike_inputs
@@ -31,7 +32,7 @@ from moebench.results.store import Run
 def document_of(results: Results) -> Document:
     if isinstance(results, ResultFile):
         note = f"Read from {scrub(results.name)}, a result file of {results.tool}, and mapped to these definitions."
-        return _one_side(results, Document(False, "", [], [], None, notes=[note]))
+        return with_accuracy(_one_side(results, Document(False, "", [], [], None, notes=[note])))
     if rule := results.header.rule:
         return _finished(_two_sides(interleaved(results, rule)), [results])
     return _finished(_one_side(results, Document.heading(results.header)), [results])
@@ -114,7 +115,7 @@ def _finished(document: Document, runs: Sequence[Run]) -> Document:
         paired = any(run.header.rule for run in runs)
         meaning = "each pair shared one card" if paired else "a difference between times may be one between cards"
         document.notes.append(f"Measured on {count} cards; {meaning}.")
-    return document
+    return with_accuracy(document)
 
 
 def _geomean(timed: list[Comparison], method: Method) -> Row:

@@ -81,6 +81,7 @@ class LocalExecutor:
     def prepare(self, cases: list[Case], say: Callable[[str], None]) -> list[Case]:
         if served := of_kind("serving", cases):
             self.servers.plans(served)
+            self.servers.evaluator.prepare(served, say)
         return with_local_checkpoints(cases, say)
 
     def lock_gpus(self, say: Callable[[str], None]) -> None:
@@ -106,6 +107,7 @@ class LocalExecutor:
         if cases[0].kind == "kernel":
             return measure_round(self._kernels.of(cases, state), self.sides, state)
         self.stop_idle_workers()
+        self.servers.evaluator.measure(cases, state, self._monitor)
         return measure_round(self.servers.of(cases, state, self._monitor), self.sides, state)
 
     def run(self, tasks: Sequence[Task], seconds: float, emit: Emit, progress: Progress) -> dict[str, Any]:
