@@ -197,7 +197,7 @@ class Launches(Measured):
             yield f"{self.failed:,} of {sent:,} requests failed" + (f" ({cause})" if cause else "")
         yield from dict.fromkeys(warning for launch in (*launches, *self.untimed_files) for warning in launch.warnings)
         if launches and self.evaluation_error:
-            yield f"lm-eval gave no accuracy: {self.evaluation_error}"
+            yield f"the evaluation failed: {self.evaluation_error}"
         if truncated := sum(launch.truncated for launch in launches):
             yield f"{counted(truncated, 'request')} got fewer tokens than asked for (truncated)"
         if not self.key("prefix_cache") and (cached := sum(launch.cached_tokens or 0 for launch in launches)):

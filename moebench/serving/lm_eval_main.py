@@ -3,13 +3,15 @@
 import json
 import logging
 import os
+import re
 import sys
 from dataclasses import dataclass
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
 PROGRESS, FACTS = "progress.txt", "facts.json"  # in the job's folder, beside lm-eval's own files
+_OLDEST = (0, 4, 12)
 _DEFAULT_REPLY_TOKENS = 256  # lm-eval's
 _ONLY_GENERATION = (
     "it scores given texts by their likelihood, which never reaches a server's decoding. Choose a task whose "
@@ -43,14 +45,15 @@ def _model(job: Job, folder: Path, facts: dict[str, Any]) -> Any:
     api = import_module("lm_eval.models.openai_completions")
 
     class Model(api.LocalChatCompletion if job.chat else api.LocalCompletionsAPI):  # type: ignore[misc]
-        answered = 0
+        asked = answered = 0
 
         def generate_until(self, requests: list[Any], **_: object) -> list[str]:
             for prompt, options, *_images in (request.args for request in requests):
                 reply = options.get("max_tokens") or options.get("max_gen_toks") or _DEFAULT_REPLY_TOKENS
                 facts["prompt_bytes"] = max(facts.get("prompt_bytes", 0), len(prompt.encode("utf-8")))
                 facts["reply_tokens"] = max(facts.get("reply_tokens", 0), reply)
-            facts["requests"] = len(requests)
+            self.asked = len(requests)
+            (folder / PROGRESS).write_text(f"0 of {self.asked:,}")
             replies = super().generate_until(requests) if job.url else [""] * len(requests)
             return [_cut(reply, request.args[1].get("until")) for reply, request in zip(replies, requests, strict=True)]
 
@@ -65,7 +68,7 @@ def _model(job: Job, folder: Path, facts: dict[str, Any]) -> Any:
 
         def parse_generations(self, outputs: object, **options: object) -> Any:
             self.answered += 1
-            (folder / PROGRESS).write_text(f"{self.answered:,} of {facts['requests']:,}")
+            (folder / PROGRESS).write_text(f"{self.answered:,} of {self.asked:,}")
             return super().parse_generations(outputs, **options)
 
     url = f"{job.url}/v1/{'chat/' * job.chat}completions"
@@ -80,6 +83,8 @@ def _cut(reply: str, until: str | list[str] | None) -> str:
 
 
 def _evaluate(job: Job, folder: Path, facts: dict[str, Any]) -> None:
+    if tuple(map(int, re.findall(r"\d+", version := metadata.version("lm_eval"))[:3])) < _OLDEST:
+        raise ImportError(f"lm-eval {version} is older than {'.'.join(map(str, _OLDEST))}")
     evaluator: Any = import_module("lm_eval.evaluator")
     evaluator.add_env_info = lambda results: None  # it imports torch and runs pip, for a text that is not kept
     manager = import_module("lm_eval.tasks").TaskManager(include_defaults=not Path(job.task).is_absolute())

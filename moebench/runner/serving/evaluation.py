@@ -130,7 +130,7 @@ def _ask(server: Server, job: Job, watch: "_Watch") -> Evaluation:
 
 
 class _Watch:
-    """A task may take hours, so the time limit is on each answer."""
+    """A task may take hours, so the time limit is on each answer, from lm-eval's first request on."""
 
     def __init__(self, server: Server, timeout: float, title: str, progress: Progress) -> None:
         self._server, self._timeout, self._title, self._progress = server, timeout, title, progress
@@ -145,5 +145,5 @@ class _Watch:
             if self._answered_at - self._told_at > NEWS_SECONDS:
                 self._told_at = self._answered_at
                 self._progress.say(news)
-        elif time.monotonic() - self._answered_at > self._timeout:
+        elif answered and time.monotonic() - self._answered_at > self._timeout:
             raise LmEvalFailed(f"lm-eval got no answer within {self._timeout:g} s (the key `timeout`)")

@@ -20,6 +20,7 @@ from moebench.serving.log import find_cause
 from moebench.sides.side import process_environment
 
 INSTALL = "Install it beside moebench: pip install 'moebench[evaluate]'"
+_NOT_INSTALLED = ("ImportError", "ModuleNotFoundError")
 _WATCH_SECONDS = 0.25
 _LONGEST_ERROR = 500
 
@@ -58,7 +59,7 @@ def _read(job: Job, folder: Path) -> Finished:
     facts = json.loads((folder / FACTS).read_text())
     if error := " ".join(facts.get("error", "").split()):
         error = error if len(error) <= _LONGEST_ERROR else f"{error[:_LONGEST_ERROR].rpartition(' ')[0]} …"
-        raise LmEvalFailed(f"{error}. {INSTALL}" if error.startswith("ModuleNotFoundError") else error)
+        raise LmEvalFailed(f"{error}. {INSTALL}" if error.startswith(_NOT_INSTALLED) else error)
     if "known_tasks" in facts:
         near = get_close_matches(job.task.lower(), facts["known_tasks"], n=1)
         advice = f"Did you mean '{near[0]}'?" if near else "`lm-eval ls tasks` lists its tasks"
