@@ -36,7 +36,7 @@ class WrongResult(Exception):
 class Checker:
     def __init__(self, experts: Experts, draws: Draws, declaration: Declaration | None) -> None:
         self.experts, self.draws, self.declaration = experts, draws, declaration
-        self.activations = declaration.activations if declaration else experts.format.activations
+        self.activations = activations_of(experts, declaration)
         self.limit = error_limit(self.activations)
         self.largest_error: float | None = None  # of the comparisons with the reference itself
         self.calls = 0
@@ -84,13 +84,7 @@ class Checker:
         raise WrongResult(reason, error if error < math.inf else None)
 
     def check_form(self, output: object) -> None:
-        x = self.draws.x[0]
-        if not isinstance(output, Tensor):
-            raise WrongResult(f"returned {type(output).__name__}, not a tensor of shape {list(x.shape)}")
-        if output.shape != x.shape:
-            raise WrongResult(f"returned shape {list(output.shape)}, not [tokens, hidden] = {list(x.shape)}")
-        if output.device != x.device or not output.is_floating_point():
-            raise WrongResult(f"returned {output.dtype} on {output.device}, not {x.dtype} on {x.device}")
+        check_form(output, self.draws.x[0])
 
     @cached_property
     def expected(self) -> Tensor:
@@ -98,20 +92,7 @@ class Checker:
         return self._reference(self.activations)
 
     def _reference(self, activations: str | None, rounding: tuple[str, ...] = ()) -> Tensor:
-        experts = self.declaration.experts(self.experts) if self.declaration else self.experts
-        # Tokens are independent, so all draws go in one batch, unless a scale is taken over a whole call's input.
-        together = 1 if activations and RULES[activations].scaling == "tensor" else len(self.draws)
-        batches = zip(*(tensor.split(together) for tensor in self.draws.tensors()[:3]), strict=True)
-        precision = torch.get_float32_matmul_precision()  # a backend may have switched to TF32
-        torch.set_float32_matmul_precision("highest")
-        try:
-            parts = [
-                reference(experts, x.flatten(0, 1), weights.flatten(0, 1), ids.flatten(0, 1), activations, rounding)
-                for x, weights, ids in batches
-            ]
-        finally:
-            torch.set_float32_matmul_precision(precision)
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(self.draws.x.shape)
+        return expected_outputs(self.experts, self.declaration, self.draws, activations, rounding)
 
     def _within(self, whole: float, token: float, share: float) -> bool:
         return whole <= share * self.limit and token <= share * self.limit * TOKEN_FACTOR  # False for NaN
@@ -124,6 +105,47 @@ class Checker:
         device, hidden = self.draws.x.device, self.draws.x.shape[-1]
         generator = torch.Generator(device).manual_seed(0)
         return torch.randn(hidden, SKETCH_COLUMNS, generator=generator, device=device, dtype=torch.float32).sign()
+
+
+def activations_of(experts: Experts, declaration: Declaration | None) -> str | None:
+    return declaration.activations if declaration else experts.format.activations
+
+
+def expected_outputs(
+    experts: Experts,
+    declaration: Declaration | None,
+    draws: Draws,
+    activations: str | None,
+    rounding: tuple[str, ...] = (),
+) -> Tensor:
+    """fp32 [draws, M, H]."""
+    experts = declaration.experts(experts) if declaration else experts
+    # Tokens are independent, so all draws go in one batch, unless a scale is taken over a whole call's input.
+    together = 1 if activations and RULES[activations].scaling == "tensor" else len(draws)
+    batches = zip(*(tensor.split(together) for tensor in draws.tensors()[:3]), strict=True)
+    precision = torch.get_float32_matmul_precision()  # a backend may have switched to TF32
+    torch.set_float32_matmul_precision("highest")
+    try:
+        parts = [
+            reference(experts, x.flatten(0, 1), weights.flatten(0, 1), ids.flatten(0, 1), activations, rounding)
+            for x, weights, ids in batches
+        ]
+    finally:
+        torch.set_float32_matmul_precision(precision)
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(draws.x.shape)
+
+
+def check_form(output: object, x: Tensor) -> None:
+    if not isinstance(output, Tensor):
+        raise WrongResult(f"returned {type(output).__name__}, not a tensor of shape {list(x.shape)}")
+    if type(output) not in (Tensor, torch.nn.Parameter):
+        raise WrongResult(
+            f"returned a {type(output).__name__}, not a plain tensor: it could compute after the timer stops"
+        )
+    if output.shape != x.shape:
+        raise WrongResult(f"returned shape {list(output.shape)}, not [tokens, hidden] = {list(x.shape)}")
+    if output.device != x.device or not output.is_floating_point():
+        raise WrongResult(f"returned {output.dtype} on {output.device}, not {x.dtype} on {x.device}")
 
 
 def _worst(actual: Tensor, expected: Tensor) -> tuple[float, float]:

@@ -9,9 +9,13 @@ from torch import Tensor
 def relative_errors(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     """The relative L2 error of the whole, and of each token, [draws, M]."""
     distance, size = (actual - expected).norm(dim=-1), expected.norm(dim=-1)
-    # A token with a small or zero output is judged on the scale of a typical one.
+    return distance.norm() / size.norm().clamp_min(1e-20), distance / token_scales(size)
+
+
+def token_scales(size: Tensor) -> Tensor:
+    """From each right output's norm. A token with a small or zero one is judged on the scale of a typical one."""
     typical = (size.square().sum() / (size > 0).sum().clamp_min(1)).sqrt().clamp_min(1e-20)
-    return distance.norm() / size.norm().clamp_min(1e-20), distance / torch.maximum(size, typical)
+    return torch.maximum(size, typical)
 
 
 def diagnose(

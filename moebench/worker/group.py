@@ -1,21 +1,33 @@
 """The weights that a group of cases shares, and the backend's layers built from them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 
 from moebench.backends.base import Builder, Layer, Setting
+from moebench.formats.weights import Experts
 from moebench.specs import TrialSpec
 from moebench.worker.experts import experts_of
 from moebench.worker.memory import allocated_bytes
+from moebench.worker.unchanged import WeightsWatch
+from moebench.worker.untimed import UntimedDraws, second_layer_weights
 
 
 class LoadedWeights:
     """Calls rotate through the copies, so that no call finds its weights in the cache."""
 
     def __init__(
-        self, build: Builder, spec: TrialSpec, copies: int, device: str, enter_phase: Callable[[str], None]
+        self,
+        build: Builder,
+        spec: TrialSpec,
+        copies: int,
+        device: str,
+        enter_phase: Callable[[str], None],
+        second_layer: bool = False,
     ) -> None:
-        """`spec` is the group's largest case."""
+        """`spec` is the group's largest case. A `second_layer` has other weights, and is only checked."""
+        self._spec = spec
         self.experts = experts_of(spec, device)
         self.tensors = list(self.experts.tensors().values())
         self.expert_bytes = sum(tensor.nbytes for tensor in self.tensors) / spec.experts
@@ -23,17 +35,39 @@ class LoadedWeights:
         options = {"producer": spec.producer, "scale_shape": spec.scale_shape}
         setting = Setting(spec.top_k, max(spec.tokens, 1), spec.tp, spec.ep, options, enter_phase)
         self.layers: list[Layer] = []
-        for _ in range(copies):
-            enter_phase("load")
-            before = allocated_bytes()
-            self.layers.append(build(self.experts.clone(), setting))
-            self._layer_bytes = allocated_bytes() - before
+        self.watches: list[WeightsWatch] = []
+        self.checked_sizes: list[int] = []  # the token counts that have passed the untimed draws
+        # Memory that serving one layer would not need: the reference's weights and the extra layers.
+        self.harness_bytes = sum(tensor.nbytes for tensor in self.tensors)
 
-    @property
-    def harness_bytes(self) -> int:
-        """Memory that serving one layer would not need: the reference's weights and the extra copies."""
-        return sum(tensor.nbytes for tensor in self.tensors) + (len(self.layers) - 1) * self._layer_bytes
+        def add(weights: Callable[[Experts], Experts]) -> Layer:
+            enter_phase("load")
+            with self.harness_memory() if self.layers else nullcontext():
+                # Nothing here keeps the tensors that the backend is given, so that it can free them.
+                layer = build(self._watched(weights(self.experts)), setting)
+            self.watches[-1].start()
+            return layer
+
+        for _ in range(copies):
+            self.layers.append(add(Experts.clone))
+        self.second_layer = add(second_layer_weights) if second_layer else None
+
+    @cached_property
+    def untimed(self) -> UntimedDraws:
+        with self.harness_memory():
+            return UntimedDraws(self.experts, self.layers[0], self._spec)
+
+    @contextmanager
+    def harness_memory(self) -> Iterator[None]:
+        """What is allocated meanwhile, and kept, does not count as the backend's."""
+        before = allocated_bytes()
+        yield
+        self.harness_bytes += allocated_bytes() - before
 
     def close(self) -> None:
-        for layer in self.layers:
+        for layer in filter(None, [*self.layers, self.second_layer]):
             layer.close()
+
+    def _watched(self, experts: Experts) -> Experts:
+        self.watches.append(WeightsWatch(experts))
+        return experts

@@ -92,10 +92,12 @@ class Worker:
             leave_default_stream()
         gc.freeze()  # an engine imports millions of objects, which every collection would walk
 
-    def load(self, spec: Message, copies: int) -> None:
+    def load(self, spec: Message, copies: int, second_layer: bool) -> None:
         self.unload()
         self._enter("load")
-        self._group = LoadedWeights(self._build, TrialSpec(**spec), copies, self._clock.device, self._enter)
+        self._group = LoadedWeights(
+            self._build, TrialSpec(**spec), copies, self._clock.device, self._enter, second_layer
+        )
         self._clock.synchronize()
         release_idle_memory()
 
@@ -149,8 +151,14 @@ class Worker:
         assert self._trial
         self._trial.profile()
 
+    def check_untimed(self) -> None:
+        assert self._trial
+        self._trial.check_untimed()
+
     def finish(self, soak: bool) -> Message:
         assert self._trial
+        if self._trial.spec.tokens:
+            self._trial.check_again()
         if soak:
             self._trial.soak()
         facts = self._facts()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moebench.worker.memory import release_idle_memory
+from moebench.worker.poison import poison, poison_if_reused
 
 Calls = Callable[[], list[Tensor]]
 
@@ -17,14 +18,14 @@ class Replay:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
         self.outputs: list[Tensor] = []
+        self.renew_inputs: Callable[[], None] = lambda: None  # a clock calls this before each run, outside its time
 
     def run(self) -> None:
         self.outputs = self._calls()
 
     def poison_outputs(self) -> None:
-        with torch.inference_mode():  # or a kernel that runs in that mode would return tensors that we may not fill
-            for output in self.outputs:
-                output.fill_(torch.nan)
+        for output in self.outputs:
+            poison_if_reused(output)
 
 
 class GraphReplay(Replay):
@@ -47,6 +48,10 @@ class GraphReplay(Replay):
 
     def run(self) -> None:
         self._graph.replay()
+
+    def poison_outputs(self) -> None:
+        for output in self.outputs:
+            poison(output)
 
 
 def leave_default_stream() -> None:

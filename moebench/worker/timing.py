@@ -1,7 +1,7 @@
 """Takes one sample of a replay's duration."""
 
-import statistics
-import time
+from statistics import median
+from time import perf_counter  # bound before the code under test could replace it
 
 import torch
 
@@ -23,13 +23,17 @@ class Clock:
         """Seconds per replay: the median of as many as fill a sample."""
         durations = []
         for _ in range(_replays(CPU_SAMPLE_SECONDS, expected_seconds)):
-            start = time.perf_counter()
+            replay.renew_inputs()
+            start = perf_counter()
             replay.run()
-            durations.append(time.perf_counter() - start)
-        return statistics.median(durations)
+            durations.append(perf_counter() - start)
+        return median(durations)
 
     def synchronize(self) -> None:
         pass
+
+    def hold(self) -> None:
+        """Delays what is queued next, so that work on a stream that does not wait for ours comes out wrong."""
 
 
 class GpuClock(Clock):
@@ -40,13 +44,13 @@ class GpuClock(Clock):
     def __init__(self, cache_bytes: int) -> None:
         leave_default_stream()
         self._filler = torch.zeros(3 * cache_bytes // 4, dtype=torch.float32, device="cuda")
-        self._events = [(_event(), _event()) for _ in range(MOST_REPLAYS)]
+        self._events: Events = [(_Event(enable_timing=True), _Event(enable_timing=True)) for _ in range(MOST_REPLAYS)]
 
     def sample(self, replay: Replay, expected_seconds: float) -> float:
         events = self._events[: _replays(GPU_SAMPLE_SECONDS, expected_seconds)]
         counted = self._queue_graph(replay, events) if isinstance(replay, GraphReplay) else self._call(replay, events)
         torch.cuda.synchronize()
-        return float(statistics.median(start.elapsed_time(end) for start, end in counted)) / 1e3
+        return float(median(start.elapsed_time(end) for start, end in counted)) / 1e3
 
     def _queue_graph(self, replay: Replay, events: Events) -> Events:
         """Returns the replays that were queued before their clock started: any other would count the host's delay.
@@ -57,7 +61,7 @@ class GpuClock(Clock):
             torch.cuda._sleep(cycles)
             in_time = []
             for start, end in events:
-                self._evict()
+                self._make_cold(replay)
                 start.record()
                 replay.run()
                 end.record()
@@ -69,7 +73,7 @@ class GpuClock(Clock):
     def _call(self, replay: Replay, events: Events) -> Events:
         """Eager timing is meant to include the host, so it gets no head start."""
         for start, end in events:
-            self._evict()
+            self._make_cold(replay)
             torch.cuda.synchronize()
             start.record()
             replay.run()
@@ -79,12 +83,18 @@ class GpuClock(Clock):
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
-    def _evict(self) -> None:
+    def hold(self) -> None:
+        torch.cuda._sleep(LEAD_IN_CYCLES[1])
+
+    def _make_cold(self, replay: Replay) -> None:
+        replay.renew_inputs()
         self._filler.sum()  # a read, which leaves no dirty lines for the timed kernel to write back
 
 
-def _event() -> torch.cuda.Event:
-    return torch.cuda.Event(enable_timing=True)
+class _Event(torch.cuda.Event):
+    """With the methods that torch had before the code under test was imported."""
+
+    record, query, elapsed_time = torch.cuda.Event.record, torch.cuda.Event.query, torch.cuda.Event.elapsed_time
 
 
 def _replays(sample_seconds: float, replay_seconds: float) -> int:

@@ -2,8 +2,11 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +15,22 @@ from torch import Tensor
 
 from moebench.backends.base import Layer
 from moebench.specs import TrialSpec
-from moebench.worker.check import Checker, WrongResult
+from moebench.worker.check import Checker, WrongResult, check_form
+from moebench.worker.fresh import FreshTokens
 from moebench.worker.group import LoadedWeights
 from moebench.worker.inputs import fingerprint, routed_load, seeded_draws
 from moebench.worker.launches import list_launches
-from moebench.worker.poison import PoisonedMemory
+from moebench.worker.poison import PoisonedMemory, poison_if_reused
 from moebench.worker.provenance import AutotunerWatch
 from moebench.worker.replay import GraphReplay, Replay
 from moebench.worker.timing import Clock
+from moebench.worker.unchanged import check_inputs
+from moebench.worker.untimed import UntimedCall
 
 # A race that spoils 6% of calls survives 64 of them one time in 50, and 256 one time in 7 million.
 # Each step is (calls to have checked, seconds to spend on getting there).
 SOAK = ((64, 2.0), (256, 0.05))
 CPU_SOAK = ((64, 2.0), (256, 0.5))
-ARGUMENT_NAMES = ("x", "topk_weights", "topk_ids")
 
 
 class Trial:
@@ -38,8 +43,9 @@ class Trial:
         # The kernel only ever sees these buffers, never the tensors that the reference reads.
         self._buffers = [tuple(tensor.clone() for tensor in self._arguments(index)) for index in range(spec.draws)]
         # Replays get these and not a method: a reference cycle would keep the case's memory until the next collection.
-        self._operands = (self._layers, self._buffers, spec.tokens)
+        self._operands = (self._layers, self._buffers)
         self._checker = Checker(group.experts, self._draws, self._layers[0].declaration)
+        self._fresh = FreshTokens(self._draws, [buffers[0] for buffers in self._buffers])
         self._harness_bytes = harness_bytes
         self._replay_seconds = math.inf
         self._thorough = self.has_run = False
@@ -47,9 +53,8 @@ class Trial:
 
     def first_call(self) -> None:
         """Compiles whatever the backend compiles."""
-        layer = self._layers[0]
-        with layer.calling(self.spec.tokens), AutotunerWatch() as watch:
-            self._checker.check_form(layer(*self._buffers[0]))
+        with AutotunerWatch() as watch:
+            _call(self._layers[0], self._buffers[0], keep=True)
         self._clock.synchronize()
         self.has_run, self.facts["autotuned"] = True, watch.choices
 
@@ -57,7 +62,7 @@ class Trial:
         """For a case's first replicate."""
         self._thorough = True
         self.first_call()
-        self._check_inputs_kept()
+        check_inputs(self._buffers[0], self._arguments(0))
         self._describe()
         with PoisonedMemory():
             outputs = _call_all(*self._operands, keep=True)
@@ -85,16 +90,37 @@ class Trial:
             self._checker.check(self._checked.outputs[-1:] + self._checked.outputs[:-1])
         self._load_inputs(shift=0)
         self._checked_replay()
+        self._timed.renew_inputs = self._fresh.renew
 
     def sample(self) -> float:
         """Microseconds per call."""
         self._replay_seconds = self._clock.sample(self._timed, self._replay_seconds)
-        if self._checked is self._timed:
-            self._checker.check(self._timed.outputs)
+        if self._thorough:
+            for output in self._timed.outputs:
+                self._checker.check_form(output)
+            self._fresh.keep_spot(self._timed.outputs, reused=self._checked is not self._timed)
         return self._replay_seconds / self.spec.draws * 1e6
 
     def profile(self) -> None:
         self.facts["launches"] = list_launches(self._timed, self.spec.draws, self._gpu)
+
+    def check_again(self) -> None:
+        """After the timed calls, which may have left the kernel in another state."""
+        self._fresh.check_spots(self._group.experts, self._layers[0].declaration)
+        self._load_inputs(shift=0)
+        self._checked_replay()
+
+    def check_untimed(self) -> None:
+        """For a case's first replicate: the calls that a server makes, and the timed ones do not."""
+        group, tokens = self._group, self.spec.tokens
+        for call in group.untimed.calls(tokens):
+            self._call_untimed(call)
+        if self.spec.timing == "graph":
+            self._replay_untimed(call for call in group.untimed.calls(tokens) if not call.on_second_layer)
+        if smaller := [size for size in group.checked_sizes if size < tokens]:
+            for size in {min(smaller), max(smaller)}:
+                self._call_untimed(group.untimed.after_larger(size, tokens))
+        group.checked_sizes.append(tokens)
 
     def soak(self) -> None:
         """Hunts for rare faults. It comes after the samples because it heats the GPU."""
@@ -116,20 +142,46 @@ class Trial:
         return self._layers[0].arguments(self._draws.draw(index))
 
     def _checked_replay(self) -> None:
-        self._checked.poison_outputs()
+        self._checker.check(self._poisoned_replay())
+
+    def _poisoned_replay(self) -> list[Tensor]:
+        for replay in {self._timed, self._checked}:
+            replay.poison_outputs()
         self._checked.run()
-        self._checker.check(self._checked.outputs)
+        return self._checked.outputs
+
+    def _call_untimed(self, call: UntimedCall) -> None:
+        layer = self._group.second_layer if call.on_second_layer else self._layers[0]
+        if layer is None:
+            return
+        arguments = layer.arguments(call.draw)
+        if self.spec.timing == "eager":  # a graph leaves out such work anyway
+            self._clock.hold()
+        given = tuple(tensor.clone() for tensor in arguments)
+        with self._group.harness_memory() if call.on_second_layer else nullcontext():
+            with PoisonedMemory():
+                output = _call(layer, given, keep=True)
+            check_inputs(given, arguments)
+            call.check(output)
+            del output  # what stays is the second layer's workspace
+        self._checker.calls += 1
+
+    def _replay_untimed(self, calls: Iterator[UntimedCall]) -> None:
+        while batch := list(islice(calls, self.spec.draws)):
+            for buffers, call in zip(self._buffers, cycle(batch)):
+                _copy(buffers, self._layers[0].arguments(call.draw))
+            for output, call in zip(self._poisoned_replay(), cycle(batch)):
+                call.check(output)
 
     def _load_inputs(self, shift: int) -> None:
         for index, buffers in enumerate(self._buffers):
-            for buffer, value in zip(buffers, self._arguments(index + shift), strict=True):
-                buffer.copy_(value)
+            _copy(buffers, self._arguments(index + shift))
 
     def _check_inputs_kept(self) -> None:
-        for position, (buffer, value) in enumerate(zip(self._buffers[0], self._arguments(0), strict=True)):
-            if not torch.equal(buffer, value):
-                name = ARGUMENT_NAMES[position] if len(self._buffers[0]) == 3 else f"argument {position}"
-                raise WrongResult(f"the call overwrote its input {name}; the caller still needs it")
+        for index, buffers in enumerate(self._buffers):
+            check_inputs(buffers, self._arguments(index))
+        for watch in self._group.watches:
+            watch.check()
 
     def _describe(self) -> None:
         spec, layer, draws = self.spec, self._layers[0], self._draws
@@ -150,10 +202,25 @@ class Trial:
         }
 
 
-def _call_all(layers: list[Layer], buffers: list[tuple[Tensor, ...]], tokens: int, keep: bool = False) -> list[Tensor]:
-    outputs = []
-    for layer, arguments in zip(layers, buffers, strict=True):
-        with layer.calling(tokens):
-            output = layer(*arguments)
-        outputs.append(output.clone() if keep else output)
-    return outputs
+def _call(layer: Layer, arguments: tuple[Tensor, ...], keep: bool = False) -> Tensor:
+    """With `keep`, it returns a copy that is taken at once, and poisons a buffer that the kernel reuses."""
+    x = arguments[0]
+    with layer.calling(x.shape[0]):
+        output = layer(*arguments)
+    if not keep:
+        return output
+    check_form(output, x)
+    if x.numel() and output.untyped_storage().data_ptr() == x.untyped_storage().data_ptr():
+        raise WrongResult("the call returned or overwrote its input x; the caller still needs it")
+    kept = output.clone()
+    poison_if_reused(output)
+    return kept
+
+
+def _call_all(layers: list[Layer], buffers: list[tuple[Tensor, ...]], keep: bool = False) -> list[Tensor]:
+    return [_call(layer, arguments, keep) for layer, arguments in zip(layers, buffers, strict=True)]
+
+
+def _copy(buffers: tuple[Tensor, ...], values: tuple[Tensor, ...]) -> None:
+    for buffer, value in zip(buffers, values, strict=True):
+        buffer.copy_(value)

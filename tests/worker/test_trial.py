@@ -26,7 +26,7 @@ SPEC = TrialSpec(hidden=384, intermediate=128, experts=4, top_k=2, format="bf16"
 
 
 def group_of(spec):
-    return LoadedWeights(torch_grouped.load(None), spec, 2, "cpu", lambda phase: None)
+    return LoadedWeights(torch_grouped.load(None), spec, 2, "cpu", lambda phase: None, second_layer=True)
 
 
 def routed(routing, tokens, experts, top_k, seed=0):
@@ -92,7 +92,9 @@ def test_a_right_kernel_passes_every_step(changes):
     trial.check_eagerly(None)
     trial.capture()
     assert trial.sample() > 0
-    assert trial.tally()["checked_calls"] == 4 * spec.draws
+    trial.check_untimed()
+    trial.check_again()
+    assert trial.tally()["checked_calls"] >= 4 * spec.draws + 7
 
 
 def test_a_finished_case_frees_its_memory_without_a_collection():

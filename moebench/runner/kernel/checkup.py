@@ -44,8 +44,9 @@ def _try_backends(side: Side, own_backends: Sequence[str], machine: Machine) -> 
         spec = trial_spec(cases[worker], machine)
         try:
             worker.begin(spec.timeout)
-            worker.load(WeightsRequest(spec, copies=1))
+            worker.load(WeightsRequest(spec, copies=1, second_layer=True))
             worker.prepare(spec, None, thorough=True)
+            worker.check_untimed()
         except CaseFailed as failure:
             outcomes[worker] = failure.outcome
 

@@ -28,6 +28,7 @@ _ALWAYS_KEPT = ("status", "phase", "reason", "log", "samples_us", "checked_calls
 class WeightsRequest:
     largest: TrialSpec  # of the cases that share them
     copies: int
+    second_layer: bool = False  # with other weights, for the untimed draws
 
 
 class WorkerClient:
@@ -79,7 +80,8 @@ class WorkerClient:
     def load(self, weights: WeightsRequest) -> None:
         if weights != self._weights or self._weights_are_suspect:
             self._weights, self._weights_are_suspect = weights, False
-            self._set_up(weights, "loading", do="load", spec=asdict(weights.largest), copies=weights.copies)
+            layers = {"copies": weights.copies, "second_layer": weights.second_layer}
+            self._set_up(weights, "loading", do="load", spec=asdict(weights.largest), **layers)
 
     def trust_weights(self) -> None:
         """After a failure that cannot have written over them, so that they need not be loaded again."""
@@ -111,6 +113,9 @@ class WorkerClient:
 
     def profile(self) -> None:
         self._step(do="profile")
+
+    def check_untimed(self) -> None:
+        self._slow_step("the untimed draws", do="check_untimed")
 
     def finish(self, soak: bool) -> Outcome:
         """A `soak` repeats the checked calls, to hunt for rare faults."""

@@ -18,7 +18,7 @@ class BackendCases:
     """The cases that one set of workers serves."""
 
     backends: dict[str, str]  # by side, as its worker is given it
-    groups: list[WeightGroup]  # each with its largest case first, so that an engine sizes its workspaces once
+    groups: list[WeightGroup]  # each from its smallest case up, so that a workspace that cannot grow shows
     _weights: dict[tuple[str, str], WeightsRequest] = field(default_factory=dict)
 
     @property
@@ -45,7 +45,7 @@ def by_backend(cases: Iterable[Case], sides: Iterable[Side]) -> list[BackendCase
     return [
         BackendCases(
             {name: by_name[name].backend_of(own) for name, own in same[0].sides.items()},
-            [sorted(group, key=_tokens, reverse=True) for group in by_weights(same)],
+            [sorted(group, key=_tokens) for group in by_weights(same)],
         )
         for same in found.values()
     ]

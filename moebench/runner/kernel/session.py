@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Semaphore
 
@@ -11,7 +11,7 @@ from moebench.results.records import Outcome, Sample
 from moebench.results.serving import Profile
 from moebench.runner.kernel.client import WorkerClient
 from moebench.runner.kernel.grouping import BackendCases
-from moebench.runner.kernel.sizing import trial_spec
+from moebench.runner.kernel.sizing import second_layer_fits, trial_spec
 from moebench.runner.session import CaseFailed
 from moebench.scenario.case import Case
 from moebench.sides.side import Side
@@ -41,8 +41,10 @@ class KernelSession:
         return self.worker.begin(self._spec.timeout)
 
     def load(self) -> None:
+        weights = self.cases.weights(self._case, self.side.name, self.machine)
+        self._lacks_second_layer = not second_layer_fits(weights.largest, self.machine, len(self._case.sides))
         with self.loading.get(self._case.name, nullcontext()):
-            self.worker.load(self.cases.weights(self._case, self.side.name, self.machine))
+            self.worker.load(replace(weights, second_layer=self.thorough and not self._lacks_second_layer))
 
     def prepare(self) -> bool:
         return self.worker.prepare(self._spec, self.reference_cache, self.thorough)
@@ -55,7 +57,12 @@ class KernelSession:
             self.worker.profile()
 
     def finish(self) -> Outcome:
-        return self.worker.finish(soak=self.thorough and self._spec.tokens > 0)
+        if not (self.thorough and self._spec.tokens):
+            return self.worker.finish(soak=False)
+        self.worker.check_untimed()
+        outcome = self.worker.finish(soak=True)
+        outcome.notes += ["not checked with a second layer, for lack of memory"] * self._lacks_second_layer
+        return outcome
 
     def profiles(self) -> dict[str, Profile]:
         return {}

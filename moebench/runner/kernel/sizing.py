@@ -77,6 +77,11 @@ def too_big(spec: KernelSpec, machine: Machine, sides: int) -> str | None:
     )
 
 
+def second_layer_fits(spec: KernelSpec, machine: Machine, sides: int) -> bool:
+    """Beside one replicate, with the copy that an engine's loader makes."""
+    return sides * _worker_bytes(spec, machine) + (sides + 1) * layer_bytes(spec) <= _usable(spec, machine)
+
+
 def most_workers(cases: Iterable[KernelSpec], machine: Machine) -> int:
     """How many can hold any one of these cases at once, each with a core of its own."""
     fitting = machine.host_bytes / HOST_PROCESS_BYTES
@@ -92,6 +97,11 @@ def loads_at_once(spec: KernelSpec, machine: Machine, workers: int) -> int:
 
 
 def _room(spec: KernelSpec, machine: Machine) -> float:
+    """For workers, once the first pair has its second layers."""
+    return _usable(spec, machine) - 2 * layer_bytes(spec)
+
+
+def _usable(spec: KernelSpec, machine: Machine) -> float:
     return USABLE * machine.free_bytes - reference_bytes(spec, machine)
 
 

@@ -1,0 +1,53 @@
+"""New tokens for every timed replay, so that no kernel can answer from memory, and a spot check of those answers."""
+
+from collections.abc import Sequence
+from random import SystemRandom
+
+import torch
+from torch import Tensor
+
+from moebench.backends.base import Declaration
+from moebench.formats.weights import Experts
+from moebench.worker.check import Checker, WrongResult
+from moebench.worker.inputs import Draws
+
+SPOT_TOKENS = 4
+# So few tokens have a noisy error. The limit need only tell a computed answer from a stale one, which is off by 1.
+SPOT_FACTOR = 10
+
+
+class FreshTokens:
+    """Flips the signs of random columns. That changes every output, and neither the magnitudes nor the routing."""
+
+    def __init__(self, draws: Draws, buffers: list[Tensor]) -> None:
+        """`buffers` are each draw's `x`, as the kernel gets it."""
+        self._draws, self._buffers = draws, buffers
+        # Not from the case's seed: a kernel could keep another process's answers on disk.
+        random, tokens = SystemRandom(), draws.x.shape[1]
+        self._generator = torch.Generator(draws.x.device).manual_seed(random.getrandbits(62))
+        self._call, rows = random.randrange(len(draws)), random.sample(range(tokens), min(SPOT_TOKENS, tokens))
+        self._rows = torch.tensor(rows, device=draws.x.device, dtype=torch.int64)
+        self._spots: list[tuple[int, Tensor, Tensor]] = []  # a draw's index, and some rows of its x and its output
+
+    def renew(self) -> None:
+        x = self._draws.x
+        signs = torch.randn(x.shape[-1], generator=self._generator, device=x.device, dtype=x.dtype).sign_()
+        torch._foreach_copy_(self._buffers, (x * signs).unbind())  # one launch, so that the host stays ahead
+
+    def keep_spot(self, outputs: Sequence[Tensor], reused: bool) -> None:
+        """After a timed replay. Of a `reused` output buffer, only the last call's answer is left."""
+        call = len(outputs) - 1 if reused else self._call
+        self._spots.append((call, self._buffers[call][self._rows], outputs[call][self._rows]))
+
+    def check_spots(self, experts: Experts, declaration: Declaration | None) -> None:
+        if not self._spots:
+            return
+        calls, inputs, outputs = zip(*self._spots, strict=True)
+        routing = (tensor[list(calls)][:, self._rows] for tensor in self._draws.tensors()[1:])
+        checker = Checker(experts, Draws(torch.stack(inputs), *routing), declaration)
+        checker.limit *= SPOT_FACTOR
+        try:
+            checker.check(outputs)
+        except WrongResult as wrong:
+            size = f"a relative error of {wrong.error:.3g}" if wrong.error else "values that are not finite"
+            raise WrongResult(f"timed calls, whose tokens are new every time, gave {size}", wrong.error) from None

@@ -1,0 +1,48 @@
+"""A call must leave its inputs and its weights as they were."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from moebench.formats.weights import Experts
+from moebench.worker.check import WrongResult
+
+ARGUMENT_NAMES = ("x", "topk_weights", "topk_ids")
+CHECKSUM_WORDS = 1021  # a prime, so that rows or experts that trade places land on other words
+
+
+def check_inputs(given: Sequence[Tensor], originals: Sequence[Tensor]) -> None:
+    for position, (tensor, original) in enumerate(zip(given, originals, strict=True)):
+        if not torch.equal(tensor, original):
+            name = ARGUMENT_NAMES[position] if len(given) == 3 else f"argument {position}"
+            raise WrongResult(f"the call overwrote its input {name}; the caller still needs it")
+
+
+class WeightsWatch:
+    """Of the tensors that a layer was given and keeps. It holds none alive: a backend may repack and free them."""
+
+    def __init__(self, experts: Experts) -> None:
+        self._storages = {name: weakref.ref(tensor.untyped_storage()) for name, tensor in experts.tensors().items()}
+        self._checksums: dict[str, Tensor] = {}
+
+    def start(self) -> None:
+        """Once the layer is built, which may rearrange them in place."""
+        self._checksums = self._read()
+
+    def check(self) -> None:
+        for name, checksum in self._read().items():
+            if not torch.equal(checksum, self._checksums[name]):
+                raise WrongResult(f"a call changed its weights {name.removesuffix('.data')}; later calls need them")
+
+    def _read(self) -> dict[str, Tensor]:
+        alive = ((name, reference()) for name, reference in self._storages.items())
+        return {name: _checksum(storage) for name, storage in alive if storage is not None}
+
+
+def _checksum(storage: UntypedStorage) -> Tensor:
+    data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    whole = len(data) - len(data) % (8 * CHECKSUM_WORDS)
+    sums = data[:whole].view(torch.int64).view(-1, CHECKSUM_WORDS).sum(0)
+    return torch.cat([sums.view(torch.uint8), data[whole:]])

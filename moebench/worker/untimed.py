@@ -1,0 +1,134 @@
+"""Draws that a server brings and the timed ones lack: outliers, tiny values, every expert, other routing.
+
+Tokens are independent, so one small pool of them and its reference serve every batch size of a layer.
+
+Quantized activations make these draws touchy: a right kernel may clamp a tiny scale, or take one over another batch.
+So they are compared with the reference without that quantization, and the limit grows by the quantization's own error.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moebench.backends.base import Draw, Layer
+from moebench.formats.calibration import LARGEST_INPUT
+from moebench.formats.facts import error_limit
+from moebench.formats.weights import Experts
+from moebench.specs import TrialSpec
+from moebench.worker.check import TOKEN_FACTOR, WrongResult, activations_of, expected_outputs
+from moebench.worker.diagnosis import token_scales
+from moebench.worker.inputs import Draws, seeded_draws
+
+POOL_TOKENS = 16  # of each kind, unless it takes more to reach every expert
+QUANTIZATION_FACTOR = 2.0  # times the quantization's error in the pool's worst token
+SMALL_ROWS = {"bfloat16": 2**-7, "float16": 2**-5}  # an output goes with their square, which fp16 must still hold
+SMALL_WEIGHTS = 2**-9
+
+
+@dataclass(frozen=True)
+class UntimedCall:
+    what: str  # completes "wrong ...", in the reason
+    draw: Draw
+    expected: Tensor  # fp32 [M, H]
+    scales: Tensor  # fp32 [M]: what a token's distance is divided by
+    limit: float
+    on_second_layer: bool = False
+
+    def check(self, output: Tensor) -> None:
+        """Raises WrongResult."""
+        errors = ((output - self.expected).norm(dim=-1) / self.scales).nan_to_num(math.inf, math.inf)
+        if (error := float(errors.max())) <= self.limit:
+            return
+        token = int(errors.argmax())
+        fault = "is not finite" if error == math.inf else f"has a relative error of {error:.3g}, over {self.limit:.3g}"
+        fault = fault if output[token].any() else "is all zeros"
+        experts = ", ".join(str(expert) for expert in sorted(self.draw.topk_ids[token].tolist()) if expert >= 0)
+        reason = f"{self.what}, token {token} of {len(output)} {fault}; it uses experts {experts}"
+        raise WrongResult(reason, error if error < math.inf else None)
+
+
+class UntimedDraws:
+    def __init__(self, experts: Experts, layer: Layer, spec: TrialSpec) -> None:
+        self._experts, self._layer = experts, layer
+        self._covering = math.ceil(spec.experts / spec.top_k)
+        every = _on_every_expert(spec, max(POOL_TOKENS, self._covering), experts.device, layer.routes_itself)
+        usual = _rows(every, torch.arange(POOL_TOKENS, device=experts.device))
+        small = SMALL_ROWS[experts.format.dtype]
+        self._usual = self._pool("with every expert in use", every)
+        self._rerouted = self._pool("for the same tokens with other routing", _on_next_experts(usual, spec.experts))
+        self._unusual = [
+            self._pool("for tokens with an outlier", replace(usual, x=_with_outliers(usual.x, experts))),
+            self._pool("for very small tokens", replace(usual, x=usual.x * small)),
+        ]
+        if not layer.routes_itself:
+            weights = usual.topk_weights * (small if experts.weight_on_input else SMALL_WEIGHTS)
+            self._unusual.insert(0, self._pool("for tiny routing weights", replace(usual, topk_weights=weights)))
+
+    def calls(self, tokens: int) -> Iterator[UntimedCall]:
+        """Each of the first few differs from the one before in one thing, which finds what a kernel remembers."""
+        rows = torch.arange(tokens, device=self._experts.device)
+        first = rows % POOL_TOKENS
+        rerouted, usual = _batch(self._rerouted, first), _batch(self._usual, first)
+        yield replace(usual, what="for ordinary tokens")
+        yield rerouted
+        # The second layer's expert e is the first one's e + 1.
+        yield replace(rerouted, draw=usual.draw, what="in a second layer of this shape", on_second_layer=True)
+        yield from (_batch(pool, first) for pool in self._unusual)
+        yield replace(_batch(self._usual, rows * 0), what="with all tokens on the same experts")
+        for start in range(0, self._covering, tokens):
+            yield _batch(self._usual, (start + rows) % len(self._usual.expected))
+
+    def after_larger(self, tokens: int, larger: int) -> UntimedCall:
+        rows = torch.arange(tokens, device=self._experts.device) % POOL_TOKENS
+        return replace(_batch(self._usual, rows), what=f"in a batch of {tokens} that follows one of {larger}")
+
+    def _pool(self, what: str, draw: Draw) -> UntimedCall:
+        draws = Draws(*(tensor[None] for tensor in vars(draw).values()))
+        declaration = self._layer.declaration
+        (expected,) = expected_outputs(self._experts, declaration, draws, None)
+        activations, scales = activations_of(self._experts, declaration), token_scales(expected.norm(dim=-1))
+        limit = TOKEN_FACTOR * error_limit(activations)
+        if activations:
+            (quantized,) = expected_outputs(self._experts, declaration, draws, activations)
+            worst = float(((quantized - expected).norm(dim=-1) / scales).max())
+            limit = max(limit, error_limit(activations) + QUANTIZATION_FACTOR * worst)
+        return UntimedCall(what, draw, expected, scales, limit)
+
+
+def second_layer_weights(experts: Experts) -> Experts:
+    """Every expert moves down one place. To a kernel these are other weights, yet they need no new reference."""
+    return experts.map(lambda tensor: torch.cat([tensor[1:], tensor[:1]]))
+
+
+def _on_every_expert(spec: TrialSpec, tokens: int, device: torch.device, normalized: bool) -> Draw:
+    """With equal weights, so that no expert's fault hides behind a small one."""
+    x = seeded_draws(replace(spec, tokens=tokens, draws=1, routing="last", seed=spec.seed + 1), device.type).x[0]
+    starts = torch.arange(tokens, device=device) * spec.top_k % spec.experts
+    ids = ((starts[:, None] + torch.arange(spec.top_k, device=device)) % (spec.experts * spec.ep)).int()
+    weights = torch.full(ids.shape, (1 if normalized else 1.5) / spec.top_k, device=device, dtype=torch.float32)
+    return Draw(x, weights, ids.masked_fill(ids >= spec.experts, -1), ids)
+
+
+def _on_next_experts(draw: Draw, experts: int) -> Draw:
+    local, following = draw.topk_ids >= 0, (draw.topk_ids + 1) % experts
+    return Draw(draw.x, draw.topk_weights, following.where(local, -1), following.where(local, draw.global_ids))
+
+
+def _with_outliers(x: Tensor, experts: Experts) -> Tensor:
+    """One column a token holds most of its energy. A static scale need not cover more than it was fitted to."""
+    tokens, hidden = x.shape
+    size = LARGEST_INPUT if experts.format.calibrated else max(32.0, 2 * math.sqrt(hidden))
+    rows, outliers = torch.arange(tokens, device=x.device), x.clone()
+    outliers[rows, (rows * 97 + 5) % hidden] = (size * (1 - 2 * (rows % 2))).to(x.dtype)
+    return outliers
+
+
+def _rows(draw: Draw, rows: Tensor) -> Draw:
+    return Draw(*(tensor[rows] for tensor in vars(draw).values()))
+
+
+def _batch(pool: UntimedCall, rows: Tensor) -> UntimedCall:
+    return replace(pool, draw=_rows(pool.draw, rows), expected=pool.expected[rows], scales=pool.scales[rows])
