@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ def read_bytes(path: Path, limit_mib: int) -> bytes:
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
-            data = file.read((size or limit_mib * 2**20) + 1) if size <= limit_mib * 2**20 else b""
+            # In parts, since `read` reserves as much memory as it is asked for.
+            parts = iter(partial(file.read, max(size, 2**20)), b"")
+            data = b"".join(islice(parts, limit_mib + 1)) if size <= limit_mib * 2**20 else b""
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}. Check the path.") from None
     if max(size, len(data)) > limit_mib * 2**20:
@@ -83,15 +86,15 @@ def _without_doubles(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with partial.open("wb") as file:
+        with unfinished.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        unfinished.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:

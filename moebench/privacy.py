@@ -20,10 +20,19 @@ _SECRET_FORMS = re.compile(
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
     r"|(?<=://)[^/\s@]+(?=@)"
 )
-# A value after a secret's name. Short or all-digit values are settings, such as eos_token=2.
+# A value after a secret's name. Short values are settings, and so are the numbers of a token, as in eos_token=151643.
 _SECRET_ASSIGNMENT = re.compile(
-    rf"""(?<![\w-])({_SECRET_NAME}["']?(?:=|: ?(?=["']))["']?|(?=--){_SECRET_NAME} +(?!-))(?!\d+\b)[^\s"',;&<]{{6,}}""",
-    re.IGNORECASE,
+    rf"""(?<![\w-]) (?P<lead>
+        (?!(?:[\w-]*token)\W+\d+\b)
+        (?: {_SECRET_NAME} ["']? (?: = | :[ ]?(?=["']) )
+          # In a comment or a log, where a plain word is more likely part of a sentence.
+          | (?P<prose> (?:{_SECRET_NAME}|api[ ]key) (?::|[ ]is) [ ]+ (?=\d|\S+(?-i:[0-9A-Z])) )
+          # A flag in a command, or in a YAML list of any layout, which may be commented out.
+          | (?=--){_SECRET_NAME} ["']?
+            (?: ,? [ ]* (?:[ ]\#.*)? \r?\n [\s\#]* (?:-[ ]+)? | ,[ ]* | [ ]+ ) (?!["']?-|\w+:\s)
+        ) (?P<quote>["'])?
+    ) (?P<value> (?(quote) [^\n"'<]{{6,}} | [^\s"',;&<]{{6,}} (?<![\]}}]) ) )""",
+    re.IGNORECASE | re.VERBOSE,
 )
 _OTHER_HOMES = re.compile(r"(?<![\w.~-])/(?:home|Users)/[^/\s:'\"]+")
 _INSTALL_ROOTS = re.compile(r"(?<![\w.>-])[~/][^\s:'\"]*/(?:site|dist)-packages/")
@@ -42,6 +51,11 @@ def is_secret(name: str, value: str | None = None) -> bool:
 def hide_values(variables: Mapping[str, str]) -> None:
     """Treats the secrets among these variables as those of the environment."""
     _given_secrets.update(value for name, value in variables.items() if is_secret(name, value) and len(value) >= 6)
+
+
+def hide_named_secrets(text: str) -> None:
+    """Hides them in all other text too, since a server may print its arguments in any form."""
+    _given_secrets.update(match["value"] for match in _SECRET_ASSIGNMENT.finditer(text) if not match["prose"])
 
 
 def hide_host(name: str) -> None:
@@ -70,7 +84,7 @@ def scrub_paths(text: str) -> str:
 def scrub(text: str) -> str:
     """For free text: errors, logs and commands."""
     _, user, hosts = _identity()
-    text = _SECRET_ASSIGNMENT.sub(rf"\1{REDACTED}", scrub_paths(_INSTALL_ROOTS.sub("<site>/", text)))
+    text = _SECRET_ASSIGNMENT.sub(rf"\g<lead>{REDACTED}", scrub_paths(_INSTALL_ROOTS.sub("<site>/", text)))
     for word, stand_in in (*((host, "<host>") for host in hosts), (user, "<user>")):
         if word:
             text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])", stand_in, text)

@@ -24,6 +24,11 @@ def someone(monkeypatch):
         ("bad hf_" + "a" * 34, "bad <redacted>"),
         ("https://dave:hunter2@example.org/x", "https://<redacted>@example.org/x"),
         ("Authorization: Bearer abcdefgh1234", "Authorization: Bearer <redacted>"),
+        ("[--auth-token, hunter22, --password, 12345678]", "[--auth-token, <redacted>, --password, <redacted>]"),
+        ('["--password", "open sesame", "-v"]', '["--password", "<redacted>", "-v"]'),
+        ("  - --password  # mine\n  - hunter22\n", "  - --password  # mine\n  - <redacted>\n"),
+        ("# - '--api-key'\r\n#   - 'hunter22'", "# - '--api-key'\r\n#   - '<redacted>'"),
+        ("# HF_TOKEN: hunter22\n# the API key is HunterTwo", "# HF_TOKEN: <redacted>\n# the API key is <redacted>"),
         ("MY_SECRET=hunter22 {'api_key': 'hunter22'}", "MY_SECRET=<redacted> {'api_key': '<redacted>'}"),
     ],
 )
@@ -41,7 +46,15 @@ def test_private_text_goes(text, scrubbed):
         "eos_token=151643",
         "token: unexpected",
         "per_token_quant=False",
+        "[--eos-token, 151643, --use-token, --enforce-eager]",
+        "server_args:\n  - --use-token\nformat: fp8-block",
+        "# the first token is slowest",
     ],
 )
 def test_ordinary_text_stays(text):
     assert privacy.scrub(text) == text
+
+
+def test_a_secret_that_a_scenario_names_is_hidden_wherever_a_server_prints_it():
+    privacy.hide_named_secrets("server_args: [--password, hunterhunter]  # each token: 128x128")
+    assert privacy.scrub("bad login hunterhunter at 128x128") == "bad login <redacted> at 128x128"

@@ -14,7 +14,7 @@ from moebench.cli.progress import ProgressDisplay
 from moebench.cluster.placement import open_executor
 from moebench.compare.build import document_of
 from moebench.compare.stopping import stopping_rules
-from moebench.compare.verdict import DEFAULT_LOOKS, SERVING_LOOKS
+from moebench.compare.verdict import DEFAULT_LOOKS, EARLY_LOOKS, SERVING_LOOKS
 from moebench.errors import InputError
 from moebench.report.render import PAGES, Report
 from moebench.results import store
@@ -82,7 +82,9 @@ def _continued(label: str, out: Path | None, resume: bool) -> Path | None:
 
 
 def rule_of(options: Arguments) -> Rule:
-    return Rule(margin=options["margin"] / 100, looks=options["looks"] or DEFAULT_LOOKS, rows=0)
+    """Looks that the user names are the only ones."""
+    looks, early = (options["looks"], None) if options["looks"] else (DEFAULT_LOOKS, EARLY_LOOKS)
+    return Rule(margin=options["margin"] / 100, looks=looks, rows=0, early=early)
 
 
 def serving_looks(launches: int | None, asked: Invocation) -> tuple[int, ...]:

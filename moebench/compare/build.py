@@ -7,6 +7,7 @@ from moebench.common import counted, some
 from moebench.compare import findings, kernel_rows, serving_rows
 from moebench.compare.accuracy import with_accuracy
 from moebench.compare.comparison import Comparison, Method
+from moebench.compare.conditions import idle_warnings
 from moebench.compare.details import details_of
 from moebench.compare.differences import CodeSeen, drew_unlike_inputs
 from moebench.compare.document import Document, Row
@@ -51,7 +52,7 @@ def _one_side(results: Results, heading: Document) -> Document:
         else:
             kernels.add(kernel_rows.run_row(entry.name, entry.kind, side, heading.roofline), side)
     serving = [kernels.in_run(serving_rows.run_row(name, side), side) for name, side in served.items()]
-    warnings = [*findings.condition_warnings(kernels.rows), *row_warnings(serving)]
+    warnings = [*findings.condition_warnings(kernels.rows), *idle_warnings(kernels.rows), *row_warnings(serving)]
     notes = [*findings.method_notes(kernels.rows, heading.environment), *[DEFINITIONS] * bool(served), *heading.notes]
     rows = [*kernels.rows, *serving]
     return replace(heading, headline=findings.run_headline(rows), rows=rows, warnings=warnings, notes=notes)

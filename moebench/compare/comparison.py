@@ -59,7 +59,8 @@ def compare(base: Series, pr: Series, method: Method) -> Comparison:
             reason = f"the {several} differ too much among themselves: add more, or use moebench ab"
     elif both := [index for index in base.values if index in pr.values]:
         ratios = [math.log(pr.values[index] / base.values[index]) for index in both]
-        verdict, change, pairs = judge(ratios, rule)
+        autotuned = any(side.outcome and side.outcome.autotuned for side in (base, pr))
+        verdict, change, pairs = judge(ratios, rule, autotuned)
         old, new = ([side.values[index] for index in both[:pairs]] for side in (base, pr))
         needed = pairs_needed(ratios, rule) if verdict == "unresolved" and pairs >= max(2, rule.looks[-1]) else None
     else:

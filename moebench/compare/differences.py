@@ -45,6 +45,8 @@ def drew_unlike_inputs(record: Record) -> bool:
 
 def environment_differences(base: Environment | None, pr: Environment | None) -> list[str]:
     labels = _ENVIRONMENT | {"python": "Python"} if base and pr else {}
+    if base and pr and base.threads and pr.threads:  # older runs do not say
+        labels["threads"] = "threads"
     values = ((label, getattr(base, key), getattr(pr, key)) for key, label in labels.items())
     return [f"{label} {old or 'none'} → {new or 'none'}" for label, old, new in values if old != new]
 
@@ -70,6 +72,14 @@ def changed_files(base: Loaded, pr: Loaded) -> list[str]:
     old, new = ({name.partition(":")[2]: content for name, content in side.files.items()} for side in (base, pr))
     edited = sorted(path for path in old.keys() & new.keys() if old[path] != new[path])
     return edited + sorted(old.keys() ^ new.keys())
+
+
+def other_copies(changed: Iterable[str], loaded: Loaded) -> list[str]:
+    """Those of the changed modules that were loaded from elsewhere, such as an installed copy of their package."""
+    elsewhere = [name.partition(":")[2] for name in loaded.files if name.startswith(("installed:", "outside:"))]
+    tails = {tuple(path.split("/")[-2:]) for path in elsewhere}  # a module and its package
+    unused = (path for path in changed if path.endswith(".py") and f"checkout:{path}" not in loaded.files)
+    return [path for path in unused if "/" in path and tuple(path.split("/")[-2:]) in tails]
 
 
 def changed_packages(base: Loaded, pr: Loaded) -> list[str]:

@@ -5,7 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from moebench.common import counted, some
 from moebench.compare.comparison import NOT_MEASURED
-from moebench.compare.differences import CodeSeen, changed_files, changed_packages, environment_differences
+from moebench.compare.differences import (
+    CodeSeen,
+    changed_files,
+    changed_packages,
+    environment_differences,
+    other_copies,
+)
 from moebench.compare.document import Row
 from moebench.results.records import Environment, Rule, SideRecord
 
@@ -59,6 +65,11 @@ def code_findings(base: SideRecord, pr: SideRecord, before: CodeSeen, after: Cod
     for name, loaded in (("base", old), ("PR", new)):
         if live := [file.partition(":")[2] for file in loaded.files if file.startswith("working-tree:")]:
             warnings.append(f"The {name} has no {some(live)} of its own, and used the working tree's.")
+    if copies := other_copies(pr.changed_files, new) if base.interpreter == pr.interpreter else None:
+        warnings.append(
+            f"The PR changes {some(copies)}, but ran a copy from outside the repository. "
+            "Install the package from this checkout with pip install -e, or put its folder on PYTHONPATH."
+        )
     # After a failure, some of what a side would have loaded is unknown.
     all_ran = (before.statuses | after.statuses) - {"skipped"} == {"ok"}
     same_stack = not (packages or environment_differences(base.environment, pr.environment))
@@ -109,10 +120,12 @@ def method_notes(rows: Sequence[Row], environment: Environment | None) -> Iterat
 
 
 def kernel_rule_note(rule: Rule) -> str:
-    looks = ", ".join(map(str, rule.looks))
+    looks = f"{', '.join(map(str, rule.looks))} pairs"
+    if rule.early:
+        looks += f", and from {min(rule.early.pairs)} on for a change of {rule.early.least_change:.0%} or more"
     return (
         f"Each replicate is a fresh pair of processes taking turns (ABBA). Intervals hold for the whole table at "
-        f"{100 * (1 - rule.alpha):g}%, with looks at {looks} pairs. A change must exceed the margin of "
+        f"{100 * (1 - rule.alpha):g}%, with looks at {looks}. A change must exceed the margin of "
         f"{rule.margin * 100:g}%; 'same' means that the whole interval lies inside it."
     )
 

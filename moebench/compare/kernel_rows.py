@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from moebench.compare.comparison import Comparison, compare
+from moebench.compare.conditions import drift_notes
 from moebench.compare.differences import case_differences
 from moebench.compare.document import Row
 from moebench.compare.interval import mean
@@ -103,6 +104,9 @@ def _floor_us(outcome: Outcome | None, roofline: Roofline | None) -> float | Non
 def _condition_notes(records: Sequence[Record], side_outcomes: Sequence[Outcome]) -> Iterator[str]:
     """What the backends say of themselves, and anything about the GPU that may have moved the time."""
     yield from dict.fromkeys(note for outcome in side_outcomes for note in outcome.notes)
+    yield from dict.fromkeys(drift_notes(records))
+    if any(record.retry for record in records):
+        yield "it timed out at first, and was measured again"
     readings = [record.telemetry for record in records if record.telemetry]
     if reasons := sorted({reason for reading in readings for reason in reading.throttled}):
         yield f"the GPU throttled ({', '.join(reasons)})"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
+from typing import Any
 
 from moebench.common import grouped
 from moebench.compare.comparison import Method
@@ -16,7 +17,7 @@ from moebench.compare.measured import Measured
 from moebench.results.importers import ResultFile
 from moebench.results.importers.base import Imported
 from moebench.results.importers.settings import Settings
-from moebench.results.records import BASE, ONLY, PR, Rule, SideRecord
+from moebench.results.records import BASE, ONLY, PR, Rule, SideRecord, depends_on_cpu
 from moebench.results.serving import Summary
 from moebench.results.store import Run
 from moebench.specs import Keys, identity
@@ -30,6 +31,8 @@ _WORKLOAD = (
     *("input_tokens", "output_tokens", "system_tokens", "image", "data"),
     *("fewest_input_tokens", "fewest_output_tokens", "temperature", "ignore_eos", "concurrency", "request_rate"),
 )
+# Older runs lack these, and the hash of a run's kernel files tells more than its commit does.
+_NOT_SOFTWARE: dict[str, Any] = {"commit": True, "commit_date": True, "dirty": True, "environment": {"threads"}}
 Results = Run | ResultFile
 
 
@@ -70,7 +73,14 @@ def separate(base: Sequence[Results], pr: Sequence[Results], margin: float, comm
         "the PR. Several from one launch would make the intervals too narrow.",
     }
     match = _match_files if len(_tools([*base, *pr])) == 1 and not any(runs) else _match
-    each = (match(*case, old.get(case, []), new.get(case, []), method) for case in old | new)
+    cpus = sorted({run.header.cpu for side in runs for run in side if run.header.cpu})
+    on_other_cpus = replace(method, obstacle=obstacle or f"the runs come from different CPUs ({', '.join(cpus)})")
+
+    def method_of(case: tuple[str, str]) -> Method:
+        entries = [*old.get(case, []), *new.get(case, [])]
+        return on_other_cpus if cpus[1:] and any(depends_on_cpu(e.kind, e.keys) for e in entries) else method
+
+    each = (match(*case, old.get(case, []), new.get(case, []), method_of(case)) for case in old | new)
     return Matches(each, Document(True, "", [], sides, environment, None, warnings, [], command, margin), notes, False)
 
 
@@ -144,11 +154,21 @@ def _obstacles(every: list[Results], entries: list[list[StoredCase]], runs: list
         yield "a result appears twice"
     if len({run.header.environment.device for side in runs for run in side if run.header.environment}) > 1:
         yield "the runs come from different devices"
-    if any(len({run.header.sides[0].model_dump_json() for run in side}) > 1 for side in runs):
+    on_cpu = [run for side in runs for run in side if run.header.is_on_cpu]
+    if len({run.header.environment.threads for run in on_cpu if run.header.environment} - {None}) > 1:
+        yield "the runs computed with different numbers of threads"
+    if len({frozenset(_hosts(run)) for run in on_cpu} - {frozenset()}) > 1:
+        yield "the runs were timed on the CPUs of different hosts"
+    if any(len({run.header.sides[0].model_dump_json(exclude=_NOT_SOFTWARE) for run in side}) > 1 for side in runs):
         yield "the runs of one side differ in code or software"
     for one, other in combinations([*runs[0], *runs[1]], 2):  # each look ends at the first case that differs
         if list(one.records) == list(other.records) and all(one.records[c] == other.records[c] for c in one.records):
             yield "a run appears twice"
+
+
+def _hosts(run: Run) -> set[str]:
+    """Of the first case alone, which spares reading a large run twice."""
+    return {record.card for record in next(iter(run.records.values()), []) if record.card}
 
 
 def _match_files(kind: str, name: str, old: list[StoredCase], new: list[StoredCase], method: Method) -> Match:

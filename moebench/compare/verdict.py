@@ -1,13 +1,16 @@
 """From a change and its interval to a verdict."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from moebench.compare.interval import Change, deviation, half_width, mean, paired
-from moebench.results.records import Rule
+from moebench.results.records import EarlyLooks, Rule
 
 DEFAULT_LOOKS, SERVING_LOOKS = (8, 16, 24), (6, 12, 18)
+# A process's luck can be 15%, and a few pairs can all have the same luck. So a smaller change waits for a full look.
+EARLY_LOOKS = EarlyLooks(pairs=(3, 4, 5, 6, 7), share=0.05, least_change=0.2)
 _PAIR_COUNTS = (*range(2, 32), *range(32, 100, 4), *range(100, 1001, 50))
 
 
@@ -31,17 +34,32 @@ def classify(change: Change, margin: float) -> str:
 
 def row_alpha(rule: Rule) -> float:
     """Bonferroni's split, which holds however the rows and looks depend on each other."""
-    return rule.alpha / (len(rule.looks) * max(rule.rows, 1))
+    return rule.alpha * (1 - rule.early.share if rule.early else 1) / (len(rule.looks) * max(rule.rows, 1))
 
 
-def judge(log_ratios: Sequence[float], rule: Rule) -> Judgement:
-    """The first look that resolves the row settles it."""
+def judge(log_ratios: Sequence[float], rule: Rule, autotuned: bool = False) -> Judgement:
+    """The first full look that resolves the row settles it. Before any, only the latest early look counts.
+
+    An `autotuned` row gets no early look: each process draws a config, and a few can draw alike by chance.
+    """
     alpha, reached = row_alpha(rule), [look for look in rule.looks if look <= len(log_ratios)]
     for look in reached:
         change = paired(log_ratios[:look], alpha)
         if (verdict := classify(change, rule.margin)) != "unresolved" or look == reached[-1]:
             return Judgement(verdict, change, look)
-    return Judgement("unresolved", paired(log_ratios, alpha), len(log_ratios))
+    early = None if autotuned else _judge_early(log_ratios, rule)
+    return early or Judgement("unresolved", paired(log_ratios, alpha), len(log_ratios))
+
+
+def _judge_early(log_ratios: Sequence[float], rule: Rule) -> Judgement | None:
+    """The change must be large, and known to within half of its size."""
+    if not (rule.early and len(log_ratios) in rule.early.pairs):
+        return None
+    change = paired(log_ratios, rule.alpha * rule.early.share / (len(rule.early.pairs) * max(rule.rows, 1)))
+    width = math.inf if change.half_width is None else change.half_width
+    least = max(math.log1p(rule.early.least_change), 2 * width, 2 * rule.margin)
+    verdict = classify(change, rule.margin) if abs(change.log_ratio) >= least else None
+    return Judgement(verdict, change, len(log_ratios)) if verdict in ("slower", "faster") else None
 
 
 def pairs_needed(log_ratios: Sequence[float], rule: Rule) -> int | None:

@@ -35,9 +35,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@cache
 def host_description() -> str:
     """A server's times depend on its host too."""
+    return f"{usable_cores()} cores of {cpu_model()}"
+
+
+@cache
+def cpu_model() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
-    return f"{usable_cores()} cores of {name[1] if name else platform.machine()}"
+    return name[1] if name else platform.machine()

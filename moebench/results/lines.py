@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from moebench.errors import InputError
 from moebench.files import json_values, read_bytes, read_text
-from moebench.results.records import Record
+from moebench.results.records import Record, without_retried
 
 LIMIT_MIB = 4096
 _CASE_FIRST = re.compile(rb'\{"case":"([^"\\]*)"')
@@ -43,7 +43,7 @@ class RecordLines(Mapping[str, list[Record]]):
             self._numbers.setdefault(name, []).append(number)
 
     def __getitem__(self, case: str) -> list[Record]:
-        return [self._parse(number) for number in self._numbers[case]]
+        return without_retried([self._parse(number) for number in self._numbers[case]])
 
     def __contains__(self, case: object) -> bool:
         return case in self._numbers

@@ -9,13 +9,18 @@ from pydantic import Field, model_validator
 from moebench.results import Stored
 from moebench.results.accuracy import Evaluation
 from moebench.results.serving import Profile, Served
-from moebench.specs import with_defaults
+from moebench.specs import Keys, with_defaults
 
 FORMAT_VERSION = 1
 Status = Literal["ok", "wrong", "crashed", "timeout", "skipped"]
 BASE, PR, ONLY = "base", "pr", "run"  # names of sides; any other side gives a status only
 TIMED_SIDES = (BASE, PR, ONLY)
 Sample = Mapping[str, float]  # what one turn measured, by metric
+
+
+def depends_on_cpu(kind: str, keys: Keys) -> bool:
+    """Of a case's time. Only a CUDA graph leaves the host out."""
+    return kind != "kernel" or keys.get("timing") != "graph"
 
 
 class Roofline(Stored):
@@ -32,6 +37,7 @@ class Environment(Stored):
     torch: str
     triton: str | None = None
     cache_bytes: int | None = None  # of the GPU's last-level cache
+    threads: int | None = None  # that torch computes with, where there is no GPU
 
 
 class SideRecord(Stored):
@@ -63,6 +69,14 @@ class CaseRecord(Stored):
         return self
 
 
+class EarlyLooks(Stored):
+    """Looks before a rule's first, at which only a large change settles."""
+
+    pairs: tuple[int, ...]
+    share: float = Field(gt=0, lt=1)  # of the rule's alpha
+    least_change: float = Field(ge=0)  # a fraction
+
+
 class Rule(Stored):
     """Fixed before the first sample, which is what lets the intervals hold despite early stopping."""
 
@@ -70,6 +84,7 @@ class Rule(Stored):
     looks: tuple[int, ...]  # numbers of pairs at which verdicts are taken
     rows: int
     alpha: float = 0.05
+    early: EarlyLooks | None = None
 
 
 class Header(Stored):
@@ -82,6 +97,7 @@ class Header(Stored):
     overrides: list[str] = Field(default_factory=list)  # of --set
     sides: list[SideRecord]
     environment: Environment | None = None  # of the first side
+    cpu: str | None = None  # its model, unless a cluster did the measuring
     roofline: Roofline | None = None
     rule: Rule | None = None  # only `ab` has one
     serving_rule: Rule | None = None  # for its serving cases, whose looks count launches; the two share their rows
@@ -171,3 +187,14 @@ class Record(Stored):
     telemetry: Telemetry | None = None
     seconds: float = 0.0  # of wall time, shared out among the replicates that were measured together
     start_seconds: float = 0.0  # likewise, of starting their sessions; those serve other cases too
+    retry: bool = False  # it takes the place of this replicate's earlier records, which timed out
+
+    @property
+    def only_timed_out(self) -> bool:
+        return {outcome.status for outcome in self.sides.values()} - {"ok", "skipped"} == {"timeout"}
+
+
+def without_retried(records: list[Record]) -> list[Record]:
+    """Of one case."""
+    last = {record.replicate: place for place, record in enumerate(records) if record.retry}
+    return [own for place, own in enumerate(records) if own.evaluations or place >= last.get(own.replicate, 0)]

@@ -16,7 +16,7 @@ from moebench.errors import InputError, JobError
 from moebench.files import read_json, write_whole
 from moebench.results import Stored
 from moebench.results.lines import RecordLines, first_problem
-from moebench.results.records import BASE, FORMAT_VERSION, ONLY, PR, Header, Record
+from moebench.results.records import BASE, FORMAT_VERSION, ONLY, PR, Header, Record, without_retried
 
 StoredT = TypeVar("StoredT", bound=Stored)
 HEADER, RECORDS = "run.json", "records.jsonl"
@@ -36,7 +36,7 @@ class Run:
     def add(self, record: Record) -> None:
         if not isinstance(self.records, dict):
             self.records = dict(self.records)
-        self.records.setdefault(record.case, []).append(record)
+        self.records[record.case] = without_retried([*self.records.get(record.case, []), record])
 
 
 class Recorder:

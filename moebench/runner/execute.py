@@ -74,7 +74,9 @@ def execute(
         progress.say(f"Recording to {folder}")
         seconds = (request.budget_seconds or math.inf) - (time.monotonic() - began)
         rules = stopping_rules(recorder.run.header)
-        executor.measure(cases, RunState(recorder.run, recorder.append, rules, progress, seconds))
+        state = RunState(recorder.run, recorder.append, rules, progress, seconds)
+        state.retry_timeouts()
+        executor.measure(cases, state)
         return folder, recorder.run
 
 

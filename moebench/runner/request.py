@@ -1,12 +1,13 @@
 """What the user asked for, apart from the sides' code, and the header of the run that answers it."""
 
+import shlex
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 import moebench
-from moebench.host.machine import may_have_gpu
-from moebench.privacy import scrub, scrub_paths
+from moebench.host.machine import cpu_model, may_have_gpu
+from moebench.privacy import hide_named_secrets, scrub, scrub_paths
 from moebench.results.records import CaseRecord, Header, Rule, SideRecord
 from moebench.runner.executor import Placement
 from moebench.scenario.case import Case, of_kind
@@ -30,6 +31,10 @@ class RunRequest:
     placement: Placement = field(default_factory=Placement)
     _planned: dict[bool, list[Case]] = field(default_factory=dict, init=False)
 
+    def __post_init__(self) -> None:
+        for text in (*(scenario.text for scenario in self.scenarios), *self.command):
+            hide_named_secrets(text)
+
     def cases(self, gpu: bool) -> list[Case]:
         if gpu not in self._planned:
             overrides = parse_assignments("--set", self.overrides)
@@ -44,6 +49,7 @@ class RunRequest:
 
     def header(self, cases: list[Case], sides: list[SideRecord]) -> Header:
         served = len(of_kind("serving", cases))  # each has two rows: TTFT and TPOT
+        records = list(map(_case_record, cases))  # first, since they may reveal secrets
         rule = self.rule and self.rule.model_copy(update={"rows": len(cases) + served})
         return Header(
             moebench=moebench.__version__,
@@ -53,9 +59,12 @@ class RunRequest:
             overrides=[scrub(override) for override in self.overrides],
             sides=[side.model_copy(update={"settings": _scrubbed(side.settings)}) for side in sides],
             environment=sides[0].environment,
+            cpu=None if self.placement.ray else cpu_model(),
             rule=rule,
-            serving_rule=rule.model_copy(update={"looks": self.serving_looks}) if rule and served else None,
-            cases=list(map(_case_record, cases)),
+            serving_rule=rule.model_copy(update={"looks": self.serving_looks, "early": None})
+            if rule and served
+            else None,
+            cases=records,
         )
 
 
@@ -69,5 +78,6 @@ def _scrubbed(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _scrubbed(item) for key, item in value.items()}
     if isinstance(value, list):
+        hide_named_secrets(shlex.join(map(str, value)))  # a YAML alias keeps a flag and its value apart in the text
         return [_scrubbed(item) for item in value]
     return (scrub if "=" in value else scrub_paths)(value) if isinstance(value, str) else value

@@ -6,7 +6,7 @@ from typing import Any
 
 from moebench.common import changes
 from moebench.errors import InputError
-from moebench.results.records import Header, Record
+from moebench.results.records import Header, Record, depends_on_cpu
 
 
 def check_resumable(folder: Path, stored: Header, now: Header) -> None:
@@ -40,16 +40,20 @@ def _differences(stored: Header, now: Header) -> Iterator[str]:
             yield f"the variables, built files or kernel files of the {old.name} side changed"
         yield from _changes(f"of the {old.name} side", old.env, new.env)
         if old.environment and new.environment:
-            yield from _changes(f"of the {old.name} side", dict(old.environment), dict(new.environment))
+            predated = ["threads"] * (old.environment.threads is None)
+            yield from _changes(f"of the {old.name} side", dict(old.environment), dict(new.environment), *predated)
+    on_cpu = any(depends_on_cpu(case.kind, keys) for case in stored.cases for keys in case.sides.values())
+    if on_cpu and stored.cpu and now.cpu and stored.cpu != now.cpu:
+        yield f"the CPU was {stored.cpu} and is {now.cpu}"
     if stored.rule and now.rule:
-        yield from _changes("of the verdict rule", dict(stored.rule), dict(now.rule), "rows")
+        yield from _changes("of the verdict rule", dict(stored.rule), dict(now.rule), "rows", "early")
     if stored.serving_rule and now.serving_rule and stored.serving_rule.looks != now.serving_rule.looks:
         first, *later = stored.serving_rule.looks
         yield f"--launches was {'not given' if later else first}"
 
 
-def _changes(owner: str, old: dict[str, Any], new: dict[str, Any], free: str | None = None) -> list[str]:
-    return sorted(f"{key} {owner} was {was} and is {now}" for key, was, now in changes(old, new) if key != free)
+def _changes(owner: str, old: dict[str, Any], new: dict[str, Any], *free: str) -> list[str]:
+    return sorted(f"{key} {owner} was {was} and is {now}" for key, was, now in changes(old, new) if key not in free)
 
 
 class CodeWatch:

@@ -44,21 +44,28 @@ class RunState:
         self._deadline = time.monotonic() + seconds
         self._code = CodeWatch(record for records in run.records.values() for record in records)
         self._wanted: dict[str, int] = {}
+        self._to_retry: dict[str, set[int]] = {}  # replicates, by case
+
+    def retry_timeouts(self) -> None:
+        """For a resumed run. A timeout stays in the run until its replicate has been measured again."""
+        for case, records in self.run.records.items():
+            self._to_retry[case] = {record.replicate for record in records if record.only_timed_out}
 
     @property
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
     def records(self, case: str) -> list[Record]:
-        return self.run.records.get(case, [])
+        to_retry = self._to_retry.get(case, ())
+        return [own for own in self.run.records.get(case, []) if own.evaluations or own.replicate not in to_retry]
 
     def missing(self, case: str) -> list[int]:
         """The replicates that a case lacks for its next look. The first, the check, ignores the budget."""
         timed = [record for record in self.records(case) if not record.evaluations]
         if case not in self._wanted:
             self._wanted[case] = self.rules[case].replicates_wanted(timed)
-        wanted = self._wanted[case] if self.seconds_left > 0 else 1
-        return sorted(set(range(wanted)) - {record.replicate for record in timed})
+        wanted = {*range(self._wanted[case]), *self._to_retry.get(case, ())} if self.seconds_left > 0 else {0}
+        return sorted(wanted - {record.replicate for record in timed})
 
     def missing_in(self, cases: Iterable[Case]) -> list[int]:
         return sorted({index for case in cases for index in self.missing(case.name)})
@@ -71,6 +78,9 @@ class RunState:
         assert not record.sides or record.replicate not in timed
         self._code.check(record)
         record.card = record.card or self.gpu_id
+        if record.sides and record.replicate in self._to_retry.get(record.case, ()):
+            record.retry = True
+            self._to_retry[record.case].remove(record.replicate)
         self._store(record)
         self._wanted.pop(record.case, None)
         if record.sides:

@@ -1,5 +1,6 @@
 """A side's cached copy of the repository, with the built files that it needs to run."""
 
+import filecmp
 import os
 import re
 import shlex
@@ -127,6 +128,12 @@ class Checkouts:
             own_variables,
         )
         return cached("built", key, fill, self.exit_stack)
+
+
+def same_binaries(one: Path, other: Path) -> bool:
+    """False if either checkout has none."""
+    first, second = ({path for path in _files_under(root) if _BINARY.fullmatch(path)} for root in (one, other))
+    return bool(first) and first == second and all(filecmp.cmp(one / p, other / p, shallow=False) for p in first)
 
 
 def _run_build(side: str, command: str, folder: Path, environment: dict[str, str]) -> None:

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +19,10 @@ _SUBMODULE_MODE = "160000"
 _INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 _RUN_FILE = re.compile(r"run\.json|records\.jsonl|report\.(md|html)|.*\.(png|svg)")
 _SAVED_OUTPUT = re.compile(r"(?!readme).*\.(md|html|log)", re.IGNORECASE)  # a build may read a README
-_SETTINGS = ("core.splitIndex=false", "core.fsmonitor=false", "core.hooksPath=/dev/null", "core.safecrlf=false")
+_SETTINGS = (
+    *("core.splitIndex=false", "core.fsmonitor=false", "core.hooksPath=/dev/null", "core.safecrlf=false"),
+    *("core.ignoreStat=false", "core.sparseCheckout=false"),
+)
 
 
 class GitError(JobError):
@@ -40,6 +43,14 @@ class Snapshot:
             files |= {f"{folder}/{path}": name for path, name in inner.files.items()}
         return files
 
+    @cached_property
+    def missing(self) -> dict[str, str]:
+        """Each submodule that this clone has never fetched, to its commit."""
+        entries = self.repository.entries(self.tree).items()
+        own = {path: name for path, (mode, name) in entries if mode == _SUBMODULE_MODE and path not in self.submodules}
+        inner = ((folder, item) for folder, each in self.submodules.items() for item in each.missing.items())
+        return own | {f"{folder}/{path}": name for folder, (path, name) in inner}
+
     def export(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.repository.export(self.tree, folder)
@@ -51,9 +62,12 @@ class Repository:
     def __init__(self, root: Path, scratch: Path) -> None:
         self.root, self._scratch = root, Path(tempfile.mkdtemp(dir=scratch))
         self._variables: dict[str, str] = {}
-        objects = self._git_path("objects")
+        own = self._git_path("objects")
+        # With those of all submodules, so that one which has moved or is not checked out can still be read.
+        objects = [own, *_submodule_objects(own.with_name("modules")), *_submodule_objects(self._git_path("modules"))]
         (self._scratch / "objects" / "info").mkdir(parents=True)
-        (self._scratch / "objects" / "info" / "alternates").write_bytes(os.fsencode(objects) + b"\n")
+        alternates = b"".join(os.fsencode(folder) + b"\n" for folder in dict.fromkeys(objects))
+        (self._scratch / "objects" / "info" / "alternates").write_bytes(alternates)
         self._variables = {"GIT_OBJECT_DIRECTORY": str(self._scratch / "objects")}
 
     @classmethod
@@ -114,10 +128,12 @@ class Repository:
     def snapshot_of_commit(self, commit: str) -> Snapshot:
         tree = self._git("rev-parse", f"{commit}^{{tree}}").strip()
         submodules = {}
-        for path, (inner, name) in self._submodules(tree).items():
-            if not inner.commit(name):
+        for path, name in self._submodules(tree).items():
+            inner = self._checked_out(path)
+            if holder := next((each for each in (inner, self) if each and each.commit(name)), None):
+                submodules[path] = holder.snapshot_of_commit(name)
+            elif inner:
                 raise InputError(f"submodule {path} lacks commit {name[:10]}. Run `git fetch` inside it.")
-            submodules[path] = inner.snapshot_of_commit(name)
         return Snapshot(self, tree, submodules)
 
     def snapshot_of_working_tree(self) -> Snapshot:
@@ -125,13 +141,23 @@ class Repository:
         index = self._scratch / "working-index"
         if (own := self._git_path("index")).exists():
             shutil.copy2(own, index)  # with its time, which git needs to tell changed files from unchanged ones
-        unwatched = [line[2:] for line in self._git("ls-files", "-z", "-v").split("\0") if line[:1].islower()]
-        self._git("update-index", "--no-assume-unchanged", "-z", "--stdin", index=index, feed=_listing(unwatched))
+        # Files that git was told to overlook still run. Those that a sparse checkout left out keep their content.
+        tagged = [(line[0], line[2:]) for line in self._git("ls-files", "-z", "-v").split("\0") if line]
+        for flag, paths in (
+            ("--no-assume-unchanged", (path for tag, path in tagged if tag.islower())),
+            ("--no-skip-worktree", (path for tag, path in tagged if tag in "Ss" and (self.root / path).exists())),
+        ):
+            self._git("update-index", flag, "-z", "--stdin", index=index, feed=_listing(paths))
         self._git("add", "--update", index=index)
         self._git("update-index", "--add", "-z", "--stdin", index=index, feed=_listing(self._untracked_code()))
         tree = self._git("write-tree", index=index).strip()
-        inner = {path: found.snapshot_of_working_tree() for path, (found, _) in self._submodules(tree).items()}
-        return Snapshot(self, tree, inner)
+        submodules = {}
+        for path, name in self._submodules(tree).items():
+            if inner := self._checked_out(path):
+                submodules[path] = inner.snapshot_of_working_tree()
+            elif self.commit(name):
+                submodules[path] = self.snapshot_of_commit(name)
+        return Snapshot(self, tree, submodules)
 
     def is_dirty(self) -> bool:
         """Unlike a snapshot, this reads no untracked file, however large."""
@@ -144,7 +170,7 @@ class Repository:
 
     def export(self, tree: str, folder: Path) -> None:
         index = self._scratch / "export-index"
-        self._git("-c", "core.sparseCheckout=false", "read-tree", tree, index=index)
+        self._git("read-tree", tree, index=index)
         self._git("checkout-index", "--all", "--force", f"--prefix={folder}/", index=index)
 
     def ignored(self) -> list[str]:
@@ -165,12 +191,12 @@ class Repository:
             if not (_SAVED_OUTPUT.fullmatch(path.name) or _receives_our_output(self.root / path))
         ]
 
-    def _submodules(self, tree: str) -> dict[str, tuple["Repository", str]]:
-        return {
-            path: (Repository(self.root / path, self._scratch), name)
-            for path, (mode, name) in self.entries(tree).items()
-            if mode == _SUBMODULE_MODE and (self.root / path / ".git").exists()
-        }
+    def _submodules(self, tree: str) -> dict[str, str]:
+        """Each path, to its commit."""
+        return {path: name for path, (mode, name) in self.entries(tree).items() if mode == _SUBMODULE_MODE}
+
+    def _checked_out(self, submodule: str) -> "Repository | None":
+        return Repository(self.root / submodule, self._scratch) if (self.root / submodule / ".git").exists() else None
 
     def _git_path(self, name: str) -> Path:
         return self.root / self._git("rev-parse", "--git-path", name).rstrip("\n")
@@ -178,6 +204,14 @@ class Repository:
     def _git(self, *arguments: str, index: Path | None = None, feed: str = "") -> str:
         variables = self._variables | ({"GIT_INDEX_FILE": str(index)} if index else {})
         return _git(self.root, variables, *arguments, feed=feed)
+
+
+def _submodule_objects(modules: Path) -> Iterator[Path]:
+    """A submodule's name may have slashes, and it may have submodules of its own."""
+    for parent, folders, files in os.walk(modules):
+        if "HEAD" in files and "objects" in folders:
+            yield Path(parent, "objects")
+            folders[:] = {"modules"}.intersection(folders)
 
 
 def _receives_our_output(file: Path) -> bool:

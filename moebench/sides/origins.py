@@ -1,5 +1,6 @@
 """Names the files that a worker loaded by where they came from, and refuses those of another side."""
 
+import filecmp
 import re
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,8 @@ def name_loaded(side: Side, report: dict[str, Any], backend: str) -> Loaded:
         if _is_foreign(side, Path(path)) and path != backend.rpartition(":")[0]:
             raise JobError(
                 f"the {side.name} side loaded {path}, which is not its own copy, so the comparison would be false. "
-                "An editable install or PYTHONPATH supplies modules that a side lacks: add the module to that side, "
-                "or use --python with an environment that has only the package's dependencies."
+                "An editable install or PYTHONPATH leads there. Point it at this checkout, add the module to the "
+                "side if it lacks it, or use --python with an environment that has only the package's dependencies."
             )
     files = {
         origin(side, path): content
@@ -67,9 +68,15 @@ def _is_given(side: Side, file: Path) -> bool:
 def _is_foreign(side: Side, file: Path) -> bool:
     if any(file.is_relative_to(root) for root in side.foreign):
         return True
-    if not (side.foreign and (inner := _in_repository(side, file))) or file.is_relative_to(side.root):
-        return False  # the second when the cache lies inside the repository
-    return any((root / inner).exists() for root in (side.root, *side.foreign))
+    if not side.foreign or file.is_relative_to(side.root):  # the cache may lie inside the repository
+        return False
+    if inner := _in_repository(side, file):
+        return any((root / inner).exists() for root in (side.root, *side.foreign))
+    # Another worktree or clone of the repository is harmless only where it has what this side has.
+    other = next((folder for folder in file.parents if (folder / ".git").exists()), None)
+    if other is None or file.is_relative_to(side.harness) or not (own := side.root / file.relative_to(other)).is_file():
+        return False
+    return not filecmp.cmp(own, file, shallow=False)
 
 
 def _in_repository(side: Side, file: Path) -> Path | None:

@@ -28,6 +28,7 @@ class Side:
     caches: Path | None = None
     harness: Path = HARNESS
     own_natives: bool = False  # its native sources are not those that the user's binaries were built from
+    changed_packages: tuple[str, ...] = ()  # that the PR touches; their files are hashed wherever they come from
     mirror: Path | None = None  # on a cluster's node: the folder that stands for the controller's "/"
 
     @property

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from moebench.backends import BACKENDS, EVERY_BACKEND
 from moebench.common import changes
@@ -16,7 +16,7 @@ from moebench.privacy import REDACTED, is_secret, scrub
 from moebench.results.records import BASE, ONLY, PR, SideRecord
 from moebench.scenario.reader import Given
 from moebench.scenario.sweep import Values
-from moebench.sides.checkout import Checkouts, native_sources
+from moebench.sides.checkout import Checkouts, native_sources, same_binaries
 from moebench.sides.git import GitError, Repository, Snapshot
 from moebench.sides.side import HARNESS, Side, find_interpreter, own_caches, process_environment, sources_in
 
@@ -90,8 +90,20 @@ def resolve_versions(
             record.ref = "merge base"
         if name == PR and versions and (base := versions[0].snapshot):
             record.changed_files = sorted(scrub(path) for path, *_ in changes(base.files, snapshot.files))[:MOST_NAMED]
+            record.notes += _missing_submodules(base, snapshot)
         versions.append(Version(record, request, snapshot))
     return versions, working
+
+
+def _missing_submodules(base: Snapshot, pr: Snapshot) -> list[str]:
+    """One that both sides lack alike changes no comparison."""
+    remedy = "Check that side out, and run `git submodule update --init --recursive`."
+    return [
+        f"The {name} ran without its submodule {scrub(path)}, which this clone has not fetched. {remedy}"
+        for name, own, other in (("base", base, pr), ("PR", pr, base))
+        for path, commit in own.missing.items()
+        if other.missing.get(path) != commit
+    ]
 
 
 def default_settings(working: Snapshot | None) -> Values:
@@ -136,10 +148,29 @@ def check_out(
         sides.append(
             Side(version.record, request.python, root, variables, repository, (), caches, harness, own_natives)
         )
+    base, pr = sides[:2]
+    if build and base.record.native != pr.record.native and same_binaries(base.root, pr.root):
+        pr.record.notes.append(
+            "The sides' native sources differ, but --build gave both the same binaries, so that change did not run. "
+            "Check that the build compiles, and does not download or reuse them."
+        )
+    changed = _changed_packages(versions[0].snapshot, versions[1].snapshot)
     return [
-        replace(side, foreign=tuple(other.root for other in sides if other.record.tree != side.record.tree))
+        replace(
+            side,
+            foreign=tuple(other.root for other in sides if other.record.tree != side.record.tree),
+            changed_packages=changed,
+        )
         for side in sides
     ]
+
+
+def _changed_packages(base: Snapshot | None, pr: Snapshot | None) -> tuple[str, ...]:
+    if not (base and pr):
+        return ()
+    folders = {folder for path, *_ in changes(base.files, pr.files) for folder in PurePosixPath(path).parents}
+    packages = {folder for folder in folders if f"{folder}/__init__.py" in pr.files}
+    return tuple(sorted({folder.name for folder in packages if folder.parent not in packages}))
 
 
 def _record(name: str, request: SideRequest) -> SideRecord:

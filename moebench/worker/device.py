@@ -22,7 +22,7 @@ def describe() -> dict[str, Any]:
     with suppress(Exception):  # a broken Triton is its backend's to report
         facts["triton"] = importlib.import_module("triton").__version__
     if not torch.cuda.is_available():
-        return facts
+        return facts | {"threads": torch.get_num_threads()}
     properties: Any = torch.cuda.get_device_properties()
     return facts | {
         "device": properties.name,

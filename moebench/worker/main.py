@@ -76,7 +76,7 @@ class Worker:
         release_idle_memory()
         return roofline
 
-    def open(self, backend: str, watch: bool, repository: str | None) -> None:
+    def open(self, backend: str, watch: bool, repository: str | None, changed: list[str]) -> None:
         """Imports the backend. With `watch`, later replies say what was loaded."""
         info, variant = locate(backend)
         self._clock = GpuClock(device.cache_bytes()) if torch.cuda.is_available() else Clock()
@@ -85,7 +85,7 @@ class Worker:
             torch.ones(8, 8, device="cuda") @ torch.ones(8, 8, device="cuda")
         self._harness_bytes = allocated_bytes()
         if watch:
-            self._provenance = watch_backend(backend, repository)
+            self._provenance = watch_backend(backend, repository, changed)
         use_own_neighbours(backend, repository)
         self._build: Builder = importlib.import_module(info.module).load(variant)
         if self._clock.device == "cuda":

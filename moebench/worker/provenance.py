@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -90,10 +91,10 @@ class Provenance:
         return hashes
 
 
-def watch_backend(backend: str, repository: str | None) -> Provenance:
-    """Call it before the backend is imported."""
-    own = {backend.partition(":")[0].partition(".")[0]} - {"torch", "triton"} if ":" in backend else set()
-    return Provenance({*locate(backend)[0].packages, *own}, repository)
+def watch_backend(backend: str, repository: str | None, changed: Collection[str] = ()) -> Provenance:
+    """Call it before the backend is imported. `changed` names the packages that a PR touches."""
+    own = {*changed, *([backend.partition(":")[0].partition(".")[0]] if ":" in backend else ())}
+    return Provenance({*locate(backend)[0].packages, *own} - {"torch", "triton", "moebench"}, repository)
 
 
 def use_own_neighbours(backend: str, repository: str | None) -> None:

@@ -37,7 +37,8 @@ def test_a_slowdown_in_the_dirty_tree_is_found_and_the_checkout_is_untouched(rep
     done = moebench(repo, "ab", "s.yaml", "--to", "json")
 
     (row,) = done.rows
-    assert (done.status, row["verdict"], row["metric"], row["pairs"]) == (3, "slower", "time_us", 8)
+    assert (done.status, row["verdict"], row["metric"]) == (3, "slower", "time_us")
+    assert 3 <= row["pairs"] < 8
     assert 0 < row["low"] < row["delta"] < row["high"]
     assert row["pr"] > 20_000
     assert row["pr"] / row["base"] - 1 == pytest.approx(row["delta"])
@@ -132,6 +133,16 @@ def test_each_side_imports_its_own_package_and_a_leak_is_an_error(repo):
     assert leaked.status == 1
     assert "the pr side loaded" in leaked.stderr
     assert "scale.py" in leaked.stderr
+
+
+def test_an_installed_copy_of_the_changed_package_is_named(repo, tmp_path):
+    source = kernel(top="import engine.scale", after="out *= engine.scale.BY")
+    package = {"engine/__init__.py": "", "engine/scale.py": "BY = 1"}
+    commit(repo, {"k.py": source} | {f"lib/{path}": text for path, text in package.items()})
+    write(repo, {"k.py": source + "# touched", "lib/engine/scale.py": "BY = 2"})
+    installed = {"PYTHONPATH": str(write(tmp_path / "site-packages", package))}
+    (warning,) = moebench(repo, "ab", "s.yaml", "--base", "HEAD", *CHECK_ONLY, env=installed).json["warnings"]
+    assert warning.startswith("The PR changes lib/engine/scale.py, but ran a copy from outside the repository.")
 
 
 def test_in_moebench_itself_only_the_kernels_come_from_each_side(repo):

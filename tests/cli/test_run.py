@@ -71,7 +71,7 @@ cases:
     expected = [
         ("ok", None, ""),
         ("skipped", "eager", "needs an odd count"),
-        ("wrong", "eager", "all zeros"),
+        ("wrong", "eager", "changed its weights w1"),
         ("crashed", "eager", "SystemExit"),
         ("crashed", "eager", "allocate"),
         ("timeout", "eager", "10 s"),

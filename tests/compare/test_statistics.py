@@ -8,7 +8,7 @@ from scipy import stats
 
 from moebench.compare.interval import Change, overall, paired, unpaired
 from moebench.compare.stopping import Sequential
-from moebench.compare.verdict import DEFAULT_LOOKS, classify, judge, pairs_needed, status_verdict
+from moebench.compare.verdict import DEFAULT_LOOKS, EARLY_LOOKS, classify, judge, pairs_needed, status_verdict
 from moebench.results.records import Outcome, Record, Rule
 from moebench.runner.session import abba
 
@@ -45,8 +45,42 @@ def median(samples):
 
 
 def verdicts(ratios, margin):
-    rule = Rule(margin=margin, looks=DEFAULT_LOOKS, rows=ratios.shape[1])
-    return np.array([[judge(row, rule).verdict for row in table] for table in ratios.tolist()])
+    rule = Rule(margin=margin, looks=DEFAULT_LOOKS, rows=ratios.shape[1], early=EARLY_LOOKS)
+    return np.array([[settled(row, rule).verdict for row in table] for table in ratios.tolist()])
+
+
+def settled(row, rule):
+    """As where pairs come one at a time."""
+    early = (judge(row[:pairs], rule) for pairs in EARLY_LOOKS.pairs if max(map(abs, row[:pairs])) > 0.1)
+    return next((result for result in early if result.verdict != "unresolved"), None) or judge(row, rule)
+
+
+def test_early_looks_hold_the_5_percent_where_the_noise_is_as_large_as_a_large_change():
+    ratios = np.random.default_rng(0).normal(0, 0.5, (1500, 2, PAIRS))
+    assert np.isin(verdicts(ratios, margin=0), ["slower", "faster"]).any(1).mean() <= 0.05
+
+
+def test_processes_of_two_speeds_give_no_early_verdict():
+    """Three pairs in a row have the same luck one time in 32, and agree closely with each other."""
+    random = np.random.default_rng(0)
+    base, pr = 0.15 * random.integers(2, size=(2, 100, 20, PAIRS)) + random.normal(0, 0.001, (2, 100, 20, PAIRS))
+    rule = Rule(margin=0.01, looks=DEFAULT_LOOKS, rows=1, early=EARLY_LOOKS)
+    assert min(settled(row, rule).pairs for table in (pr - base).tolist() for row in table) == 8
+    lucky_configs = [0.400, 0.401, 0.402]
+    assert [judge(lucky_configs, rule, autotuned).verdict for autotuned in (False, True)] == ["slower", "unresolved"]
+
+
+@pytest.mark.parametrize(("rows", "effect"), [(1, 0.25), (21, -0.3), (100, 1.66)])
+def test_a_large_change_settles_in_3_to_5_pairs_and_its_interval_holds(rows, effect):
+    rule = Rule(margin=0.01, looks=DEFAULT_LOOKS, rows=rows, early=EARLY_LOOKS)
+    up_to_512_tokens = simulate(3, 400 // rows, rows, effect)[:, np.arange(rows) % 4 < 3]
+    found = [settled(row, rule) for table in up_to_512_tokens.tolist() for row in table]
+    assert np.mean([result.pairs <= 5 for result in found]) >= 0.95
+    assert np.mean([result.change.bounds[0] < effect < result.change.bounds[1] for result in found]) >= 0.99
+
+
+def test_a_rule_without_early_looks_keeps_its_verdicts():
+    assert judge([1.0, 1.01, 0.99, 1.0], Rule(margin=0.01, looks=DEFAULT_LOOKS, rows=1)).verdict == "unresolved"
 
 
 @pytest.mark.parametrize(("rows", "tables"), [(1, 3000), (5, 800), (21, 400), (100, 120)])

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -114,3 +116,13 @@ def test_a_geometric_mean_has_no_interval_where_runs_lack_different_cases(tmp_pa
 def test_records_that_a_power_cut_left_as_zeros_are_a_torn_line(tmp_path):
     (stored(tmp_path, {1: 5.0}) / "records.jsonl").write_bytes(bytes(512))
     assert list(store.read_run(tmp_path).records) == []
+
+
+def test_a_run_starts_under_a_cap_on_memory(tmp_path):
+    (tmp_path / "records.jsonl").touch()
+    code = (
+        "import resource, pathlib; from moebench.results.lines import RecordLines\n"
+        "resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))\n"
+        "assert not RecordLines(pathlib.Path('records.jsonl'), [])"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=False).returncode == 0

@@ -114,6 +114,56 @@ def test_submodules_come_along_with_their_edits(repo, tmp_path):
     assert pr.record.dirty
 
 
+def add_submodule(repo, source, path):
+    commit(source, {"inner.py": "inner"})
+    git(repo, "-c", "protocol.file.allow=always", "submodule", "add", "-q", str(source), path)
+    return commit(repo, {})
+
+
+@pytest.mark.parametrize("change", [("mv", "third/old", "new"), ("rm", "third/old"), ("submodule", "deinit", "--all")])
+def test_a_submodule_that_is_no_longer_checked_out_there_comes_along(repo, tmp_path, change):
+    added = add_submodule(repo, tmp_path / "inner", "third/old")
+    git(repo, *change)
+    base, pr = sides(repo, base=added)
+    assert (base.root / "third/old/inner.py").read_text() == "inner"
+    assert (pr.root / "third/old/inner.py").exists() == (change[0] == "submodule")
+    assert pr.record.notes == []
+
+
+def test_a_submodule_that_was_never_fetched_is_named_only_if_the_sides_differ_in_it(repo, tmp_path):
+    added = add_submodule(repo, tmp_path / "inner", "third")
+    git(tmp_path, "clone", "-q", str(repo), "clone")
+    assert sides(tmp_path / "clone", base=added)[1].record.notes == []
+    git(tmp_path / "clone", "rm", "-q", "third")
+    (note,) = sides(tmp_path / "clone", base=added)[1].record.notes
+    assert note.startswith("The base ran without its submodule third")
+
+
+def test_edits_under_skip_worktree_count_and_a_sparse_checkout_deletes_nothing(repo):
+    git(repo, "sparse-checkout", "set", "engine")
+    git(repo, "update-index", "--skip-worktree", "engine/moe.py")
+    write(repo, {"engine/moe.py": "tile = 32"})
+    assert not (repo / "csrc").exists()
+    assert sides(repo)[1].record.changed_files == ["engine/moe.py"]
+
+
+@pytest.mark.parametrize("make", [("worktree", "add", "-q", "--detach"), ("clone", "-q", ".")])
+def test_code_from_another_checkout_is_refused_unless_it_is_the_sides_own(repo, tmp_path, make):
+    git(repo, *make, str(tmp_path / "other"))
+    write(repo, {"engine/moe.py": "tile = 32"})
+    base, pr = sides(repo)
+    report = {"code": {str(tmp_path / "other/engine/moe.py"): "0"}, "data": {}, "packages": {}}
+    assert name_loaded(base, report, "torch").files
+    with pytest.raises(JobError, match=r"the pr side loaded .*other/engine/moe.py, which is not its own copy"):
+        name_loaded(pr, report, "torch")
+
+
+@pytest.mark.parametrize(("build", "warns"), [("echo fetched > engine/ops.so", True), ("cp csrc/ops.c ops.so", False)])
+def test_a_build_that_ignores_the_changed_sources_is_named(repo, build, warns):
+    write(repo, {"csrc/ops.c": "int answer(void) { return 2; }"})
+    assert ["the same binaries" in note for note in sides(repo, build)[1].record.notes] == [True] * warns
+
+
 def test_a_linked_worktree_works(repo, tmp_path):
     git(repo, "worktree", "add", "-q", "-b", "other", str(tmp_path / "linked"))
     write(tmp_path / "linked", {"engine/moe.py": "linked"})
@@ -216,8 +266,10 @@ def test_old_entries_are_pruned_unless_in_use(monkeypatch):
 
 def test_triton_caches_are_pruned_unless_a_command_uses_them(tmp_path, monkeypatch):
     def triton_cache(name, exit_stack):
-        versions, _ = resolve_versions(tmp_path, {name: SideRequest(sys.executable)}, same_code=True)
-        (side,) = check_out(versions, None, tmp_path, None, exit_stack, lambda text: None)
+        versions, _ = resolve_versions(
+            tmp_path, dict.fromkeys((name, "pr"), SideRequest(sys.executable)), same_code=True
+        )
+        side, _ = check_out(versions, None, tmp_path, None, exit_stack, lambda text: None)
         return write(Path(side.variables["TRITON_CACHE_DIR"]), {"kernel.cubin": ""})
 
     monkeypatch.setattr(cache, "KEPT_ENTRIES", 0)

@@ -35,11 +35,12 @@ def test_routing_that_repeats_its_experts_gets_enough_copies_to_flush_the_cache(
 
 def test_only_as_many_workers_load_at_once_as_there_is_room_for_a_further_copy():
     large = replace(QWEN, format="bf16", hidden=7168, intermediate=256, experts=256)  # 2.8 GB, and 6.5 GB a worker
-    assert [sizing.loads_at_once(large, machine(), workers) for workers in (8, 16, 18)] == [8, 5, 1]
+    assert [sizing.loads_at_once(large, machine(), workers) for workers in (8, 16, 18)] == [8, 3, 1]
 
 
 def test_memory_limits_the_workers_and_then_the_case():
-    assert [sizing.most_workers([QWEN], machine(free=free)) for free in (140e9, 12e9, 2e9)] == [16, 4, 1]
+    assert [sizing.most_workers([QWEN], machine(free=free)) for free in (140e9, 12e9, 2e9)] == [16, 3, 1]
+    assert [sizing.second_layer_fits(QWEN, machine(free=free), 2) for free in (12e9, 6e9)] == [True, False]
     assert "10 copies of the weights take 3.1 GB" in sizing.too_big(QWEN, machine(free=2e9), sides=2)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from moebench.compare.build import document_of
 from moebench.compare.stopping import stopping_rules
+from moebench.compare.verdict import EARLY_LOOKS
 from moebench.errors import JobError
 from moebench.host import cache
 from moebench.host.machine import Machine
@@ -31,7 +32,7 @@ GPU = ENVIRONMENT.model_copy(update={"gpu": True})
 def measure(tmp_path, monkeypatch):
     """`behave(worker, request)` returns a time or raises RequestFailed. Gives the rows, and every request in order."""
 
-    def run(tokens, behave, cores=16, environment=ENVIRONMENT, timeout=120):
+    def run(tokens, behave, cores=16, environment=ENVIRONMENT, timeout=120, early=None):
         log, workers, lock = [], [], threading.Lock()
 
         class FakeWorker:
@@ -60,7 +61,7 @@ def measure(tmp_path, monkeypatch):
         monkeypatch.setenv("MOEBENCH_CACHE", str(tmp_path / "cache"))
         scenario = Scenario("s", "", parse(f"model: tiny\ntokens: {tokens}\ntimeout: {timeout}", "s", tmp_path))
         request = RunRequest(
-            [scenario], (), {"base": {}, "pr": {}}, [], rule=Rule(margin=0.01, looks=(8, 16, 24), rows=0)
+            [scenario], (), {"base": {}, "pr": {}}, [], rule=Rule(margin=0.01, looks=(8, 16, 24), rows=0, early=early)
         )
         sides = [Side(SideRecord(name=name, tree=name), "python", Path("/nowhere")) for name in ("base", "pr")]
         cases = request.cases(gpu=False)
@@ -70,7 +71,9 @@ def measure(tmp_path, monkeypatch):
         with store.recording(tmp_path / "run", header) as recorder:
             executor = LocalExecutor(sides, ExitStack(), FakeWorker)
             executor.machine = machine
-            executor.measure(cases, RunState(recorder.run, recorder.append, stopping_rules(header), quiet))
+            state = RunState(recorder.run, recorder.append, stopping_rules(header), quiet)
+            state.retry_timeouts()
+            executor.measure(cases, state)
         assert all(worker.stopped for worker in workers)
         return {row["tokens"]: row for row in document_of(store.read_run(tmp_path / "run")).rows}, log
 
@@ -83,7 +86,7 @@ def failure(status, reason):
 
 def test_pairs_are_fresh_take_turns_in_balance_and_nothing_else_runs_meanwhile(measure):
     _, log = measure([1, 64], lambda worker, do: 10.0)
-    assert [step.tokens for step in log if step.do == "check"] == [64] * 16 + [1] * 16
+    assert [step.tokens for step in log if step.do == "check"] == [1] * 16 + [64] * 16
     for tokens in (1, 64):
         places = [place for place, step in enumerate(log) if step.do == "sample" and step.tokens == tokens]
         assert places == list(range(places[0], places[0] + 64))
@@ -108,6 +111,41 @@ def test_settled_cases_stop_and_open_ones_go_on(measure):
     assert len({step.pid for step in log if step.tokens == 1}) == 16
     assert "run again with --looks" in rows[4]["reason"]
     assert rows[2]["delta"] == pytest.approx(0.2)
+
+
+def test_only_a_large_change_settles_early(measure):
+    def behave(worker, do):
+        luck = 1 + 0.002 * (worker.number % 3)
+        return 10.0 if worker.side == "base" else luck * {1: 10.0, 2: 11.0, 3: 26.6, 4: 5.0}.get(worker.tokens, 0)
+
+    rows, _ = measure([1, 2, 3, 4], behave, cores=2, early=EARLY_LOOKS)
+    settled = [(rows[tokens]["verdict"], rows[tokens]["pairs"]) for tokens in (1, 2, 3, 4)]
+    assert settled == [("same", 8), ("slower", 8), ("slower", 3), ("faster", 3)]
+
+
+@pytest.mark.parametrize("late", [0, 5])
+def test_a_resumed_run_measures_again_what_timed_out_but_not_what_was_wrong(measure, late):
+    def behave(worker, do):
+        if (worker.side, do) == ("pr", "sample") and worker.number >= late and worker.tokens > 1:
+            raise failure("timeout" if worker.tokens == 2 else "wrong", "at first")
+        return 10.0
+
+    rows, _ = measure([1, 2, 3], behave, cores=2)
+    assert [rows[tokens]["pr_status"] for tokens in (1, 2, 3)] == ["ok", "timeout", "wrong"]
+    rows, log = measure([1, 2, 3], lambda worker, do: 10.0, cores=2)
+    assert [(rows[tokens]["verdict"], rows[tokens]["pairs"]) for tokens in (2, 3)] == [("same", 8), ("broke", 0)]
+    assert rows[2]["notes"] == ["it timed out at first, and was measured again"]
+    assert [step.tokens for step in log if step.do == "check"] == [2] * 2 * (8 - late)
+
+
+def test_a_time_that_drifts_within_its_processes_is_noted(measure):
+    def behave(worker, do):
+        worker.calls = getattr(worker, "calls", 0) + (do == "sample" and worker.tokens == 2)
+        return 10.0 * (1 + worker.calls * (worker.side == "pr"))
+
+    rows, _ = measure([1, 2], behave, cores=2)
+    assert rows[1]["notes"] == []
+    assert rows[2]["notes"] == ["the PR's time drifted by +145% from the first half of its samples to the second"]
 
 
 def test_one_failure_in_a_late_replicate_breaks_the_case(measure):
@@ -190,11 +228,11 @@ def test_a_worker_that_keeps_growing_is_replaced_between_cases(measure):
 
 def test_a_full_disk_is_not_the_kernels_fault(measure, tmp_path):
     def behave(worker, do):
-        if worker.side == "pr" and worker.tokens == 1:
+        if (worker.side, worker.tokens, do) == ("pr", 2, "check"):
             log = "ptxas fatal: kernel.cubin: No space left on device"
             raise RequestFailed({"status": "crashed", "phase": "eager", "reason": "CalledProcessError", "log": log})
         return 10.0
 
     with pytest.raises(JobError, match=r"a disk is full.*--resume"):
         measure([1, 2], behave)
-    assert [name[-8:] for name in store.read_run(tmp_path / "run").records] == ["tokens=2"]
+    assert [name[-8:] for name in store.read_run(tmp_path / "run").records] == ["tokens=1"]

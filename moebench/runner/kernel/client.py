@@ -71,7 +71,8 @@ class WorkerClient:
             if self._closed:  # by Ctrl-C, on another thread
                 self._process.stop()
         repository = self.side.repository and str(self.side.repository)
-        self._set_up(None, "importing", do="open", backend=self._backend, watch=self._describes, repository=repository)
+        watch: Message = {"watch": self._describes, "repository": repository, "changed": self.side.changed_packages}
+        self._set_up(None, "importing", do="open", backend=self._backend, **watch)
         return False
 
     def limit_time(self, timeout: float) -> None:
