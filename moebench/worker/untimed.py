@@ -104,8 +104,9 @@ def second_layer_weights(experts: Experts) -> Experts:
 
 
 def _on_every_expert(spec: TrialSpec, tokens: int, device: torch.device, normalized: bool) -> Draw:
-    """With equal weights, so that no expert's fault hides behind a small one."""
+    """With equal weights and tokens of one size, so that no fault hides in a small share of the output."""
     x = seeded_draws(replace(spec, tokens=tokens, draws=1, routing="last", seed=spec.seed + 1), device.type).x[0]
+    x = (x / x.float().square().mean(1, keepdim=True).sqrt()).to(x.dtype)
     starts = torch.arange(tokens, device=device) * spec.top_k % spec.experts
     ids = ((starts[:, None] + torch.arange(spec.top_k, device=device)) % (spec.experts * spec.ep)).int()
     weights = torch.full(ids.shape, (1 if normalized else 1.5) / spec.top_k, device=device, dtype=torch.float32)

@@ -93,7 +93,7 @@ cases:
 def test_a_killed_run_keeps_its_records_leaves_no_process_and_resumes(tmp_path):
     hang = """\
 open("calls", "a").write(f"{len(x)}\\n")
-    if len(x) == 2 and os.path.exists("hang"):
+    if len(x) == 3 and os.path.exists("hang"):
         child = subprocess.Popen(["sleep", "600"])
         open("pids", "w").write(f"{os.getpid()} {child.pid}"); child.wait()"""
     scenario = SMALL + "backend: k.py:fused_moe\ntokens: [1, 2, 3, 4]"
@@ -111,12 +111,12 @@ open("calls", "a").write(f"{len(x)}\\n")
         wait_for(lambda: all(is_gone(int(pid)) for pid in (tmp_path / "pids").read_text().split()), 10)
     records = tmp_path / "run/records.jsonl"
     kept = records.read_text()
-    assert [json.loads(line)["case"][-8:] for line in kept.splitlines()] == ["tokens=4", "tokens=3"]
+    assert [json.loads(line)["case"][-8:] for line in kept.splitlines()] == ["tokens=1", "tokens=2"]
     assert [row["status"] for row in moebench(tmp_path, "report", "run", "--to", "json").rows] == [
-        None,
-        None,
         "ok",
         "ok",
+        None,
+        None,
     ]
 
     records.write_text(kept + '{"case": "torn')
@@ -127,7 +127,7 @@ open("calls", "a").write(f"{len(x)}\\n")
     done = moebench(tmp_path, "run", "--out", "run", "--resume", "--set", "timeout=300", "--to", "json")
 
     assert (done.status, [row["status"] for row in done.rows]) == (0, ["ok"] * 4)
-    assert set((tmp_path / "calls").read_text().split()) == {"1", "2"}
+    assert set((tmp_path / "calls").read_text().split()) == {"3", "4"}
     assert records.read_text().startswith(kept)
     refused = moebench(tmp_path, "run", "--set", "tokens=[1,2,3]", "--out", "run", "--resume")
     assert (refused.status, "tokens=4' is gone" in refused.stderr) == (2, True)
