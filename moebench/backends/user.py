@@ -3,12 +3,13 @@
 import importlib
 import importlib.util
 import inspect
+import runpy
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from moebench.formats.weights import Experts
 
 def load(variant: str | None) -> Builder:
     source, _, name = (variant or "").rpartition(":")
-    kernel = _callable(source, name)
+    kernel = _callable(source, _import(source), name)
     declared = getattr(kernel, "variants", None)
     declared = [declared] if isinstance(declared, str) else declared
     known = None if declared is None else [variant_named(each).name for each in declared]
@@ -36,8 +37,11 @@ def load(variant: str | None) -> Builder:
 
 
 def load_activation(file: str, name: str) -> Callable[[Tensor, Tensor], Tensor]:
-    """A user's `f(gate, up)`, tried once here so that its own fault is not blamed on a kernel."""
-    function: Callable[[Tensor, Tensor], Tensor] = _callable(file, name)
+    """A user's `f(gate, up)`, tried once here so that its own fault is not blamed on a kernel.
+
+    All sides run the same file as part of the reference. Imported, it would count as another side's code under test.
+    """
+    function: Callable[[Tensor, Tensor], Tensor] = _callable(file, SimpleNamespace(**runpy.run_path(file)), name)
     gate = torch.linspace(-4, 4, 6, dtype=torch.float32).view(2, 3)
     result = function(gate.clone(), gate.flip(0))
     if not (isinstance(result, Tensor) and result.shape == gate.shape and result.isfinite().all()):
@@ -45,8 +49,7 @@ def load_activation(file: str, name: str) -> Callable[[Tensor, Tensor], Tensor]:
     return function
 
 
-def _callable(source: str, name: str) -> Any:
-    module = _import(source)
+def _callable(source: str, module: object, name: str) -> Any:
     if not callable(found := getattr(module, name, None)):
         names = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise ImportError(f"{Path(source).name} has no function or class '{name}'. {suggest(name, names)}")

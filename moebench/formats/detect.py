@@ -91,7 +91,8 @@ def moe_layers_of(config: Config) -> tuple[int, ...]:
     by_layer = next((each for each in kinds if each and isinstance(each, list | str)), None)
 
     def first_of(*names: str) -> Any:
-        return next((text[name] for name in names if text.get(name)), None)
+        value = next((text[name] for name in names if text.get(name)), None)
+        return int(value) if isinstance(value, float) and value.is_integer() else value
 
     count = first_of("num_hidden_layers", "num_layers", "n_layers") or len(by_layer or ())
     first = first_of("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", "expert_layer_offset") or 0

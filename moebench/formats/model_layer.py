@@ -27,7 +27,8 @@ from moebench.formats.variants import SWIGLU, Variant, variant_named
 
 _ACTIVATION_FIELDS = (  # the most specific first
     *("expert_activation", "moe_activation", "moe_hidden_act", "mlp_hidden_act", "ffn_act_fn", "dense_act_fn"),
-    *("mlp_activation", "hidden_activation", "hidden_act", "activation_function", "activation_type", "activation"),
+    *("mlp_activation", "hidden_activation", "hidden_act", "activation_function", "activation_func"),
+    *("activation_type", "activation"),
 )
 _GATED = {  # by the config's word for the gate's function
     **dict.fromkeys(("silu", "swish", "swiglu"), "swiglu"),
@@ -53,11 +54,13 @@ _READ = {
     *("zero_expert_type", "expert_dtype", "moe", "moe_config"),
 }
 _ABOUT_EXPERTS = re.compile(r"expert|moe|glu|^activation_|(^|_)situ(_|$)|^(mlp|ffn)_.*(cap|clamp|limit|act|gated)")
-# The router, shared experts, the norm around a latent MoE, which layers are sparse, training, and other stacks.
 _BESIDE_EXPERTS = re.compile(
-    r"router|routing|gating|moe_gate(_|$)|selection|policy|scor(e|ing)|expert_bias|_groups?$|normalize|norm_expert"
-    r"|moe_norm_min|scaling_factor|_factor$|shared?_|shared$|latent_moe|before_up_proj|layers?(_|$)|_freq$|loss|aux"
-    r"|jitter|drop|capacity|init|checkpoint|parallel|implementation|backend|_combine|recompute|mova_|mtp|vision|audio"
+    r"router|routing|gating|moe_gate(_|$)|hard_gate|gate_logits|selection|policy|scor(e|ing)|expert_bias|_groups?$"
+    r"|normalize|norm_expert|moe_norm_min|_factor$|capacity"  # the router
+    r"|shared?_|shared$|mixed_mlp|residual|latent_moe|before_up_proj|layers?(_|$)|_freq$"  # the rest of the model
+    r"|mova_|mtp|vision|audio|multimodal|token_type"  # other experts than the language model's
+    r"|loss|aux|balanc|jitter|drop|init|checkpoint|recompute"  # training
+    r"|parallel|world_size|redundant|impl|backend|dispatch|deepep|_combine|_fus(e|ion)|gemm"  # how an engine runs it
 )
 _KEY_BY_WORD = (  # the scenario key that an unknown field bears on
     ("format", "dtype|quant|bits|precision"),

@@ -20,8 +20,8 @@ def seeded_experts(
 ) -> Experts:
     """One seed gives every format the same weights before quantization."""
     generator, activation = torch.Generator(device).manual_seed(seed), variant.activation
-    # Gate and up reach the activation's bounds, so that a missing clamp or cap shows.
-    gain = max(activation.limit / 2, activation.beta / 2, activation.linear_beta / 3) or 1.0
+    # Gate and up reach the activation's bounds, so that a missing clamp or cap shows. fp16's range limits that.
+    gain = min(max(activation.limit / 2, activation.beta / 2, activation.linear_beta / 3, 1.0), 16.0)
     rows = activation.projections * intermediate
     w1 = _matrix(format, (experts, rows, hidden), activation.projections, gain, generator)
     w2 = _matrix(format, (experts, hidden, intermediate), 1, gain**-2, generator)

@@ -1,7 +1,7 @@
 """A user's kernels and activations, through real workers."""
 
 import pytest
-from commands import SMALL, moebench, write
+from commands import SMALL, commit, moebench, write
 
 pytestmark = pytest.mark.slow
 
@@ -43,3 +43,10 @@ def test_each_kernel_is_right_only_for_its_own_activations(tmp_path):
     assert [row["status"] for row in own] == ["ok", "ok"]
     # Two matrices an expert in place of three.
     assert [round(row["tflop_per_s"] * row["time_us"] * 1e6) for row in own] == [2 * 2 * n * 64 * 32 for n in (2, 3)]
+
+
+def test_both_sides_are_held_to_the_working_trees_activation(tmp_path):
+    commit(tmp_path, {"k.py": KERNELS, "s.yaml": f"{SMALL}backend: k.py:declared\nvariant: k.py:mish"})
+    write(tmp_path, {"k.py": KERNELS.replace("F.mish(gate)", "gate.tanh()")})
+    (row,) = moebench(tmp_path, "ab", "s.yaml", "--base", "HEAD", "--looks", "2", "--to", "json").rows
+    assert (row["base_status"], row["pr_status"]) == ("wrong", "ok")

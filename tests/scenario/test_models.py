@@ -84,7 +84,8 @@ def test_no_public_config_is_left_out(shared_data):
         {"dim": 512, "hidden_dim": 64, "moe": {"num_experts": 8, "num_experts_per_tok": 2, "expert_hidden_dim": 256}},
         {"hidden_size": 64, "language_config": PLAIN},
         {"thinker_config": {"text_config": PLAIN}, "talker_config": {"text_config": PLAIN | {"num_experts": 4}}},
-        PLAIN | {"hidden_size": 2048, "moe_latent_size": 512},
+        PLAIN | {"use_mixed_mlp_moe": True, "num_shared_expert": [1] * 4, "moe_gate": "topk", "moe_grouped_gemm": True},
+        PLAIN | {"hidden_size": 2048.0, "moe_latent_size": 512.0, "num_hidden_layers": 4.0},
         PLAIN | {"model_type": "ernie4_5_vl_moe", "moe_intermediate_size": [256, 64], "num_experts": [8, 4]},
         PLAIN | {"model_type": "inkling", "moe_intermediate_size": 8, "intermediate_size": 256}
         | {"dense_intermediate_size": 1024},
