@@ -31,7 +31,9 @@ def load(variant: str | None) -> Builder:
     def build(experts: Experts, setting: Setting) -> Layer:
         if known is not None and experts.variant not in known:
             raise NotImplementedError(f"{name} declares the variants {', '.join(known)}, and not {experts.variant}")
-        return _FromClass(kernel, experts) if inspect.isclass(kernel) else _FromFunction(kernel, experts, bool(known))
+        if inspect.isclass(kernel):
+            return _FromClass(kernel, experts, setting)
+        return _FromFunction(kernel, experts, bool(known))
 
     return build
 
@@ -73,7 +75,7 @@ class _FromFunction(Layer):
 
 
 class _FromClass(Layer):
-    def __init__(self, kernel: Callable[[Experts], Any], experts: Experts) -> None:
+    def __init__(self, kernel: Callable[[Experts], Any], experts: Experts, setting: Setting) -> None:
         self._kernel = kernel(experts)
         if getattr(self._kernel, "quantizes_activations", True) is False and experts.format.activations:
             self.declaration = Declaration("activations stay in 16 bits", None)
