@@ -103,7 +103,7 @@ def run_once(checkout):
 def test_a_documented_command_works(run_once, line):
     """Those that measure are planned in full, and those that read results are run. The rest are parsed."""
     name, *words = shlex.split(line)
-    if name in ("run", "ab", "tune"):
+    if name in ("run", "ab", "tune") and "auto" not in words:  # that needs a diff, and has tests of its own
         planned = [word for word in words if word != "--resume"]  # there is no run to continue
         done = run_once(name, *planned, "--dry-run", "--to", "json")
         assert (done.status, bool(done.rows)) == (0, True), done.stderr

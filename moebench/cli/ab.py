@@ -63,27 +63,31 @@ def _per_side_options(command: Command) -> Command:
 )
 @strict_option
 @gate_option
+@click.option("--serving", is_flag=True, help="With `auto`: add a serving case that reaches the change.")
 @click.option("--post", is_flag=True, help="Put the report on this branch's PR, as `moebench post` does.")
 @placement_options
 def ab(**options: Any) -> None:
     """Measure base against PR, and write a report for the PR description.
 
+    The SCENARIO `auto` chooses cases from the diff.
     With only per-side options, both sides use the working tree and git is not needed.
     """
-    from moebench.cli.measuring import measure, read_invocation, rule_of, rule_words, serving_looks, show_plan
+    from moebench.cli.auto import read_auto, say_time, with_plan
+    from moebench.cli.measuring import Invocation, measure, rule_of, rule_words, serving_looks, show_plan
     from moebench.cli.outcome import conclude
     from moebench.cli.progress import ProgressDisplay
     from moebench.github.gh import PullRequest
     from moebench.runner.request import RunRequest
     from moebench.sides import versions as sides
 
-    asked, folder = read_invocation("ab", options), (options["repo"] or Path.cwd()).resolve()
-    requests = _requests(options)
+    (asked, plans), folder = read_auto(options), (options["repo"] or Path.cwd()).resolve()
+    requests, dry_run = _requests(options), options["dry_run"]
     same_code = any(options[key] for key in _PER_SIDE) and not any(request.ref for request in requests.values())
     launches = ["--launches", str(options["launches"])] if options["launches"] else []
-    with ExitStack() as exit_stack:
-        versions, working = sides.resolve_versions(folder, requests, same_code)
-        run_request = RunRequest(
+    versions, working = sides.resolve_versions(folder, requests, same_code)
+
+    def request_of(asked: Invocation) -> RunRequest:
+        request = RunRequest(
             asked.scenarios,
             asked.overrides,
             {name: request.settings for name, request in requests.items()},
@@ -94,14 +98,22 @@ def ab(**options: Any) -> None:
             serving_looks(options["launches"], asked),
             options["placement"],
         )
-        run_request.possible_cases()  # a mistake shows before any process starts
-        if options["dry_run"]:
-            show_plan(run_request, sides.in_place(versions, folder), options["to"])
-            return
-        pull_request = PullRequest.find(folder, None) if options["post"] else None  # before the time is spent
-        progress = exit_stack.enter_context(ProgressDisplay())
-        checked_out = sides.check_out(versions, working, folder, options["build"], exit_stack, progress.say)
-        report = measure(asked, run_request, checked_out, progress)
+        request.possible_cases()  # a mistake shows before any process starts
+        return request
+
+    run_request = None if plans else request_of(asked)
+    pull_request = PullRequest.find(folder, None) if options["post"] and not dry_run else None  # before time is spent
+    with ExitStack() as exit_stack:
+        if plans or not dry_run:
+            progress = exit_stack.enter_context(ProgressDisplay())
+            checked_out = sides.check_out(versions, working, folder, options["build"], exit_stack, progress.say)
+        if run_request is None:
+            asked = with_plan(asked, options, versions, checked_out, progress.say)
+            say_time(run_request := request_of(asked), progress.say)
+        report = None if dry_run else measure(asked, run_request, checked_out, progress)
+    if report is None:
+        show_plan(run_request, sides.in_place(versions, folder), options["to"])
+        return
     try:
         conclude(report, options["to"], options["strict"], options["gates"])
     except click.exceptions.Exit as outcome:

@@ -1,0 +1,33 @@
+"""The backends whose code is in a repository."""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path, PurePosixPath
+
+from moebench.backends import BACKENDS
+
+_KERNEL = re.compile(rb"^(?:def fused_moe\(|fused_moe *=)", re.MULTILINE)
+_SOURCE_FOLDERS = ("", "src/", "python/")
+_MOST_KERNEL_FILES = 4
+
+
+def backends_in(root: Path, files: Collection[str]) -> list[str]:
+    """An engine with each of its kernels, or else the files that define `fused_moe`."""
+    return list(_registered(files)) or list(_kernel_files(root, files))[:_MOST_KERNEL_FILES]
+
+
+def _registered(files: Collection[str]) -> Iterator[str]:
+    for name, info in BACKENDS.items():
+        packages = [*info.packages, *([f"moebench/{info.harness_folder}"] if info.harness_folder else [])]
+        if any(f"{folder}{package}/__init__.py" in files for package in packages for folder in _SOURCE_FOLDERS):
+            yield from (name, *(f"{name}-{variant}" for variant in info.variants))
+
+
+def _kernel_files(root: Path, files: Collection[str]) -> Iterator[str]:
+    for path in sorted(path for path in files if path.endswith(".py") and not is_test(path)):
+        if (root / path).is_file() and _KERNEL.search((root / path).read_bytes()):
+            yield f"{path}:fused_moe"
+
+
+def is_test(path: str) -> bool:
+    return PurePosixPath(path).name.startswith("test_") or "tests" in PurePosixPath(path).parts

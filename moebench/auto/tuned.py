@@ -1,0 +1,129 @@
+"""The cases of a changed tuned file: its name gives the layer, and its entries give the batch sizes."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise, product
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from moebench.auto.choice import Choice, Plan
+from moebench.backends.tuned import nearest
+from moebench.errors import InputError
+from moebench.files import read_json
+from moebench.formats.facts import format_named
+from moebench.scenario.models import PRESETS
+
+CONTROLS = 3  # batch sizes of a file
+_ENGINE = re.compile(r"E=([1-9]\d*),N=([1-9]\d*),device_name=([^,]+?)(,.*?)?(?:_down)?\.json")
+_BUILTIN = re.compile(r"(\w+),H=(\d+),I=(\d+),E=(\d+),top_k=(\d+),format=([\w-]+),device_name=(.+)\.json")
+_FORMATS = {  # by what follows the device in an engine's file name
+    None: "bf16",
+    ",dtype=fp8_w8a8": "fp8-channel",
+    ",dtype=fp8_w8a8,per_channel_quant=True": "fp8-channel",
+    ",dtype=fp8_w8a8,block_shape=[128,128]": "fp8-block",
+    ",dtype=fp8_w8a16": "fp8-tensor-a16",
+    ",dtype=int8_w8a8": "int8",
+    ",dtype=int8_w8a16": "int8-a16",
+    ",dtype=int4_w4a16": "int4-g128",
+}
+_RANKS = (2, 4, 8, 16, 32)
+_USUAL_HIDDEN = 4096
+_HOPPER = re.compile(r"(?<![A-Za-z])G?H(100|200|800|20)(?!\d)")
+Table = dict[int, Any]
+
+
+@dataclass(frozen=True)
+class TunedFile:
+    path: str
+    device: str
+    keys: dict[str, Any] | None  # None if no format reads it
+    is_builtin: bool = False
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.path).name
+
+    def is_read_on(self, device: str, root: Path) -> bool:
+        own = re.sub("[ /]", "_", device)
+        if self.name.startswith("hopper,") and _HOPPER.search(own):  # another card's file stands in for a missing one
+            return own == self.device or not (root / self.path.replace(self.device, own)).exists()
+        return self.device == own or (self.device == "NVIDIA_H200" and "H200" in own.split("_"))
+
+
+def tuned_file(path: str) -> TunedFile | None:
+    name = PurePosixPath(path).name
+    if match := _BUILTIN.fullmatch(name):
+        hidden, width, experts, top_k = map(int, match.group(2, 3, 4, 5))
+        fitting = (keys for keys in _presets(experts, width) if PRESETS[keys["model"]][::3] == (hidden, top_k))
+        layer = next(fitting, {"hidden": hidden, "intermediate": width, "experts": experts, "top_k": top_k})
+        return TunedFile(path, match[7], layer | {"format": match[6]}, is_builtin=True)
+    if not (match := _ENGINE.fullmatch(name)):
+        return None
+    experts, width, format = int(match[1]), int(match[2]), _FORMATS.get(match[4] and match[4].replace(" ", ""))
+    guess = {"hidden": _USUAL_HIDDEN, "intermediate": width, "experts": experts}
+    layer = next(_presets(experts, width), guess | {"top_k": min(experts, 2 if experts <= 16 else 8)})
+    if format == "int4-g128" and format_named(format).misfit(_USUAL_HIDDEN, width):
+        format = "int4-g32"
+    return TunedFile(path, match[3], layer | {"format": format} if format else None)
+
+
+def _presets(experts: int, width: int) -> Iterator[dict[str, Any]]:
+    """Those of which one rank has this layer. A whole model comes first, and then those most in need of sharding."""
+    largest_first = sorted(PRESETS, key=lambda model: -math.prod(PRESETS[model][:3]))
+    yield from ({"model": model} for model in PRESETS if tuple(PRESETS[model][1:3]) == (width, experts))
+    for key, model, ranks in product(("tp", "ep"), largest_first, _RANKS):
+        if tuple(PRESETS[model][1:3]) == ((width * ranks, experts) if key == "tp" else (width, experts * ranks)):
+            yield {"model": model, key: ranks}
+
+
+def add_tuned(plan: Plan, file: TunedFile, backend: Any, base: Path, pr: Path) -> None:
+    """`base` and `pr` are the sides' folders."""
+    if file.keys is None:
+        plan.notes.append(f"{file.name} is for a format that moebench lacks.")
+        return
+    old, new = (_table(root / file.path) for root in (base, pr))
+    if old is None or new is None:
+        sizes = changed = sorted(old or new or [1])
+        what = f"is no table of batch sizes on the {'PR' if new is None else 'base'}"
+    else:
+        sizes = sorted(old.keys() | new.keys())
+        changed = _changed_sizes(old, new, sizes)
+        what = "has other tiles for these batch sizes" if old and new else "is new" if new else "is removed"
+    if not changed:
+        plan.notes.append(f"{file.name} gives every batch size the same tiles as before.")
+        return
+    keys, guessed = file.keys | {"backend": backend}, "model" not in file.keys and not file.is_builtin
+    guess = ". No preset has its shape, so hidden and top_k are guesses" * guessed
+    plan.changed.append(Choice(f"{file.name} {what}{guess}", keys, changed, changed[0]))
+    if same := [size for size in sizes if size not in changed]:
+        spread = sorted({same[place * (len(same) - 1) // (CONTROLS - 1)] for place in range(CONTROLS)})
+        plan.controls.append(Choice("these batch sizes keep their tiles", keys, spread))
+
+
+def _table(file: Path) -> Table | None:
+    """Empty if there is no such file, and None if it cannot be understood."""
+    if not file.exists():
+        return {}
+    with suppress(InputError, ValueError, AttributeError):
+        entries = read_json(file, limit_mib=4).items()
+        return {int(size): entry for size, entry in entries if size != "triton_version"}
+    return None
+
+
+def _changed_sizes(old: Table, new: Table, sizes: list[int]) -> list[int]:
+    """Of the tables' own. If an entry only moved, the change lies between those, and its first size is given."""
+
+    def differs(tokens: int) -> bool:
+        before, after = (table[nearest(table, tokens)] if table else None for table in (old, new))
+        return bool(before != after)
+
+    borders = sorted(
+        (low + high) // 2 + side
+        for table in (sorted(old), sorted(new))
+        for low, high in pairwise(table)
+        for side in (0, 1)
+    )
+    return list(filter(differs, sizes)) or list(filter(differs, borders))[:1]

@@ -1,0 +1,147 @@
+"""`moebench ab auto` in real repositories."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+from commands import commit, kernel, moebench, write
+
+from moebench.auto.tuned import tuned_file
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+CONFIGS = "vllm/model_executor/layers/fused_moe/configs"
+QWEN = "E=128,N=768,device_name=NVIDIA_H200.json"
+# Each format has a path of its own.
+BY_FORMAT = """\
+import torch
+from paths import wide, narrow
+
+class Kernel:
+    def __init__(self, experts):
+        self.experts, self.path = experts, wide if experts.format.name == "bf16" else narrow
+
+    def __call__(self, x, topk_weights, topk_ids):
+        self.path(len(x))
+        raise RuntimeError("only its path matters")
+"""
+
+
+def plan(folder, *words):
+    done = moebench(folder, "ab", "auto", "--dry-run", "--to", "json", "--out", "results/plan", *words)
+    assert done.status == 0, done.stderr
+    return (folder / "results/plan/auto.yaml").read_text(), done
+
+
+def entries(text, label):
+    """Those below the comments that start with the label."""
+    own = [part.partition("\n")[2] for part in text.split("  # ") if part.startswith(label)]
+    return [entry for part in own for entry in yaml.safe_load(part)]
+
+
+@pytest.fixture
+def vllm(need, tmp_path):
+    """A checkout with one of vLLM's own tuned files."""
+    file = Path(os.environ.get("MOEBENCH_TEST_VLLM", "missing"), "0.24.0", CONFIGS, QWEN)
+    need(file.exists(), "vLLM's source (.ci/install-vllm, MOEBENCH_TEST_VLLM)")
+    commit(tmp_path, {"vllm/__init__.py": "", f"{CONFIGS}/{QWEN}": file.read_text()})
+    return json.loads(file.read_text())
+
+
+def test_a_changed_entry_gives_the_documented_plan(tmp_path, vllm):
+    vllm["1"]["num_stages"] += 1
+    write(tmp_path, {f"{CONFIGS}/{QWEN}": json.dumps(vllm | {"triton_version": "3.6"}), "README.md": "Faster."})
+    text, done = plan(tmp_path)
+    assert f"```yaml\n{text[text.index('cases:') :]}```" in (ROOT / "docs/auto.md").read_text()
+    assert [(row["experts"], row["intermediate"], row["tokens"]) for row in done.rows[:2]] == [
+        (128, 768, 1),
+        (128, 768, 2),
+    ]
+    assert "4 cases: roughly 1 minute" in done.stderr
+
+
+def test_a_new_file_gives_all_its_sizes_and_an_edited_plan_is_kept(tmp_path, vllm):
+    name = "E=256,N=256,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128].json"
+    write(tmp_path, {f"{CONFIGS}/{name}": json.dumps(vllm)})
+    text, _ = plan(tmp_path, "--serving")
+    layer = {"model": "deepseek-v3", "tp": 8, "format": "fp8-block", "backend": "vllm-triton"}
+    assert entries(text, "Changed") == [layer | {"tokens": sorted(map(int, vllm))}]
+    assert (len(entries(text, "Control")), "There is no serving case" in text) == (1, True)
+    write(tmp_path, {"results/plan/auto.yaml": "mine"})
+    assert plan(tmp_path, "--serving")[0] == "mine"
+    assert (tmp_path / "results/plan/auto-2.yaml").read_text() == text
+
+
+def test_a_removed_entry_changes_its_size_and_set_reaches_the_kinds_that_have_the_key(tmp_path, vllm):
+    table = {size: entry for size, entry in vllm.items() if size != "512"}
+    write(tmp_path, {f"{CONFIGS}/{QWEN}": json.dumps(table)})
+    text, done = plan(tmp_path, "--serving", "--set", "padding=0.5", "--set", "temperature=1")
+    assert [entry["tokens"] for entry in entries(text, "Changed")] == [[512]]
+    (served,) = entries(text, "Served")
+    assert (served["server"], served["input_tokens"], served["server_args"][-1]) == ("vllm", 512, "triton")
+    assert {(row["kind"], row.get("padding"), row.get("temperature")) for row in done.rows} == {
+        ("kernel", 0.5, None),
+        ("serving", None, 1),
+    }
+
+
+def test_a_file_that_was_only_reformatted_leaves_nothing_to_measure(tmp_path, vllm):
+    write(tmp_path, {f"{CONFIGS}/{QWEN}": json.dumps(vllm)})
+    done = moebench(tmp_path, "ab", "auto")
+    assert (done.status, "the same tiles as before" in done.stderr, (tmp_path / "results").exists()) == (1, True, False)
+
+
+def test_the_names_of_tuned_files_give_their_layers(need):
+    folder = Path(os.environ.get("MOEBENCH_TEST_VLLM", "missing"), "0.35.0", CONFIGS)
+    need(folder.exists(), "vLLM's source (.ci/install-vllm, MOEBENCH_TEST_VLLM)")
+    files = {file.name: tuned_file(file.name) for file in folder.glob("*.json")}
+    assert sum(bool(file.keys) for file in files.values()) > 0.95 * len(files) > 300
+    assert files[QWEN].is_read_on("NVIDIA H200 NVL", folder)
+    assert not files[QWEN].is_read_on("NVIDIA H100 80GB HBM3", folder)
+    name = "hopper,H=4096,I=7168,E=8,top_k=2,format=fp8-block,device_name=NVIDIA_H200.json"
+    own = tuned_file(f"moebench/kernels/tuned/{name}")
+    assert own.keys == {"model": "mixtral-8x7b", "tp": 2, "format": "fp8-block"}
+    assert [own.is_read_on(device, ROOT) for device in ("NVIDIA H100 PCIe", "NVIDIA B200")] == [True, False]
+
+
+def test_the_probe_finds_the_format_and_the_size_that_reach_a_changed_line(tmp_path):
+    paths = "def wide(tokens):\n    pass\n\ndef narrow(tokens):\n    if tokens > 8:\n        tokens = 1\n"
+    commit(tmp_path, {"k.py": BY_FORMAT, "paths.py": paths, "unused.py": "def f(): return 1"})
+    write(tmp_path, {"paths.py": paths.replace("= 1", "= 2"), "unused.py": "def f(): return 2"})
+    text, done = plan(tmp_path, "--set", "backend=k.py:Kernel")
+    formats = [entry["format"] for entry in entries(text, "Changed: at tokens=64, it runs what changed in paths.py")]
+    assert (len(formats), "bf16" in formats) == (7, False)
+    assert "No probe reached what changed in unused.py" in text
+    assert {row["backend"] for row in done.rows} == {"k.py:Kernel", "torch"}
+
+
+def test_a_changed_constant_is_measured_and_resumed_without_a_scenario(tmp_path):
+    commit(
+        tmp_path,
+        {"k.py": kernel("from limits import MOST", after="out *= 1 + (len(x) > MOST)"), "limits.py": "MOST = 99"},
+    )
+    write(tmp_path, {"limits.py": "MOST = 32"})
+    words = ("ab", "auto", "--budget", "0.001", "--out", "kept", "--to", "json")
+    done = moebench(tmp_path, *words)
+    assert (done.status, [row["tokens"] for row in done.rows if row["verdict"] == "broke"]) == (3, [64])
+    assert "it loads limits.py" in done.json["scenarios"]["kept/auto.yaml"]
+    again = moebench(tmp_path, *words, "--resume")
+    assert (again.status, "Probing" in again.stderr, list(again.by("case"))) == (3, False, list(done.by("case")))
+
+
+@pytest.mark.parametrize(
+    ("files", "words", "status", "cause"),
+    [
+        ({}, ["auto"], 1, "the same files"),
+        ({"a.py": "# why"}, ["auto"], 1, "No code differs in a.py"),
+        ({"a.py": "print(1)"}, ["auto"], 2, "--set backend="),
+        ({}, ["quick", "--serving"], 2, "the scenario `auto`"),
+        ({}, ["auto", "--ray", "auto"], 2, "--dry-run"),
+    ],
+)
+def test_what_cannot_be_planned_is_explained(tmp_path, files, words, status, cause):
+    commit(tmp_path, {"a.py": ""})
+    done = moebench(write(tmp_path, files), "ab", *words)
+    assert (done.status, cause in done.stderr) == (status, True)
