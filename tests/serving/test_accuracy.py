@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from functools import cache
 
 import numpy as np
@@ -110,6 +111,20 @@ def test_verdicts_under_a_strict_gate(desk, base, pr, verdict, delta):
         pytest.approx(delta),
         3 * (verdict == "worse"),
     )
+
+
+def test_samples_of_an_old_version_name_no_filter(desk):
+    old, new = lm_eval_files(desk.folder / "base", {"t": BASE}), lm_eval_files(desk.folder / "pr", {"t": PR})
+    samples = desk.folder / f"base/samples_t_{DATE}.jsonl"
+    samples.write_text(re.sub(r'"filter": "\w+", ', "", samples.read_text()))
+    (detail,) = desk.moebench("compare", old, new).json["details"]
+    assert (detail["lost"], detail["gained"]) == (12, 1)
+
+
+def test_a_measure_that_is_no_number_is_not_passed_over_for_the_next(desk):
+    file = lm_eval_files(desk.folder, {"t": BASE}, samples=False)
+    file.write_text(file.read_text().replace('"match,strict": 0.8', '"match,strict": NaN'))
+    assert "in match,strict of t, 'nan' stands where a number should" in desk.moebench("report", file).stderr
 
 
 def test_without_samples_the_interval_is_wider_and_says_why(desk):

@@ -5,10 +5,11 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from moebench.common import some
+from moebench.common import grouped, some
 from moebench.files import json_values, read_text
 from moebench.results.accuracy import Score
 from moebench.results.importers.base import Imported, ImpossibleValue, Object, count
@@ -87,7 +88,8 @@ def _score(content: Object, name: str, path: Path) -> Score | None:
 
 def _task_score(content: Object, task: str, path: Path) -> Score | None:
     """By the first of its measures that marks each answer right or wrong."""
-    config, questions = content["configs"][task], count(content["n-samples"][task], "effective")
+    config = content["configs"][task]
+    questions = count(content["results"][task], "sample_len", count(content["n-samples"][task], "effective"))
     if not questions:
         raise ImpossibleValue(f"n-samples of {task}", questions, "a number of questions")
     samples = _samples(content, task, path)
@@ -134,7 +136,7 @@ def _means(content: Object, task: str) -> dict[str, float]:
         if not filter_name or metric.endswith("_stderr") or rising.get(metric) is False:
             continue
         if metrics.get(metric, {}).get("aggregation", "mean") == "mean" and value != "N/A":
-            if isinstance(value, bool) or not isinstance(value, int | float):
+            if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
                 raise ImpossibleValue(f"{measure} of {task}", value, "a number")
             places[measure] = [*filters, filter_name].index(filter_name), [*metrics, metric].index(metric), metric
     return {measure: results[measure] for measure in sorted(places, key=places.__getitem__)}
@@ -169,12 +171,14 @@ def _samples(content: Object, task: str, path: Path) -> list[Object] | None:
 
 
 def _samples_of(measure: str, samples: list[Object] | None, config: Object) -> list[Object] | None:
-    """Each filter has a line for each question. Old versions do not name it, and lose all but the last one's marks."""
-    if samples is None or (samples and "filter" not in samples[0] and len(_filters(config)) > 1):
+    """Each filter has a line for each question. Old versions do not name it, but keep the filters' order."""
+    if samples is None:
         return None
-    name = measure.partition(",")[2]
-    by_question = {sample["doc_id"]: sample for sample in samples if sample.get("filter", name) == name}
-    return [by_question[number] for number in sorted(by_question)]
+    name, by_question = measure.partition(",")[2], grouped(samples, lambda sample: sample["doc_id"])
+    named = (zip_longest(by_question[number], _filters(config)) for number in sorted(by_question))
+    return [
+        sample for lines in named for sample, in_order in lines if sample and sample.get("filter", in_order) == name
+    ]
 
 
 def _unlike_samples(task: str, what: str) -> str:
