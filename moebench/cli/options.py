@@ -40,7 +40,9 @@ gate_option = click.option(
     "gates",
     metavar="METRIC",
     multiple=True,
-    type=click.Choice(["tokens_per_second", "step_ms", "gpu_step_ms", "gpu_prompt_ms", "kernel_us", "accuracy"]),
+    type=click.Choice(
+        ["tokens_per_second", "step_ms", "gpu_step_ms", "gpu_prompt_ms", "kernel_us", "replaced_us", "accuracy"]
+    ),
     help="Also exit with 3 if a detail of this metric is slower or worse.",
 )
 python_option = click.option(

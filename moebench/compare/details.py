@@ -21,15 +21,15 @@ _MORE_IS_FASTER = {"slower": "faster", "faster": "slower"}
 def details_of(matches: Sequence[Match]) -> list[Row]:
     timed = [match for match in matches if match.base.status == match.pr.status == "ok"]
     kernels = [list(dict.fromkeys(name for side in sides_of(match) for name in side.kernels)) for match in timed]
+    replaced = [_replaced(*sides_of(match)) for match in timed]
     tasks = [(match, task) for match in matches for task in tasks_of(match)]
+    kernel_shares = (sum(map(len, kernels)) + sum(map(bool, replaced))) * (2 if tasks else 1)
     found: list[Row] = []
-    for match, names in zip(timed, kernels, strict=True):
+    for match, names, one_sided in zip(timed, kernels, replaced, strict=True):
         for metric in SUMMARIES:
             if (result := summary(*sides_of(match), metric, match.method, len(matches))).change:
                 found.append(_row(match, metric, None, result))
-        found += _kernel_rows(
-            match, names, _with_half_the_error(match.method, sum(map(len, kernels)) * (2 if tasks else 1))
-        )
+        found += _kernel_rows(match, names, one_sided, _with_half_the_error(match.method, kernel_shares))
     share = 1 / 4 if any(side.launches for match in matches for side in sides_of(match)) else 1
     return found + [accuracy_detail(match, task, share * match.method.rule.alpha / len(tasks)) for match, task in tasks]
 
@@ -41,7 +41,14 @@ def summary(base: Launches, pr: Launches, metric: str, method: Method, cases: in
     return replace(result, verdict=verdicts.get(result.verdict, result.verdict))
 
 
-def _kernel_rows(match: Match, names: list[str], method: Method) -> Iterator[Row]:
+def _replaced(base: Launches, pr: Launches) -> list[str]:
+    """The kernels that only one side has, if every launch of both sides ran one of them."""
+    names = sorted({*base.kernels} ^ {*pr.kernels})
+    everywhere = all(0 < len(side.kernel_series(*names).values) == len(side.profiles) for side in (base, pr))
+    return names if everywhere else []
+
+
+def _kernel_rows(match: Match, names: list[str], replaced: list[str], method: Method) -> Iterator[Row]:
     base, pr = sides_of(match)
     if not (base.profiles and pr.profiles and (step_ms := base.step_time_ms)):
         return
@@ -53,8 +60,15 @@ def _kernel_rows(match: Match, names: list[str], method: Method) -> Iterator[Row
             everywhere = len(new.values) == len(pr.profiles) or len(old.values) == len(base.profiles)
             verdict = ("appeared" if new.values else "gone") if everywhere else "unresolved"
             result = Comparison(verdict, None, list(old.values.values()), list(new.values.values()))
-        before, after = (mean(values or [0.0]) for values in (result.base_values, result.pr_values))
-        yield _row(match, "kernel_us", name, result) | {"share": (after - before) / 1000 / step_ms}
+        yield _row(match, "kernel_us", name, result) | _share(result, step_ms)
+    if replaced:
+        result = compare(base.kernel_series(*replaced), pr.kernel_series(*replaced), method)
+        yield _row(match, "replaced_us", None, result) | _share(result, step_ms)
+
+
+def _share(result: Comparison, step_ms: float) -> Row:
+    before, after = (mean(values or [0.0]) for values in (result.base_values, result.pr_values))
+    return {"share": (after - before) / 1000 / step_ms}
 
 
 def _with_half_the_error(method: Method, rows: int) -> Method:

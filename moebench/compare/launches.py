@@ -80,8 +80,10 @@ class Launches(Measured):
         whole = all(values.get(index) for index in self.replicates)
         return self._series(values, None if whole else f"not every launch gave a {_NAMES.get(metric, metric)}")
 
-    def kernel_series(self, name: str) -> Series:
-        return self._series({index: own.kernels_us.get(name) for index, own in self.profiles.items()})
+    def kernel_series(self, *names: str) -> Series:
+        """Of their time together."""
+        profiles = self.profiles.items()
+        return self._series({index: sum(own.kernels_us.get(name, 0) for name in names) for index, own in profiles})
 
     def _series(self, values: Mapping[int, float | None], lack: str | None = None) -> Series:
         known = {index: value for index, value in values.items() if value}

@@ -108,6 +108,9 @@ def test_profiles_name_the_kernels_that_changed_appeared_and_went(desk):
     assert details["gpu_step_ms"]["base"] == pytest.approx(3.1, rel=0.001)
     assert details["gpu_prompt_ms"]["pr"] == pytest.approx(5 * 3.15, rel=0.001)
     assert details["experts"]["share"] == pytest.approx(0.1 / done.rows[1]["base"], rel=0.05)
+    net = details["replaced_us"]
+    assert (net["verdict"], net["delta"]) == ("faster", pytest.approx(-0.5, abs=0.001))
+    assert "| `(replaced, in all)` |" in report(desk)
     assert "decoding waits for the host" in report(desk)
     assert "| `experts` |" in report(desk)
     for pid in {entry["pid"] for entry in desk.journal("command")}:  # no timed request follows a profile

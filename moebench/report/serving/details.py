@@ -23,6 +23,8 @@ _SHARING = {
 }
 _CHANGES = ("slower", "faster", "appeared", "gone")
 _COLUMNS = [*map(Column, ("Base", "PR", "Change", "Interval")), Column("Verdict", numeric=False, status=True)]
+_REPLACED = "(replaced, in all)"
+_NET = " The last row compares the kernels that only the base has with those that only the PR has."
 _OWN_ERROR = "These intervals hold together at 95%, apart from the table's."
 
 
@@ -66,25 +68,27 @@ def detail_parts(document: Document) -> list[Part]:
     summaries = [[d["case"], _TITLES[d["metric"]], *_cells(d)] for d in details if d["metric"] in _TITLES]
     table = Table([Column("Case", numeric=False), Column("Of", numeric=False), *_COLUMNS], summaries)
     kernels = grouped((detail for detail in details if detail["metric"] == "kernel_us"), lambda detail: detail["case"])
-    changed = [block for case, own in kernels.items() for block in _kernel_blocks(case, own)]
+    net = {detail["case"]: detail for detail in details if detail["metric"] == "replaced_us"}
+    changed = [block for case, own in kernels.items() for block in _kernel_blocks(case, own, net.get(case))]
     return [
         Part("Throughput, steps and GPU time", Rank.RESULTS, [table, Paragraph(_OWN_ERROR)] if summaries else []),
         Part("Kernels of a decoding step", Rank.RESULTS, changed),
     ]
 
 
-def _kernel_blocks(case: str, details: list[Row]) -> list[Block]:
+def _kernel_blocks(case: str, details: list[Row], net: Row | None) -> list[Block]:
     changed = sorted((d for d in details if d["verdict"] in _CHANGES), key=lambda detail: -abs(detail["share"]))
     open_count = sum(detail["verdict"] == "unresolved" for detail in details)
     kernels = counted(len(details), "kernel")
     tally = f"Of {kernels}, {len(changed)} changed, appeared or went, and {open_count} are unresolved."
-    if not changed:
+    if not (changed or net):
         return [Bullets([f"{case}: {tally}"])]
     short = short_names(detail["name"] for detail in changed)
     cells = [[short[d["name"]], *_cells(d), change(d["share"])] for d in changed[:MOST_KERNELS]]
+    cells += [[_REPLACED, *_cells(net), change(net["share"])]] if net else []
     columns = [Column("Kernel, µs a step", numeric=False, code=True), *_COLUMNS, Column("Change in TPOT")]
     more = f" The {MOST_KERNELS} that matter most are shown." if len(changed) > MOST_KERNELS else ""
-    return [Table(columns, cells, case), Paragraph(tally + more)]
+    return [Table(columns, cells, case), Paragraph(tally + more + _NET * bool(net))]
 
 
 def _cells(detail: Row) -> list[str]:
