@@ -85,13 +85,13 @@ def test_run_asks_a_running_server_by_chat_with_its_key_and_says_why_others_fail
     faults = ("--wrong=103", "--fault=refuse", "--fault=stall")
     good, bad, slow = (desk.url("--key", "a-long-secret", fault) for fault in faults)
     text = f"evaluate: sums.yaml:10\nendpoint: chat\ncases:\n- name: good\n- {{name: bad, server: '{bad}'}}\n"
-    text += f"- {{name: slow, server: '{slow}', timeout: 1.5}}\n"
+    text += f"- {{name: slow, server: '{slow}', timeout: 3}}\n"
     done = desk.moebench("run", desk.scenario(text, server=good), "--out", "out")
     rows = done.by("case")
     assert (done.status, rows["good"]["accuracy"], rows["good"]["scores"][0]["questions"]) == (0, 0.9, 10)
     assert (rows["bad"]["status"], rows["bad"]["accuracy"]) == ("ok", None)
     assert any("HTTP 400" in text and "exceeds the context" in text for text in rows["bad"]["warnings"])
-    assert "the evaluation failed: lm-eval got no answer within 1.5 s (the key `timeout`)" in rows["slow"]["warnings"]
+    assert "the evaluation failed: lm-eval got no answer within 3 s (the key `timeout`)" in rows["slow"]["warnings"]
     assert "90.00%" in desk.stored_text("out") and "a-long-secret" not in desk.stored_text("out")
 
 
