@@ -35,14 +35,16 @@ margin_option = click.option(
     help="Changes smaller than this count as the same.",
 )
 strict_option = click.option("--strict", is_flag=True, help="Exit with 4 if a row is unresolved.")
+_DETAILS = (
+    *("stage_us", "tokens_per_second", "step_ms", "gpu_step_ms", "gpu_prompt_ms"),
+    *("kernel_us", "replaced_us", "accuracy"),
+)
 gate_option = click.option(
     "--gate",
     "gates",
     metavar="METRIC",
     multiple=True,
-    type=click.Choice(
-        ["tokens_per_second", "step_ms", "gpu_step_ms", "gpu_prompt_ms", "kernel_us", "replaced_us", "accuracy"]
-    ),
+    type=click.Choice(_DETAILS),
     help="Also exit with 3 if a detail of this metric is slower or worse.",
 )
 python_option = click.option(

@@ -24,6 +24,7 @@ from moebench.compare.serving_findings import (
     origins,
     row_warnings,
 )
+from moebench.compare.stages import Stage, stages_of
 from moebench.privacy import scrub
 from moebench.results.importers import ResultFile
 from moebench.results.records import BASE, PR
@@ -60,7 +61,7 @@ def _one_side(results: Results, heading: Document) -> Document:
 
 def _two_sides(matches: Matches) -> Document:
     heading, kernels, served, timed = matches.heading, KernelCases(), [], []
-    before, after, unlike = CodeSeen(), CodeSeen(), 0
+    before, after, unlike, stages = CodeSeen(), CodeSeen(), 0, list[Stage]()
     for match in matches.each:
         if match.kind == "serving":
             served.append(match)
@@ -68,6 +69,7 @@ def _two_sides(matches: Matches) -> Document:
         row, comparison = kernel_rows.comparison_row(match, heading.roofline)
         kernels.add(row, match.base, match.pr)
         timed += [(comparison, match.method)] if comparison.change else []
+        stages += stages_of(match)
         before.add(match.base.outcomes)
         after.add(match.pr.outcomes)
         unlike += matches.paired and any(map(drew_unlike_inputs, match.base.records[:1]))
@@ -103,7 +105,7 @@ def _two_sides(matches: Matches) -> Document:
         warnings=warnings,
         notes=notes,
         geomean=geomean,
-        details=details_of(served),
+        details=details_of(stages, served),
     )
 
 

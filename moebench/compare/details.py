@@ -1,7 +1,8 @@
-"""What is finer than a serving case's two rows: throughput, step time, GPU time kernel by kernel, and accuracy.
+"""What is finer than the rows: a kernel case's stages, and a serving case's throughput, GPU time and accuracy.
 
-Details have a 5% of error of their own. Half of it goes to the kernels, so that their number cannot blur the rest.
-Accuracy, where a case has it, takes half of the kernels' part. It takes all if there are no times.
+Details have a 5% of error of their own, which the two kinds of case share equally. Half of the serving part goes to
+the kernels, so that their number cannot blur the rest. Accuracy, where a case has it, takes half of the kernels' part.
+It takes all if there are no times.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,12 +14,30 @@ from moebench.compare.document import Row
 from moebench.compare.interval import mean
 from moebench.compare.launches import Launches
 from moebench.compare.matching import Match, sides_of
+from moebench.compare.stages import STAGE_US, Stage
 
 SUMMARIES = ("tokens_per_second", "step_ms", "gpu_step_ms", "gpu_prompt_ms")
 _MORE_IS_FASTER = {"slower": "faster", "faster": "slower"}
 
 
-def details_of(matches: Sequence[Match]) -> list[Row]:
+def details_of(stages: Sequence[Stage], served: Sequence[Match]) -> list[Row]:
+    kinds = bool(stages) + bool(served)
+    served = [replace(match, method=_with_share(match.method, 1 / kinds)) for match in served]
+    return [*(_stage_row(stage, len(stages) * kinds) for stage in stages), *_serving_details(served)]
+
+
+def _stage_row(stage: Stage, rows: int) -> Row:
+    method = replace(stage.method, rule=stage.method.rule.model_copy(update={"rows": rows}))
+    result = compare(stage.base, stage.pr, method)
+    before, after = (mean(values) for values in (result.base_values, result.pr_values))
+    return _row(stage.case, STAGE_US, stage.name, result) | {"share": (after - before) / stage.call_us}
+
+
+def _with_share(method: Method, share: float) -> Method:
+    return replace(method, rule=method.rule.model_copy(update={"alpha": share * method.rule.alpha}))
+
+
+def _serving_details(matches: Sequence[Match]) -> list[Row]:
     timed = [match for match in matches if match.base.status == match.pr.status == "ok"]
     kernels = [list(dict.fromkeys(name for side in sides_of(match) for name in side.kernels)) for match in timed]
     replaced = [_replaced(*sides_of(match)) for match in timed]
@@ -28,7 +47,7 @@ def details_of(matches: Sequence[Match]) -> list[Row]:
     for match, names, one_sided in zip(timed, kernels, replaced, strict=True):
         for metric in SUMMARIES:
             if (result := summary(*sides_of(match), metric, match.method, len(matches))).change:
-                found.append(_row(match, metric, None, result))
+                found.append(_row(match.name, metric, None, result))
         found += _kernel_rows(match, names, one_sided, _with_half_the_error(match.method, kernel_shares))
     share = 1 / 4 if any(side.launches for match in matches for side in sides_of(match)) else 1
     return found + [accuracy_detail(match, task, share * match.method.rule.alpha / len(tasks)) for match, task in tasks]
@@ -60,10 +79,10 @@ def _kernel_rows(match: Match, names: list[str], replaced: list[str], method: Me
             everywhere = len(new.values) == len(pr.profiles) or len(old.values) == len(base.profiles)
             verdict = ("appeared" if new.values else "gone") if everywhere else "unresolved"
             result = Comparison(verdict, None, list(old.values.values()), list(new.values.values()))
-        yield _row(match, "kernel_us", name, result) | _share(result, step_ms)
+        yield _row(match.name, "kernel_us", name, result) | _share(result, step_ms)
     if replaced:
         result = compare(base.kernel_series(*replaced), pr.kernel_series(*replaced), method)
-        yield _row(match, "replaced_us", None, result) | _share(result, step_ms)
+        yield _row(match.name, "replaced_us", None, result) | _share(result, step_ms)
 
 
 def _share(result: Comparison, step_ms: float) -> Row:
@@ -75,6 +94,6 @@ def _with_half_the_error(method: Method, rows: int) -> Method:
     return replace(method, rule=method.rule.model_copy(update={"rows": 2 * rows}))
 
 
-def _row(match: Match, metric: str, name: str | None, result: Comparison) -> Row:
-    row = {"case": match.name, "metric": metric, "name": name, **result.to_row()}
+def _row(case: str, metric: str, name: str | None, result: Comparison) -> Row:
+    row = {"case": case, "metric": metric, "name": name, **result.to_row()}
     return {key: value for key, value in row.items() if key != "reason"}

@@ -1,5 +1,6 @@
 """The row of a kernel case: in a run, and in a comparison."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -83,7 +84,20 @@ def comparison_row(match: Match, roofline: Roofline | None) -> tuple[Row, Compar
             *_condition_notes([*base.records, *pr.records], [*base.outcomes, *pr.outcomes]),
         ],
         "pairs_needed": result.pairs_needed,
+        "speedup": math.exp(-result.change.log_ratio) if result.change else None,
+        **_correctness(base, pr),
     }, result
+
+
+def _correctness(base: Measured, pr: Measured) -> Row:
+    """A side whose outputs have the other's bits does not measure its error again."""
+    old, new = (side.outcome or Outcome(status="skipped") for side in (base, pr))
+    comparable = old.status == new.status == "ok" and old.outputs and new.outputs and old.inputs == new.inputs
+    same_bits = old.outputs == new.outputs if comparable else None
+    errors = [
+        own.error if own.error is not None or not same_bits else other.error for own, other in ((old, new), (new, old))
+    ]
+    return {"base_error": errors[0], "pr_error": errors[1], "same_bits": same_bits}
 
 
 def _launches_of(outcome: Outcome | None) -> list[dict[str, Any]]:

@@ -51,7 +51,7 @@ class Sequential:
 
 @dataclass(frozen=True)
 class ServingSequential(Sequential):
-    cases: int = 1  # serving cases in the table
+    cases: int = 1  # that share the details' error
 
     def is_open(self, records: list[Record], method: Method) -> bool:
         base, pr = (Launches.stored({}, records, side) for side in (BASE, PR))
@@ -79,6 +79,7 @@ class ServingSequential(Sequential):
 def stopping_rules(header: Header) -> dict[str, Sequential]:
     """By case."""
     served = sum(case.kind == "serving" for case in header.cases)
+    served *= 1 if served == len(header.cases) else 2  # kernel cases take half of the details' error
     rules = {case.name: (case.kind, header.rule_of(case)) for case in header.cases}
     return {
         name: ServingSequential(rule, served) if kind == "serving" else Sequential(rule)

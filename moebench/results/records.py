@@ -152,6 +152,7 @@ class Outcome(Stored):
     error: float | None = None  # relative L2 over all draws, in the worst checked replay
     checked_calls: int = 0
     autotuned: dict[str, str] = Field(default_factory=dict)  # Triton kernel to the config that its autotuner chose
+    stages_us: dict[str, float] = Field(default_factory=dict)  # per call, from one profiled replay
     serving: Served | None = None  # of a serving case
 
     kernel: str | None = None
@@ -160,6 +161,7 @@ class Outcome(Stored):
     declared: str | None = None
     notes: list[str] = Field(default_factory=list)
     inputs: str | None = None  # a fingerprint of the weights and draws
+    outputs: str | None = None  # a hash of what it returned for those
     draws: int | None = None
     weight_copies: int | None = None
     active_experts: float | None = None  # mean over draws
@@ -168,6 +170,7 @@ class Outcome(Stored):
     quantizes_activations: bool = False
     peak_memory_bytes: int | None = None
     launches: list[Launch] = Field(default_factory=list)
+    stage_order: list[str] = Field(default_factory=list)  # in one call; a stage may come twice
     loaded: Loaded | None = None
 
 

@@ -119,6 +119,7 @@ class _Attempt:
         else:
             self._prepare_first_alone()
         self.telemetry = {index: self._take_turns(index, group, rule) for index in self.replicates}
+        self._at_once(_timed(_all(self.replicates)), lambda session: session.prepare_to_inspect())
         for session in _timed(_all(self.replicates)):
             self._step(session, lambda session: session.inspect())
         self._at_once(_all(self.replicates), lambda session: self.outcomes.setdefault(session, session.finish()))

@@ -38,6 +38,9 @@ class Session(Protocol):
     def sample(self) -> Sample:
         """Empty when there is nothing more to time."""
 
+    def prepare_to_inspect(self) -> None:
+        """Whatever `inspect` needs that all sessions can do at once."""
+
     def inspect(self) -> None:
         """Whatever else needs the GPU to itself, such as listing a call's launches."""
 

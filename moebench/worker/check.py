@@ -42,16 +42,21 @@ class Checker:
         self.calls = 0
         self._sketch: Tensor | None = None
 
-    def share(self, folder: Path, inputs: str) -> None:
-        """Takes the sketch that another process left for these inputs, or leaves one."""
+    def share(self, folder: Path, inputs: str, outputs: str | None = None) -> None:
+        """Takes the sketch that another process left for these inputs, or leaves one.
+
+        With a hash of its `outputs`, it takes the sketch only if another process has measured the error of those.
+        """
         key = f"{inputs} {self.activations} {self.declaration and self.declaration.text}"
         file = folder / hashlib.sha256(key.encode()).hexdigest()
-        if file.exists():
+        measured = file.with_suffix(f".of-{outputs}") if outputs else file
+        if measured.exists():
             self._sketch = torch.load(file, map_location=self.draws.x.device, weights_only=True)
         else:
             partial = file.with_suffix(f".{os.getpid()}")
             torch.save(self._project(self.expected), partial)
             partial.replace(file)
+            measured.touch()
 
     def check(self, outputs: Sequence[Tensor]) -> None:
         """One output per draw. Raises WrongResult."""

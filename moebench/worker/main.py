@@ -147,9 +147,10 @@ class Worker:
         assert self._trial
         return {"time_us": self._trial.sample()}
 
-    def profile(self) -> None:
-        assert self._trial
-        self._trial.profile()
+    def profile(self, step: str) -> None:
+        trial = self._trial
+        assert trial
+        {"start": trial.start_profiler, "run": trial.profile, "stop": trial.stop_profiler}[step]()
 
     def check_untimed(self) -> None:
         assert self._trial

@@ -19,12 +19,12 @@ from moebench.worker.check import Checker, WrongResult, check_form
 from moebench.worker.fresh import FreshTokens
 from moebench.worker.group import LoadedWeights
 from moebench.worker.inputs import fingerprint, routed_load, seeded_draws
-from moebench.worker.launches import list_launches
+from moebench.worker.launches import Profiler
 from moebench.worker.poison import PoisonedMemory, poison_if_reused
 from moebench.worker.provenance import AutotunerWatch
 from moebench.worker.replay import GraphReplay, Replay
 from moebench.worker.timing import Clock
-from moebench.worker.unchanged import check_inputs
+from moebench.worker.unchanged import bits_of, check_inputs
 from moebench.worker.untimed import UntimedCall
 
 # A race that spoils 6% of calls survives 64 of them one time in 50, and 256 one time in 7 million.
@@ -67,6 +67,7 @@ class Trial:
         with PoisonedMemory():
             outputs = _call_all(*self._operands, keep=True)
         self._check_inputs_kept()
+        self.facts["outputs"] = bits_of(outputs)
         self._share_reference(reference_cache)
         self._checker.check(outputs)
 
@@ -101,8 +102,16 @@ class Trial:
             self._fresh.keep_spot(self._timed.outputs, reused=self._checked is not self._timed)
         return self._replay_seconds / self.spec.draws * 1e6
 
+    def start_profiler(self) -> None:
+        self._fresh.renew()
+        self._clock.synchronize()
+        self._profiler = Profiler(self._gpu)
+
     def profile(self) -> None:
-        self.facts["launches"] = list_launches(self._timed, self.spec.draws, self._gpu)
+        self._profiler.run(self._timed)
+
+    def stop_profiler(self) -> None:
+        self.facts |= self._profiler.stop(self.spec.draws)
 
     def check_again(self) -> None:
         """After the timed calls, which may have left the kernel in another state."""
@@ -136,7 +145,7 @@ class Trial:
     def _share_reference(self, reference_cache: Path | None) -> None:
         self.facts["inputs"] = f"{self.spec.format} {fingerprint([*self._group.tensors, *self._draws.tensors()])}"
         if reference_cache:
-            self._checker.share(reference_cache, self.facts["inputs"])
+            self._checker.share(reference_cache, self.facts["inputs"], self.facts.get("outputs"))
 
     def _arguments(self, index: int) -> tuple[Tensor, ...]:
         return self._layers[0].arguments(self._draws.draw(index))

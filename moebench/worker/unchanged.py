@@ -1,5 +1,6 @@
 """A call must leave its inputs and its weights as they were."""
 
+import hashlib
 import weakref
 from collections.abc import Sequence
 
@@ -38,11 +39,20 @@ class WeightsWatch:
 
     def _read(self) -> dict[str, Tensor]:
         alive = ((name, reference()) for name, reference in self._storages.items())
-        return {name: _checksum(storage) for name, storage in alive if storage is not None}
+        return {name: _checksum(_bytes(storage)) for name, storage in alive if storage is not None}
 
 
-def _checksum(storage: UntypedStorage) -> Tensor:
-    data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+def bits_of(outputs: Sequence[Tensor]) -> str:
+    """A hash that tells whether two kernels gave the very same outputs."""
+    checksum = _checksum(torch.stack(list(outputs)).flatten().view(torch.uint8))
+    return hashlib.sha256(bytes(checksum.tolist())).hexdigest()[:16]
+
+
+def _bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _checksum(data: Tensor) -> Tensor:
     whole = len(data) - len(data) % (8 * CHECKSUM_WORDS)
     sums = data[:whole].view(torch.int64).view(-1, CHECKSUM_WORDS).sum(0)
     return torch.cat([sums.view(torch.uint8), data[whole:]])

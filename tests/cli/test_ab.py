@@ -39,6 +39,8 @@ def test_a_slowdown_in_the_dirty_tree_is_found_and_the_checkout_is_untouched(rep
     (row,) = done.rows
     assert (done.status, row["verdict"], row["metric"]) == (3, "slower", "time_us")
     assert 3 <= row["pairs"] < 8
+    assert (row["same_bits"], row["pr_error"]) == (True, row["base_error"])
+    assert {detail["pairs"] for detail in done.json["details"] if detail["metric"] == "stage_us"} == {row["pairs"]}
     assert 0 < row["low"] < row["delta"] < row["high"]
     assert row["pr"] > 20_000
     assert row["pr"] / row["base"] - 1 == pytest.approx(row["delta"])

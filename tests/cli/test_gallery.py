@@ -63,6 +63,7 @@ class Kernel:
         inner = self.quantize(torch.nn.functional.silu(gate) * up, experts.a2_scales, ids)
         weights = topk_weights * (1 if self.fault == "padding" else ids >= 0)
         result = (torch.einsum("mki,mkhi->mkh", inner, self.w2[ids]) * weights[..., None]).sum(1)
+        result *= 1.005 if self.fault == "scaled a little" else 1
         reused = self.fault == "own buffer" and self.answer is not None
         out = self.answer = self.answer if reused else torch.empty_like(x)
         rows = len(x) - (self.fault == "last row")
@@ -96,6 +97,7 @@ GALLERY = {  # fault: scenario keys, status of the PR, words of the reason
     "late refusal": ("", "crashed", "NotImplementedError: caf"),
     "device error": ("", "crashed", "CUDA error: invalid argument"),
     "own buffer": ("", "ok", ""),
+    "scaled a little": ("", "ok", ""),
     "scalar scales only": ("format: nvfp4", "crashed", "_global_scale has shape (1,)"),
     "optional import": ("backend: optional.py:Kernel", "crashed", "(import): AttributeError: '_OpNamespace' 'aiter'"),
 }
@@ -121,6 +123,11 @@ def test_fault(rows, fault):
     assert (row["base_status"], row["pr_status"]) == ("ok", status), row["reason"]
     assert row["verdict"] == ("unresolved" if status == "ok" else "broke")
     assert words in row["reason"]
+
+
+def test_a_side_with_other_bits_measures_its_own_error(rows):
+    assert (rows["own buffer"]["same_bits"], rows["scaled a little"]["same_bits"]) == (True, False)
+    assert 0 < rows["scaled a little"]["base_error"] < 0.003 < rows["scaled a little"]["pr_error"] < 0.01
 
 
 def test_a_reason_leaves_out_the_advice_that_every_device_error_has(rows):

@@ -35,7 +35,7 @@ def count_instead_of_timing():
         return _spent_us[0] / 1e6
 
     timing.Clock.sample = sample
-    trial.list_launches = lambda *arguments: []  # the profiler takes seconds to start
+    trial.Profiler.run = lambda *arguments: None  # a profiled call would count as one of the planted ones
     trial.CPU_SOAK = ()
     Provenance._new_modules = lambda self: ([], {})  # and so does hashing an engine's source
     worker.TrialSpec = lambda draws, **keys: TrialSpec(draws=min(2, draws), **keys)

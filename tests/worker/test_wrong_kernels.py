@@ -3,17 +3,20 @@
 import io
 import json
 import runpy
+import sys
 import time
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from moebench.backends.user import _FromClass
+from moebench.backends import user
 from moebench.specs import TrialSpec
 from moebench.worker import trial
 from moebench.worker.check import WrongResult
@@ -33,12 +36,17 @@ def quick(monkeypatch):
         monkeypatch.setattr(owner, name, getattr(owner, name))
 
 
+def builder(kernel):
+    with mock.patch.dict(sys.modules, planted=SimpleNamespace(Kernel=kernel)):
+        return user.load("planted:Kernel")
+
+
 def replies(kernel):
     """Up to the first failure."""
     stream = io.StringIO()
     worker = Worker(stream)
     worker._clock, worker._harness_bytes = Clock(), 0
-    worker._build = lambda experts, setting: _FromClass(kernel, experts, setting)
+    worker._build = builder(kernel)
     requests = [{"do": "load", "spec": asdict(SPEC), "copies": 1, "second_layer": True}]
     for tokens in KERNELS["TOKENS"]:
         check = {"do": "check", "spec": asdict(replace(SPEC, tokens=tokens)), "reference_cache": None, "thorough": True}
@@ -75,7 +83,7 @@ def test_no_timed_call_has_the_tokens_of_an_earlier_one_even_in_another_process(
 
     spec, timed = replace(SPEC, tokens=1), []
     for _ in range(2):
-        group = LoadedWeights(lambda *arguments: _FromClass(Remembers, *arguments), spec, 1, "cpu", lambda phase: None)
+        group = LoadedWeights(builder(Remembers), spec, 1, "cpu", lambda phase: None)
         case = trial.Trial(group, spec, Clock(), 0)
         case.check_eagerly(None)
         case.capture()
@@ -121,7 +129,7 @@ def test_the_untimed_draws_also_go_through_the_captured_calls(name, monkeypatch)
 
     monkeypatch.setattr(trial, "GraphReplay", RecordedReplay)
     spec = replace(SPEC, tokens=8, timing="graph")
-    group = LoadedWeights(lambda *given: _FromClass(OnlyWhenCaptured, *given), spec, 2, "cpu", lambda phase: None, True)
+    group = LoadedWeights(builder(OnlyWhenCaptured), spec, 2, "cpu", lambda phase: None, True)
     case = trial.Trial(group, spec, Clock(), 0)
     case.check_eagerly(None)
     case.capture()

@@ -8,6 +8,7 @@ from moebench.compare.document import Document, Row
 from moebench.report.blocks import Block, Bullets, Column, Footnotes, Paragraph, Part, Rank, Table
 from moebench.report.kernel.charts import change_chart
 from moebench.report.kernel.launches import launch_changes
+from moebench.report.kernel.stages import stage_blocks
 from moebench.report.outline import also_refs, also_status
 from moebench.report.sweeps import CHANGED, find_sweeps, tokens_text
 from moebench.report.text import MISSING, change, duration, interval, known
@@ -39,6 +40,8 @@ def _for_page(document: Document) -> list[Part]:
         Part(f"Changed: {counted(len(changed), 'case')}", Rank.RESULTS, changed_blocks),
         Part("Footnotes", Rank.NOTES, changed_notes, titled=False),
         Part("Geometric mean", Rank.CONTEXT, _geomean(document), titled=False),
+        Part("Correctness", Rank.CONTEXT, _correctness(rows), titled=False),
+        Part("Stages that changed", Rank.RESULTS, stage_blocks(document)),
         Part("Chart", Rank.CHART, change_chart(document), titled=False),
         Part("What differs: launches, kernels and configs", Rank.EXPLANATION, _explanations(explained), folded=True),
         Part(f"{'Other' if len(rest) < len(rows) else 'All'} cases: {summary}", Rank.REST, rest_blocks, folded=True),
@@ -58,6 +61,8 @@ def _for_terminal(document: Document) -> list[Part]:
         tables.append(_table(lone, refs, footnotes))
     return [
         Part("Cases", Rank.RESULTS, [*tables, *footnotes.blocks(), *_geomean(document)], titled=False),
+        Part("Correctness", Rank.CONTEXT, _correctness(document.rows), titled=False),
+        Part("Stages that changed", Rank.RESULTS, stage_blocks(document)),
         Part("What differs", Rank.EXPLANATION, _differences(document.rows)),
     ]
 
@@ -104,6 +109,20 @@ def _geomean(document: Document) -> list[Block]:
     bounds = interval(mean.get("low"), mean.get("high"))
     bounds = "no interval" if bounds == MISSING else bounds
     return [Paragraph(f"Geometric mean{over}: {change(mean['delta'])} ({bounds}). A positive change is slower.")]
+
+
+def _correctness(rows: list[Row]) -> list[Block]:
+    if not (checked := [row for row in rows if row.get("same_bits") is not None]):
+        return []
+    base, pr = (max(row[f"{side}_error"] or 0 for row in checked) for side in ("base", "pr"))
+    same = sum(row["same_bits"] for row in checked)
+    bits = "all" if same == len(checked) else f"{same:,}" if same else "none"
+    return [
+        Paragraph(
+            f"Both sides are correct in {len(checked):,} of {counted(len(rows), 'case')}, with relative errors up to "
+            f"{base:.2g} on the base and {pr:.2g} on the PR. Their outputs have the same bits in {bits} of those."
+        )
+    ]
 
 
 def _explanations(rows: list[Row]) -> list[Block]:

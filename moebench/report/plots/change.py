@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from matplotlib.artist import Artist
@@ -12,6 +12,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from moebench.common import grouped
 from moebench.compare.document import Document
+from moebench.report.kernel.stages import stage_sweeps
 from moebench.report.plots.canvas import BAND, COLOURS, MARKERS, MUTED, PAPER, Plot, Sheet, label, left_out, token_axis
 from moebench.report.sweeps import CHANGED, Sweep, rivals
 from moebench.report.text import known
@@ -34,7 +35,15 @@ class _Line:
 _Painter = Callable[[Axes, _Line, list[float], int], None]  # given the line's places and the index of its colour
 
 
-def change_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot | None:
+def stage_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot | None:
+    stages = stage_sweeps(document, sweeps)
+    rows = [row for sweep in stages for row in sweep.cells.values()]
+    return change_plot(replace(document, rows=rows), stages, setting, "stages", "a stage's time")
+
+
+def change_plot(
+    document: Document, sweeps: list[Sweep], setting: str, name: str = "change", of: str = "time"
+) -> Plot | None:
     if not any(known(row.get("delta")) for sweep in sweeps for row in sweep.cells.values()):
         return None
     panels = _panels([_Line(sweep.name, sweep) for sweep in sweeps])
@@ -47,7 +56,7 @@ def change_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot |
         "×: broke." if any(row.get("verdict") == "broke" for row in rows) else "",
         left_out(len(rows), len(document.rows)),
     ]
-    title = "Change in time, PR against base"
+    title = f"Change in {of}, PR against base"
     subtitle = ". ".join(filter(None, [setting, "Below zero is faster."]))
     sheet, all_axes = _draw(title, subtitle, " ".join(filter(None, key)), panels, _paint_change)
     for axes in all_axes:
@@ -57,7 +66,7 @@ def change_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot |
         room = 0.12 * (high - low) or 1
         axes.set_ylim(low - room, high + room)
         axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:+g}%" if abs(y) > 1e-9 else "0"))
-    return Plot("change", f"{title}, with its interval, against tokens", sheet.figure)
+    return Plot(name, f"{title}, with its interval, against tokens", sheet.figure)
 
 
 def speedup_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot | None:

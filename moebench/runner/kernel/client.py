@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from moebench.host.disk import require_disk_space
 from moebench.host.machine import Machine
@@ -21,7 +21,7 @@ LEAST_START_SECONDS = 60.0
 EXIT_GRACE_SECONDS = 3.0
 LONGEST_REASON = 600
 _NO_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory|Cannot allocate memory", re.IGNORECASE)
-_ALWAYS_KEPT = ("status", "phase", "reason", "log", "samples_us", "checked_calls", "autotuned")
+_ALWAYS_KEPT = ("status", "phase", "reason", "log", "samples_us", "checked_calls", "autotuned", "stages_us")
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,9 @@ class WorkerClient:
         self._facts["samples_us"].append(time_us)
         return time_us
 
-    def profile(self) -> None:
-        self._step(do="profile")
+    def profile(self, step: Literal["start", "run", "stop"]) -> None:
+        """Only `run` needs the GPU to itself."""
+        self._step(do="profile", step=step)
 
     def check_untimed(self) -> None:
         self._slow_step("the untimed draws", do="check_untimed")

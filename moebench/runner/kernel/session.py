@@ -7,7 +7,7 @@ from pathlib import Path
 from threading import Semaphore
 
 from moebench.host.machine import Machine
-from moebench.results.records import Outcome, Sample
+from moebench.results.records import TIMED_SIDES, Outcome, Sample
 from moebench.results.serving import Profile
 from moebench.runner.kernel.client import WorkerClient
 from moebench.runner.kernel.grouping import BackendCases
@@ -31,6 +31,10 @@ class KernelSession:
     def side(self) -> Side:
         return self.worker.side
 
+    @property
+    def _is_profiled(self) -> bool:
+        return self._spec.tokens > 0 and self.side.name in TIMED_SIDES
+
     def start(self, case: Case) -> bool:
         own = case.sides[self.side.name]
         if own.skip:
@@ -52,11 +56,17 @@ class KernelSession:
     def sample(self) -> Sample:
         return {"time_us": self.worker.sample()} if self._spec.tokens else {}
 
+    def prepare_to_inspect(self) -> None:
+        if self._is_profiled:
+            self.worker.profile("start")
+
     def inspect(self) -> None:
-        if self.thorough and self._spec.tokens:
-            self.worker.profile()
+        if self._is_profiled:
+            self.worker.profile("run")
 
     def finish(self) -> Outcome:
+        if self._is_profiled:
+            self.worker.profile("stop")
         if not (self.thorough and self._spec.tokens):
             return self.worker.finish(soak=False)
         self.worker.check_untimed()

@@ -102,6 +102,9 @@ class ServerSession:
     def sample(self) -> Sample:
         return self._run("requests", self._measurement.take_turn(first_tokens=self._context.compares))
 
+    def prepare_to_inspect(self) -> None:
+        pass
+
     def inspect(self) -> None:
         """Profiling slows a server for good, so it waits until all cases are timed."""
 
