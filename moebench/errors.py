@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+# How the built-in server's last line begins. A run reads the status of its cases from it.
+WRONG_KERNEL, UNSUPPORTED = "Error: the kernel is wrong: ", "Error: cannot serve this: "
+
 
 class InputError(ValueError):
     """Bad usage or input: exit status 2. The message names the cause and the remedy."""

@@ -30,6 +30,7 @@ class BackendInfo:
     cache_variables: tuple[str, ...] = ()  # of compile caches that one checkout must never share with another
     autotuned_variables: tuple[str, ...] = ()  # those of them whose caches also remember an autotuner's choices
     config_variables: tuple[str, ...] = ()  # if set, they hide a checkout's own tuned configs
+    download_variables: tuple[str, ...] = ()  # if set, its build fetches binaries in place of compiling
     tuning: TuningInfo | None = None
 
 
@@ -59,6 +60,7 @@ BACKENDS = {
         cache_variables=("VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE", "DG_JIT_CACHE_DIR", "AITER_JIT_DIR"),
         autotuned_variables=("VLLM_CACHE_ROOT",),
         config_variables=("VLLM_TUNED_CONFIG_FOLDER", "AITER_CONFIG_FMOE"),
+        download_variables=("VLLM_USE_PRECOMPILED", "VLLM_PRECOMPILED_WHEEL_LOCATION"),
         tuning=TuningInfo(
             "VLLM_TUNED_CONFIG_FOLDER", "moebench.tuning.vllm_space:VllmSpace", _vllm_file, "triton", True
         ),

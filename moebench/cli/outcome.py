@@ -5,6 +5,7 @@ from typing import NoReturn
 
 import click
 
+from moebench.compare import reach
 from moebench.compare.accuracy import ACCURACY
 from moebench.compare.document import Document
 from moebench.report.render import Report
@@ -12,6 +13,8 @@ from moebench.report.text import line
 
 
 def exit_status(document: Document, strict: bool, gates: Collection[str] = ()) -> int:
+    if document.missed_the_repository:
+        return 1
     if document.is_comparison:
         verdicts = {row["verdict"] for row in document.rows}
         # Accuracy is never `same`, so --strict cannot ask that it be resolved.
@@ -37,7 +40,9 @@ def _lacks_accuracy(document: Document, gates: Collection[str]) -> str | None:
 def conclude(report: Report, to: str, strict: bool = False, gates: Collection[str] = ()) -> NoReturn:
     click.echo(report.text(to), nl=False)
     status = exit_status(report.document, strict, gates)
-    if status == 1 and (lack := _lacks_accuracy(report.document, gates)):
+    if report.document.missed_the_repository:
+        click.echo(f"Error: {report.document.headline}. {reach.REMEDY}", err=True)
+    elif status == 1 and (lack := _lacks_accuracy(report.document, gates)):
         click.echo(f"Error: --gate accuracy cannot pass, since {line(lack)}.", err=True)
     elif status == 1:
         what = "could be compared" if report.document.is_comparison else "ran"

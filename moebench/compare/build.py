@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from moebench.common import counted, some
-from moebench.compare import findings, kernel_rows, serving_rows
+from moebench.compare import findings, kernel_rows, reach, serving_rows
 from moebench.compare.accuracy import with_accuracy
 from moebench.compare.comparison import Comparison, Method
 from moebench.compare.conditions import idle_warnings
@@ -79,7 +79,8 @@ def _two_sides(matches: Matches) -> Document:
         for row in serving_rows.comparison_rows(match, len(served))
     ]
     warnings, notes, sides = list(heading.warnings), list[str](), {side.name: side for side in heading.sides}
-    if (base := sides.get(BASE)) and (pr := sides.get(PR)):
+    base, pr = sides.get(BASE), sides.get(PR)
+    if base and pr:
         found, notes = findings.code_findings(base, pr, before, after)
         warnings += [*found, *findings.side_warnings(base, pr)]
         if unlike and (base.settings.keys() | pr.settings.keys()) <= {"backend", "timing"}:
@@ -98,11 +99,13 @@ def _two_sides(matches: Matches) -> Document:
             notes.append(f"Files that differ between the sides: {some(files)}.")
     rows, geomean = [*kernels.rows, *serving], _geomean([each for each, _ in timed], timed[0][1]) if timed else None
     headline = findings.comparison_headline(rows, heading.margin or 0)
+    missed = bool(matches.paired and base and pr and reach.missed_the_repository(base, pr, (before, after), served))
     return replace(
         heading,
-        headline=headline,
+        headline=reach.NOTHING_COMPARED if missed else headline,
+        missed_the_repository=missed,
         rows=rows,
-        warnings=warnings,
+        warnings=[reach.REMEDY] * missed + warnings,
         notes=notes,
         geomean=geomean,
         details=details_of(stages, served),

@@ -19,6 +19,8 @@ CASE_KEYS = (
     *("model", "backend", "format", "tokens", "hidden", "intermediate", "experts", "top_k"),
     *("tp", "ep", "routing", "padding", "seed", "timing", "weights", "layer", "variant", "producer", "scale_shape"),
 )
+# Of the activation. They come last, since programs may count on the place of earlier columns.
+_CONSTANTS = ("swiglu_limit", "swiglu_alpha", "situ_beta", "situ_linear_beta")
 _AS_STORED = (
     *("status", "phase", "reason", "error", "active_experts", "peak_memory_bytes"),
     *("kernel", "tuned_file", "config", "declared", "log"),
@@ -54,6 +56,7 @@ def run_row(name: str, kind: str, side: Measured, roofline: Roofline | None) -> 
             "launches": _launches_of(outcome),
             "notes": notes,
         }
+        | agreed_keys(_CONSTANTS, [side])
     )
 
 
@@ -86,6 +89,7 @@ def comparison_row(match: Match, roofline: Roofline | None) -> tuple[Row, Compar
         "pairs_needed": result.pairs_needed,
         "speedup": math.exp(-result.change.log_ratio) if result.change else None,
         **_correctness(base, pr),
+        **agreed_keys(_CONSTANTS, [base, pr]),
     }, result
 
 

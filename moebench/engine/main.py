@@ -19,7 +19,7 @@ from moebench.engine.record import record_routing
 from moebench.engine.requests import read_request
 from moebench.engine.scheduler import Scheduler
 from moebench.engine.text import Text
-from moebench.errors import InputError
+from moebench.errors import UNSUPPORTED, WRONG_KERNEL, InputError
 from moebench.worker.check import WrongResult
 from moebench.worker.main import is_refusal
 from moebench.worker.provenance import use_own_neighbours, watch_backend
@@ -34,9 +34,9 @@ def main(repository: str | None) -> NoReturn:
     try:
         _run(_parser().parse_args(), repository)
     except InputError as error:
-        _end(f"InputError: {error}", 2)
+        _end(f"Error: {error}", 2)
     except WrongResult as error:
-        _end(f"WrongKernelError: {error}", 3)
+        _end(f"{WRONG_KERNEL}{error}", 3)
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0)
@@ -54,7 +54,7 @@ def _run(flags: argparse.Namespace, repository: str | None) -> None:
     except NotImplementedError as error:
         if not is_refusal(error):
             raise
-        _end(f"UnsupportedError: {str(error) or 'not supported'}", 1)
+        _end(f"{UNSUPPORTED}{str(error) or 'not supported'}", 1)
     scheduler = Scheduler(decoder)
     if listener is None:
         _record(scheduler, text, flags.record, flags.name)

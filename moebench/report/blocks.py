@@ -113,7 +113,7 @@ class Footnotes:
 
 
 TONES = {
-    **dict.fromkeys(("slower", "broke", "failed", "wrong", "crashed", "timeout"), "bad"),
-    **dict.fromkeys(("faster", "fixed"), "good"),
+    **dict.fromkeys(("slower", "worse", "broke", "failed", "wrong", "crashed", "timeout"), "bad"),
+    **dict.fromkeys(("faster", "better", "fixed"), "good"),
     **dict.fromkeys(("unresolved", "unmatched", "skipped", "not run"), "open"),
 }

@@ -1,10 +1,12 @@
 """From the options of `run` and `ab` to their sides."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path, PurePosixPath
 
 from moebench.backends import BACKENDS, EVERY_BACKEND
@@ -129,6 +131,8 @@ def check_out(
 ) -> list[Side]:
     if working is None and build:
         raise InputError("--build needs a git repository, to build each side in a copy. Build by hand instead.")
+    if build and len({version.record.native for version in versions}) > 1:
+        _require_compiling(build, versions)
     checkouts = Checkouts(working, build, exit_stack, say) if working else None
     place = working.repository.root if working else folder
     harness = _frozen_harness(exit_stack) if HARNESS.is_relative_to(place) else HARNESS
@@ -163,6 +167,18 @@ def check_out(
         )
         for side in sides
     ]
+
+
+def _require_compiling(build: str, versions: list[Version]) -> None:
+    inline = dict(re.findall(r"(\w+)=[\"']?([^\s\"';]*)", build))
+    for version, info in product(versions, EVERY_BACKEND):
+        variables = process_environment(version.request.python, version.request.variables) | inline
+        if version.snapshot and info.checkout_marker in version.snapshot.files:
+            if name := next((key for key in info.download_variables if variables.get(key, "") not in ("", "0")), None):
+                raise InputError(
+                    f"{name} is set, so --build would download binaries, but the sides' native sources differ. "
+                    "Unset it, so that each side compiles its own."
+                )
 
 
 def _changed_packages(base: Snapshot | None, pr: Snapshot | None) -> tuple[str, ...]:

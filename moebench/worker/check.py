@@ -47,7 +47,8 @@ class Checker:
 
         With a hash of its `outputs`, it takes the sketch only if another process has measured the error of those.
         """
-        key = f"{inputs} {self.activations} {self.declaration and self.declaration.text}"
+        layer = self.experts.activation, self.experts.weight_on_input
+        key = f"{inputs} {layer} {self.activations} {self.declaration and self.declaration.text}"
         file = folder / hashlib.sha256(key.encode()).hexdigest()
         measured = file.with_suffix(f".of-{outputs}") if outputs else file
         if measured.exists():

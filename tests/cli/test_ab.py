@@ -137,6 +137,14 @@ def test_each_side_imports_its_own_package_and_a_leak_is_an_error(repo):
     assert "scale.py" in leaked.stderr
 
 
+@pytest.mark.parametrize("changed", ["k.py", "moe.cu"])
+def test_a_pr_whose_code_was_never_loaded_is_not_passed(repo, changed):
+    done = moebench(write(repo, {changed: "broken"}), "ab", "s.yaml", "--set", "backend=torch", *CHECK_ONLY)
+    assert done.status == 1
+    assert done.json["headline"].startswith("Nothing compared: the sides differ in git")
+    assert "Name your kernel with the key backend" in done.json["warnings"][0]
+
+
 def test_an_installed_copy_of_the_changed_package_is_named(repo, tmp_path):
     source = kernel(top="import engine.scale", after="out *= engine.scale.BY")
     package = {"engine/__init__.py": "", "engine/scale.py": "BY = 1"}

@@ -164,6 +164,16 @@ def test_a_build_that_ignores_the_changed_sources_is_named(repo, build, warns):
     assert ["the same binaries" in note for note in sides(repo, build)[1].record.notes] == [True] * warns
 
 
+def test_vllm_may_download_its_binaries_only_while_the_native_sources_agree(repo, monkeypatch):
+    commit(repo, {"vllm/__init__.py": ""})
+    monkeypatch.setenv("VLLM_USE_PRECOMPILED", "1")
+    assert sides(repo, "true", base="HEAD")
+    write(repo, {"csrc/ops.c": "int answer(void) { return 2; }"})
+    with pytest.raises(InputError, match="VLLM_USE_PRECOMPILED is set, so --build would download"):
+        sides(repo, "true", base="HEAD")
+    assert sides(repo, "VLLM_USE_PRECOMPILED=0 true", base="HEAD")
+
+
 def test_a_linked_worktree_works(repo, tmp_path):
     git(repo, "worktree", "add", "-q", "-b", "other", str(tmp_path / "linked"))
     write(tmp_path / "linked", {"engine/moe.py": "linked"})

@@ -2,10 +2,11 @@
 
 from dataclasses import asdict
 
+from moebench.errors import UNSUPPORTED, WRONG_KERNEL
 from moebench.results.records import Status
 from moebench.serving.launchers.base import LaunchCommand, Place, ServerSpec, Traits, Unavailable
 
-_ENDINGS: dict[str, Status] = {"UnsupportedError": "skipped", "WrongKernelError": "wrong"}
+_ENDINGS: dict[str, Status] = {UNSUPPORTED: "skipped", WRONG_KERNEL: "wrong"}
 TRAITS = Traits(2.5e9, 3e9, ("--context", "--batch"))
 
 
@@ -30,5 +31,7 @@ def launch(spec: ServerSpec, place: Place) -> LaunchCommand:
 
 def declared_failure(last_line: str | None) -> tuple[Status, str] | None:
     """The status and reason that the engine gave for not starting."""
-    kind, _, reason = (last_line or "").partition(": ")
-    return (_ENDINGS[kind], reason) if kind in _ENDINGS else None
+    line = last_line or ""
+    return next(
+        ((status, line.removeprefix(start)) for start, status in _ENDINGS.items() if line.startswith(start)), None
+    )

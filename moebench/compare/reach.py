@@ -1,0 +1,38 @@
+"""Whether a comparison of two versions of a repository ran any of that repository."""
+
+from collections.abc import Sequence
+
+from moebench.compare.differences import CodeSeen, changed_files
+from moebench.compare.matching import Match, sides_of
+from moebench.results.records import SideRecord
+
+NOTHING_COMPARED = "Nothing compared: the sides differ in git, but nothing was loaded from the repository"
+REMEDY = (
+    "Both sides ran the same installed code, so these rows say nothing about the PR. "
+    "Name your kernel with the key backend, or your engine's checkout with server."
+)
+
+
+def missed_the_repository(
+    base: SideRecord, pr: SideRecord, kernels: tuple[CodeSeen, CodeSeen], served: Sequence[Match]
+) -> bool:
+    """Only where that is sure, and the sides differ in nothing else that could be what is compared."""
+    same_setup = (base.interpreter, base.settings, base.env) == (pr.interpreter, pr.settings, pr.env)
+    if not (base.commit and base.tree != pr.tree and same_setup):
+        return False
+    servers = CodeSeen(), CodeSeen()
+    for match in served:
+        for seen, side in zip(servers, sides_of(match), strict=True):
+            if side.is_url or "{port}" in str(side.key("server")):  # it may use the repository unseen
+                return False
+            seen.add(side.outcomes)
+    ran = [pair for pair in (kernels, servers) if any(seen.statuses - {"skipped"} for seen in pair)]
+    return bool(ran) and all(_same_and_from_elsewhere(*pair) for pair in ran)
+
+
+def _same_and_from_elsewhere(before: CodeSeen, after: CodeSeen) -> bool:
+    """After a failure, some of what a side would have loaded is unknown."""
+    if before.loaded is None or after.loaded is None or (before.statuses | after.statuses) - {"skipped"} != {"ok"}:
+        return False
+    own = (name.startswith(("checkout:", "working-tree:")) for name in before.loaded.files | after.loaded.files)
+    return not any(own) and not changed_files(before.loaded, after.loaded)
