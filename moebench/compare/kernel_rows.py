@@ -19,7 +19,6 @@ CASE_KEYS = (
     *("model", "backend", "format", "tokens", "hidden", "intermediate", "experts", "top_k"),
     *("tp", "ep", "routing", "padding", "seed", "timing", "weights", "layer", "variant", "producer", "scale_shape"),
 )
-# Of the activation. They come last, since programs may count on the place of earlier columns.
 _CONSTANTS = ("swiglu_limit", "swiglu_alpha", "situ_beta", "situ_linear_beta")
 _AS_STORED = (
     *("status", "phase", "reason", "error", "active_experts", "peak_memory_bytes"),
@@ -56,7 +55,7 @@ def run_row(name: str, kind: str, side: Measured, roofline: Roofline | None) -> 
             "launches": _launches_of(outcome),
             "notes": notes,
         }
-        | agreed_keys(_CONSTANTS, [side])
+        | _constants(side)
     )
 
 
@@ -89,8 +88,13 @@ def comparison_row(match: Match, roofline: Roofline | None) -> tuple[Row, Compar
         "pairs_needed": result.pairs_needed,
         "speedup": math.exp(-result.change.log_ratio) if result.change else None,
         **_correctness(base, pr),
-        **agreed_keys(_CONSTANTS, [base, pr]),
+        **_constants(base, pr),
     }, result
+
+
+def _constants(*sides: Measured) -> Row:
+    """Of the activation. A row has only those that are set, so that the columns of other runs keep their places."""
+    return {key: value for key, value in agreed_keys(_CONSTANTS, sides).items() if value is not None}
 
 
 def _correctness(base: Measured, pr: Measured) -> Row:

@@ -173,12 +173,12 @@ def _require_compiling(build: str, versions: list[Version]) -> None:
     inline = dict(re.findall(r"(\w+)=[\"']?([^\s\"';]*)", build))
     for version, info in product(versions, EVERY_BACKEND):
         variables = process_environment(version.request.python, version.request.variables) | inline
-        if version.snapshot and info.checkout_marker in version.snapshot.files:
-            if name := next((key for key in info.download_variables if variables.get(key, "") not in ("", "0")), None):
-                raise InputError(
-                    f"{name} is set, so --build would download binaries, but the sides' native sources differ. "
-                    "Unset it, so that each side compiles its own."
-                )
+        names = [name for name in info.download_variables if variables.get(name, "") not in ("", "0")]
+        if names and version.snapshot and info.checkout_marker in version.snapshot.files:
+            raise InputError(
+                f"{names[0]} is set, so --build would download binaries, but the sides' native sources differ. "
+                "Unset it, so that each side compiles its own."
+            )
 
 
 def _changed_packages(base: Snapshot | None, pr: Snapshot | None) -> tuple[str, ...]:
