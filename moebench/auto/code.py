@@ -32,16 +32,16 @@ def add_code(
             if (kernel := (result.format, outcome.kernel)) in kernels:
                 continue
             kernels.add(kernel)
-        if works and outcome.phase == "import":
-            plan.changed.append(Choice(f"it cannot be imported on the PR ({outcome.reason})", keys, [1], 1))
-        elif result.executed:
+        if result.executed:
             reason = f"at tokens={result.last_tokens}, it runs what changed in {some(sorted(result.executed), 3)}"
             tokens = result.tokens if works else [result.last_tokens]  # the change may be why it is skipped
             plan.changed.append(Choice(reason, keys, tokens, result.last_tokens if works else None))
-        elif works and (loaded or native):
+        elif works and (loaded or native) and outcome.phase != "import":
             reason = f"it loads {some(loaded, 3)}" if loaded else f"it may call {some(sorted(native), 3)}"
             plan.changed.append(Choice(reason, keys, result.tokens, result.tokens[0]))
             reached |= {*loaded, *native}
+        elif result.failed_at is not None:  # a worker that dies, or misses a file, cannot say what it reached
+            plan.changed.append(Choice("it fails on the PR", keys, [result.failed_at]))
         elif outcome.status == "ok" and len(plan.controls) < CONTROLS:
             middle = result.tokens[(len(result.tokens) - 1) // 2]
             plan.controls.append(Choice("it reached no changed code", keys, [middle]))

@@ -119,7 +119,7 @@ class Planner:
         own = {key: given for key, given in self.overrides.items() if canonical_key(key) in KernelKeys.model_fields}
         scenario = Scenario("auto", text, parse(text, "auto", self.pr.repository or Path.cwd()))
         cases = self._executor.prepare(plan_cases([scenario], {}, own, {PR: {}}, machine.first.gpu), self.say)
-        self.say(f"Probing which of {counted(len(cases), 'case')} reach the change")
+        self.say(f"Probing {counted(len(cases), 'case')} for the changed code")
         self._executor.lock_gpus(self.say)
         self._executor.stop_idle_workers()
         results = probe(self._side, [case.sides[PR] for case in cases if not case.sides[PR].skip], watched, machine)

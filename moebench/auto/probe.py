@@ -33,6 +33,7 @@ class Probed:
     tokens: list[int]
     outcome: Outcome  # of the last that was tried
     last_tokens: int = 0
+    failed_at: int | None = None  # the first batch size that was wrong, crashed or hung
     executed: set[str] = field(default_factory=set)  # the files whose changed lines ran
     loaded: set[str] = field(default_factory=set)  # by its worker, in any format
 
@@ -72,6 +73,8 @@ class _Prober:
             for case, outcome in self._calls(own):
                 result.outcome, result.last_tokens, result.executed = outcome, case.kernel.tokens, self._executed()
                 loaded |= {name.partition(":")[2] for name in (outcome.loaded.files if outcome.loaded else ())}
+                if outcome.status not in ("ok", "skipped") and result.failed_at is None:
+                    result.failed_at = case.kernel.tokens
                 if outcome.phase == "import":  # every format would fail alike
                     return
                 if result.executed:

@@ -112,6 +112,7 @@ def test_the_probe_finds_the_format_and_the_size_that_reach_a_changed_line(tmp_p
     write(tmp_path, {"paths.py": paths.replace("= 1", "= 2"), "unused.py": "def f(): return 2"})
     text, done = plan(tmp_path, "--set", "backend=k.py:Kernel")
     formats = [entry["format"] for entry in entries(text, "Changed: at tokens=64, it runs what changed in paths.py")]
+    assert [(entry["format"], entry["tokens"]) for entry in entries(text, "Changed: it fails")] == [("bf16", [1])]
     assert (len(formats), "bf16" in formats) == (7, False)
     assert "No probe reached what changed in unused.py" in text
     assert {row["backend"] for row in done.rows} == {"k.py:Kernel", "torch"}
@@ -123,9 +124,10 @@ def test_a_changed_constant_is_measured_and_resumed_without_a_scenario(tmp_path)
         {"k.py": kernel("from limits import MOST", after="out *= 1 + (len(x) > MOST)"), "limits.py": "MOST = 99"},
     )
     write(tmp_path, {"limits.py": "MOST = 32"})
-    words = ("ab", "auto", "--budget", "0.001", "--out", "kept", "--to", "json")
+    words = ("ab", "auto", "--set", "tokens=[8, 64]", "--budget", "0.001", "--out", "kept", "--to", "json")
     done = moebench(tmp_path, *words)
     assert (done.status, [row["tokens"] for row in done.rows if row["verdict"] == "broke"]) == (3, [64])
+    assert {row["backend"] for row in done.rows} == {"k.py:fused_moe", "torch"}
     assert "it loads limits.py" in done.json["scenarios"]["kept/auto.yaml"]
     again = moebench(tmp_path, *words, "--resume")
     assert (again.status, "Probing" in again.stderr, list(again.by("case"))) == (3, False, list(done.by("case")))
