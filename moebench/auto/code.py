@@ -48,5 +48,5 @@ def add_code(
     if results and all(result.outcome.status == "skipped" for result in results):
         reasons = {result.backend: f"{result.backend}: {result.outcome.reason}" for result in reversed(results)}
         plan.notes.append(f"No backend can run here ({'; '.join(reversed(reasons.values()))}).")
-    elif missed := sorted({*watched, *others} - reached):
+    elif (missed := sorted({*watched, *others} - reached)) and any(each.outcome.phase != "import" for each in results):
         plan.notes.append(f"No probe reached what changed in {some(missed)}.")

@@ -48,6 +48,7 @@ class RunSummary:
     environment: Environment | None
     readings: dict[Row, Reading]
     unmeasured: int  # cases without a record
+    cpu: str | None = None
 
 
 class LeftOut(NamedTuple):
@@ -112,7 +113,8 @@ def _summary(name: str, run: store.Run, rows: dict[Row, Row]) -> RunSummary:
         raise InputError(f"It has no record of its {counted(unmeasured, 'case')}. Finish it with --resume.")
     created = _date(header.created)
     date = _date(side.commit_date) if side.commit and side.commit_date else created
-    return RunSummary(name, side.commit, side.dirty, date, created, header.command, environment, readings, unmeasured)
+    code = side.commit, side.dirty, date
+    return RunSummary(name, *code, created, header.command, environment, readings, unmeasured, header.cpu)
 
 
 def _keys(case: StoredCase) -> str:

@@ -58,8 +58,10 @@ class Finding:
 
     @property
     def differences(self) -> list[str]:
-        """In the machine's software, which may be the cause."""
-        return environment_differences(self.previous and self.previous.run.environment, self.point.run.environment)
+        """In the machine and its software, which may be the cause."""
+        old, new = (self.previous or self.point).run, self.point.run
+        cpus = [f"CPU {old.cpu} → {new.cpu}"] if old.cpu and new.cpu and old.cpu != new.cpu else []
+        return [*cpus, *environment_differences(old.environment, new.environment)]
 
     @property
     def command(self) -> str | None:
