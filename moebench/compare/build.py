@@ -108,7 +108,7 @@ def _two_sides(matches: Matches) -> Document:
         warnings=[reach.REMEDY] * missed + warnings,
         notes=notes,
         geomean=geomean,
-        details=details_of(stages, served),
+        details=details_of(served, stages),
     )
 
 

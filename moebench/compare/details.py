@@ -20,7 +20,7 @@ SUMMARIES = ("tokens_per_second", "step_ms", "gpu_step_ms", "gpu_prompt_ms")
 _MORE_IS_FASTER = {"slower": "faster", "faster": "slower"}
 
 
-def details_of(stages: Sequence[Stage], served: Sequence[Match]) -> list[Row]:
+def details_of(served: Sequence[Match], stages: Sequence[Stage] = ()) -> list[Row]:
     kinds = bool(stages) + bool(served)
     served = [replace(match, method=_with_share(match.method, 1 / kinds)) for match in served]
     return [*(_stage_row(stage, len(stages) * kinds) for stage in stages), *_serving_details(served)]

@@ -23,7 +23,7 @@ def test_a_planted_slowdown_is_found_over_launches_that_cases_share(desk):
     sent = [[entry["body"] for entry in desk.journal("body") if entry["step"] == step] for step in (15, 60)]
     assert sent[0] == sent[1]
     rule = json.loads((desk.folder / "out/run.json").read_text())["serving_rule"]
-    assert rule == {"margin": 0.01, "looks": [5], "rows": 4, "alpha": 0.05}
+    assert rule == {"margin": 0.01, "looks": [5], "rows": 4, "alpha": 0.05, "early": None}
     report = (desk.folder / "out/report.md").read_text()
     assert "| Case | TTFT ms base | TTFT ms PR | TTFT Δ | TPOT ms base | TPOT ms PR | TPOT Δ |" in report
     assert "Token counts: identical. Greedy text: identical." in report
