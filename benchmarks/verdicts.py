@@ -1,9 +1,10 @@
 """Tries the verdict rule on a GPU: identical code, then planted slowdowns. Run it from a clone of the repository.
 
-    python benchmarks/verdicts.py OUT [identical] [two-percent] [half-percent] [table]
+    python benchmarks/verdicts.py OUT [identical] [two-percent] [half-percent] [table] [hundred] [thousand]
 
 Each experiment is one `moebench ab` of HEAD against HEAD: two copies, each with its own compile caches. The planted
 ones take each call's usual time from `identical` in OUT, or else from the committed run, which suits an H200.
+`hundred` times 100 identical rows of up to 1,500 tokens, after a run that compiles them. `thousand` has ten such runs.
 An experiment that was cut short goes on where it stopped.
 """
 
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 SCENARIO = "benchmarks/verdicts.yaml"
+HUNDRED = "benchmarks/verdicts_hundred.yaml"
 SMALL = 512  # tokens
 SPIN_US = 2.0  # about what the spinning launch adds to a call on both sides
 Rows = list[dict[str, Any]]
@@ -62,11 +64,18 @@ def planted(out: Path, percent: float, margin: float) -> None:
     )
 
 
+def hundreds(out: Path, runs: int) -> None:
+    for seed in range(runs):
+        experiment(out / f"seed-{seed}", HUNDRED, "--set", f"seed={seed}")
+
+
 EXPERIMENTS = {
     "identical": lambda out: experiment(out, SCENARIO),
     "two-percent": lambda out: planted(out, 2, margin=1),
     "half-percent": lambda out: planted(out, 0.5, margin=0.25),
-    "table": lambda out: experiment(out, "batch-size"),  # last, when its kernels are compiled
+    "table": lambda out: experiment(out, "batch-size"),  # after those, when its kernels are compiled
+    "hundred": lambda out: hundreds(out, 2),
+    "thousand": lambda out: hundreds(out, 10),
 }
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Puts an installed vLLM under git, as a source checkout with precompiled extensions would be, and makes branches.
 # The one that is left checked out changes tuned Hopper configs: cd REPO && PYTHONPATH=$PWD moebench ab batch-size
-# The other two change code that int4 reaches, for serving_on_gpu.sh.
+# Two others change code that int4 reaches, for serving_on_gpu.sh. `slow-sum` changes one small stage in int4.
 # Usage: vllm_branch.sh SITE_PACKAGES REPO
 set -euo pipefail
 
@@ -21,6 +21,10 @@ commit "Give Marlin blocks of at least 16 rows"
 git checkout -qb spin main
 sed -i 's/^        ops.moe_sum(input, output)$/&\n        torch.cuda._sleep(int(__import__("os").environ["SPIN_CYCLES"]))/' $marlin
 commit "Spin after the sum over experts"
+
+git checkout -qb slow-sum main
+sed -i 's/^        ops.moe_sum(input, output)$/&\n&/' $marlin
+commit "Sum over experts twice"
 
 git checkout -qb tune-hopper main
 cd vllm/model_executor/layers/fused_moe/configs
