@@ -77,6 +77,22 @@ def test_llama_cpp_prefers_the_sides_build_and_has_no_dummy_weights(place):
         plan_launch(ServerSpec("llama.cpp", "/m.gguf", dummy=True), place)
 
 
+def test_sglang_drafts_a_chain_of_ngrams_and_ignores_the_checkpoints_sampling(place):
+    spec = ServerSpec("sglang", "m/n", speculation=Speculation(method="ngram", tokens=3))
+    line = " ".join(plan_launch(spec, place).command)
+    assert "--speculative-num-draft-tokens 4 --speculative-ngram-max-bfs-breadth 1" in line
+    assert "--sampling-defaults openai" in line
+
+
+def test_llama_cpp_has_synthetic_acceptance_if_its_build_does(place):
+    spec = ServerSpec("llama.cpp", "/m.gguf", speculation=Speculation(method="mtp", tokens=3, acceptance=2.5))
+    write(place.root, {"build/bin/llama-server": "#!/bin/sh\necho '--spec-synth-len L'"})
+    assert plan_launch(spec, place).command[-4:] == ["--spec-draft-n-max", "3", "--spec-synth-len", "2.5"]
+    write(place.root, {"build/bin/llama-server": "#!/bin/sh\necho '--spec-draft-n-max N'"})
+    with pytest.raises(Unavailable, match="no --spec-synth-len: update it"):
+        plan_launch(spec, place)
+
+
 def test_the_cause_is_the_engines_error_and_not_its_echo():
     cause, log = find_cause(ENGINE_DEATH)
     assert cause == "torch.OutOfMemoryError: CUDA out of memory."

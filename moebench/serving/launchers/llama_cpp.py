@@ -1,17 +1,19 @@
 """llama.cpp's llama-server: the side's own build if it has one, else the one on its PATH."""
 
+import subprocess
 from pathlib import Path
 
 from moebench.serving.launchers.base import HOST, LaunchCommand, Place, ServerSpec, Traits, Unavailable
 from moebench.specs import Speculation
 
 _TYPES = {"eagle3": "draft-eagle3", "mtp": "draft-mtp", "draft": "draft-simple", "ngram": "ngram-simple"}
+_SYNTHETIC = "--spec-synth-len"  # like `acceptance`, it counts the token that follows the accepted drafts
 TRAITS = Traits()
 
 
 def launch(spec: ServerSpec, place: Place) -> LaunchCommand:
-    if spec.dummy or (spec.speculation and spec.speculation.acceptance):
-        raise Unavailable("llama.cpp has neither dummy weights nor synthetic acceptance")
+    if spec.dummy:
+        raise Unavailable("llama.cpp has no dummy weights")
     if spec.tp > 1:
         raise Unavailable("llama.cpp has no `tp`: choose its --split-mode in server_args")
     program = place.executable("build/bin/llama-server") or place.executable("llama-server")
@@ -21,7 +23,17 @@ def launch(spec: ServerSpec, place: Place) -> LaunchCommand:
     command += ["--host", HOST, "--port", str(place.port), "--seed", "0"]
     command += [] if spec.prefix_cache else ["--no-cache-prompt", "--cache-ram", "0"]
     command += _speculative_flags(spec.speculation) if spec.speculation else []
+    if spec.speculation and spec.speculation.acceptance:
+        _require_synthetic_acceptance(program, place)
+        command += [_SYNTHETIC, str(spec.speculation.acceptance)]
     return LaunchCommand([*command, *spec.arguments], program)
+
+
+def _require_synthetic_acceptance(program: str, place: Place) -> None:
+    """A program that cannot even print its help is left to crash, so that its row shows why."""
+    usage = subprocess.run([program, "--help"], cwd=place.root, env=place.variables, capture_output=True, check=False)
+    if usage.returncode == 0 and _SYNTHETIC.encode() not in usage.stdout:
+        raise Unavailable(f"this llama-server has no {_SYNTHETIC}: update it, or leave out `acceptance`")
 
 
 def _model(model: str, local: str, on_the_hub: str) -> list[str]:

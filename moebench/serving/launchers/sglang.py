@@ -14,6 +14,7 @@ def launch(spec: ServerSpec, place: Place) -> LaunchCommand:
     program, speculation = place.package("sglang"), spec.speculation
     command = [place.python, "-m", "sglang.launch_server", "--model-path", str(spec.model)]
     command += ["--host", HOST, "--port", str(place.port), "--random-seed", "0", "--enable-cache-report"]
+    command += ["--sampling-defaults", "openai"]  # else the checkpoint's own top-k and penalties apply
     command += [] if spec.prefix_cache else ["--disable-radix-cache"]
     command += ["--load-format", "dummy"] if spec.dummy else []
     command += _speculative_flags(speculation) if speculation else []
@@ -35,7 +36,9 @@ def launch(spec: ServerSpec, place: Place) -> LaunchCommand:
 def _speculative_flags(speculation: Speculation) -> list[str]:
     """A chain of drafts, as on the other servers. SGLang's count of draft tokens includes the last accepted one."""
     options = {"algorithm": _ALGORITHMS[speculation.method], "num-draft-tokens": str(speculation.tokens + 1)}
-    if speculation.method != "ngram":
+    if speculation.method == "ngram":
+        options["ngram-max-bfs-breadth"] = "1"
+    else:
         options |= {"num-steps": str(speculation.tokens), "eagle-topk": "1"}
     if speculation.model:
         options["draft-model-path"] = speculation.model
