@@ -20,7 +20,7 @@ def selecting(gpus: tuple[int, ...]) -> dict[str, str]:
     """The variables that show a process only these GPUs. Numbers count among those visible now, as a job's do."""
     rocm = Path("/dev/kfd").exists()  # there HIP's variable wins, and CUDA's works too
     name = next((name for name in ((_HIP, _CUDA) if rocm else (_CUDA,)) if name in os.environ), None)
-    if name is None:  # as nvidia-smi numbers them
+    if name is None:  # as nvidia-smi numbers them; HIP ignores the order, and keeps its own
         return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", _CUDA: ",".join(map(str, gpus))}
     visible = [entry for entry in os.environ[name].split(",") if entry.strip()]
     if max(gpus) >= len(visible):

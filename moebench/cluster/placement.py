@@ -135,7 +135,10 @@ def _open_executor(
 
 def _require_gpu(number: int, kind: Setup) -> None:
     if kind and not _is_gpu(kind):
-        raise InputError(f"--gpus {number}: torch sees no such GPU. `nvidia-smi -L` or `amd-smi list` numbers them.")
+        raise InputError(
+            f"--gpus {number}: torch sees no such GPU. `nvidia-smi -L` numbers them; on AMD, use the HIP_ID of "
+            "`amd-smi list -e`."
+        )
 
 
 def _is_gpu(kind: Setup) -> bool:

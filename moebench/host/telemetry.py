@@ -11,6 +11,14 @@ from moebench.results.records import Telemetry
 
 T = TypeVar("T")
 _NVIDIA_THROTTLING = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+# From the MI300 on, AMD counts the time spent under each limit in place of a flag.
+_AMD_RESIDENCIES = {
+    "ppt_residency_acc": "power cap",
+    "prochot_residency_acc": "hardware slowdown",
+    "socket_thm_residency_acc": "heat",
+    "vr_thm_residency_acc": "heat",
+    "hbm_thm_residency_acc": "heat",
+}
 
 
 @dataclass(frozen=True)
@@ -69,18 +77,27 @@ class AmdMonitor:
         smi.amdsmi_init()
         devices = smi.amdsmi_get_processor_handles()
         self._device = next(device for device in devices if smi.amdsmi_get_gpu_device_bdf(device) == machine.bus_id)
+        self._counters: dict[str, int] = {}
+        self._limits: tuple[str, ...] = ()
 
     def driver(self) -> str | None:
         return _optional(lambda: str(self._smi.amdsmi_get_gpu_driver_info(self._device)["driver_version"]))
 
     def read(self) -> Reading:
         metrics: dict[str, Any] = _optional(lambda: self._smi.amdsmi_get_gpu_metrics_info(self._device)) or {}
+        known = {key: value for key, value in metrics.items() if isinstance(value, int)}  # the rest are "N/A"
+        throttled = self._limits_met(known) or (("power or heat",) if known.get("throttle_status") else ())
+        clocks = known.get("current_gfxclk"), known.get("current_uclk")
+        return Reading(*clocks, known.get("temperature_hotspot"), throttled)
 
-        def number(key: str) -> int | None:  # a GPU gives "N/A" for what it does not measure
-            return metrics[key] if isinstance(metrics.get(key), int) else None
-
-        throttled = ("power or heat",) if number("throttle_status") else ()
-        return Reading(number("current_gfxclk"), number("current_uclk"), number("temperature_hotspot"), throttled)
+    def _limits_met(self, metrics: dict[str, int]) -> tuple[str, ...]:
+        """Between the firmware's last two updates. amdsmi_get_violation_status would sleep for 100 ms to tell."""
+        counters = {key: metrics[key] for key in ("accumulation_counter", *_AMD_RESIDENCIES) if key in metrics}
+        if counters != self._counters:
+            grown = (key for key, before in self._counters.items() if counters.get(key, 0) > before)
+            self._limits = tuple(sorted({_AMD_RESIDENCIES[key] for key in grown if key in _AMD_RESIDENCIES}))
+            self._counters = counters
+        return self._limits
 
     def process_ids(self) -> list[int] | None:
         return _optional(lambda: [user["pid"] for user in self._smi.amdsmi_get_gpu_process_list(self._device)])

@@ -15,6 +15,7 @@ from moebench.results.records import BASE, SideRecord
 from moebench.scenario.case import SideCase
 
 HARNESS = Path(__file__).resolve().parents[1]
+_AITER_CACHE = "AITER_JIT_DIR"
 
 
 @dataclass(frozen=True)
@@ -91,11 +92,20 @@ def process_environment(python: str, variables: dict[str, str]) -> dict[str, str
 def own_caches(side: str, place: Path, python: str, per_checkout: Path, exit_stack: ExitStack) -> dict[str, str]:
     """Most caches are keyed by version or path. Triton's is keyed by content, so a side keeps it across edits."""
     variables = {name: str(per_checkout / name.lower()) for info in EVERY_BACKEND for name in info.cache_variables}
+    if not _may_differ_in_aiter(place):
+        del variables[_AITER_CACHE]
     return variables | {
+        "SGLANG_DG_CACHE_DIR": variables["DG_JIT_CACHE_DIR"],  # SGLang overwrites DeepGEMM's variable with its own
         "TRITON_CACHE_DIR": str(reserved_folder("triton", f"{side}-{digest(place, python)}", exit_stack)),
         # A remembered winner would hide the autotuner's own variance from the replicates.
         "TRITON_CACHE_AUTOTUNING": "0",
     }
+
+
+def _may_differ_in_aiter(place: Path) -> bool:
+    """Given a folder, AITER ignores its prebuilt modules. Without one, each installation keeps its own apart."""
+    in_repository = any(any(place.glob(f"{'*/' * depth}aiter/jit/core.py")) for depth in range(3))
+    return in_repository or _AITER_CACHE in os.environ  # two installations would share the folder that they inherit
 
 
 def sources_in(folder: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
+from copy import copy
 from itertools import groupby
 from typing import Any
 
@@ -27,7 +28,10 @@ class Profiler:
 
     def run(self, replay: Replay) -> None:
         with self._running:  # a kernel that raises must not leave the profiler on
-            replay.run()
+            if torch.version.hip:  # ROCm's profiler can drop a graph's launches, so the same calls are made eagerly
+                Replay.run(copy(replay))  # a copy, since the graph must keep its own outputs
+            else:
+                replay.run()
             if self._gpu:
                 torch.cuda.synchronize()
             self._running = self._running.pop_all()

@@ -69,7 +69,10 @@ class Worker:
         return device.describe()
 
     def free_memory(self) -> Message:
-        return {"bytes": torch.cuda.mem_get_info()[0]}
+        return {"bytes": device.free_bytes(), "unified": device.has_unified_memory()}
+
+    def spin_rate(self, seconds: float) -> Message:
+        return {"cycles_per_second": device.measure_spin_rate(seconds)}
 
     def roofline(self) -> Message:
         roofline = device.measure_roofline()

@@ -1,16 +1,19 @@
 """Takes one sample of a replay's duration."""
 
+import math
 from statistics import median
 from time import perf_counter  # bound before the code under test could replace it
 
 import torch
 
+from moebench.worker.device import measure_spin_rate
 from moebench.worker.replay import GraphReplay, Replay, leave_default_stream
 
 GPU_SAMPLE_SECONDS = 0.002
 CPU_SAMPLE_SECONDS = 0.005
 MOST_REPLAYS = 16
-LEAD_IN_CYCLES = tuple(2**power for power in range(20, 28))  # from about 0.5 ms
+LEAD_IN_SECONDS, LEAD_IN_DOUBLINGS = 0.0005, 8
+NVIDIA_SPIN_RATE = 2e9  # it counts the SM's clock there, which is near enough to this on every card
 Events = list[tuple[torch.cuda.Event, torch.cuda.Event]]
 
 
@@ -43,6 +46,7 @@ class GpuClock(Clock):
 
     def __init__(self, cache_bytes: int) -> None:
         leave_default_stream()
+        self._lead_ins = lead_in_cycles()
         self._filler = torch.zeros(3 * cache_bytes // 4, dtype=torch.float32, device="cuda")
         self._events: Events = [(_Event(enable_timing=True), _Event(enable_timing=True)) for _ in range(MOST_REPLAYS)]
 
@@ -57,7 +61,7 @@ class GpuClock(Clock):
 
         The GPU spins first, to give the host a head start, and for longer if that was not enough.
         """
-        for cycles in LEAD_IN_CYCLES:
+        for cycles in self._lead_ins:
             torch.cuda._sleep(cycles)
             in_time = []
             for start, end in events:
@@ -84,7 +88,7 @@ class GpuClock(Clock):
         torch.cuda.synchronize()
 
     def hold(self) -> None:
-        torch.cuda._sleep(LEAD_IN_CYCLES[1])
+        torch.cuda._sleep(self._lead_ins[1])
 
     def _make_cold(self, replay: Replay) -> None:
         replay.renew_inputs()
@@ -95,6 +99,13 @@ class _Event(torch.cuda.Event):
     """With the methods that torch had before the code under test was imported."""
 
     record, query, elapsed_time = torch.cuda.Event.record, torch.cuda.Event.query, torch.cuda.Event.elapsed_time
+
+
+def lead_in_cycles() -> list[int]:
+    """Ever longer spins. Some AMD GPUs count a 100 MHz timer in place of their clock."""
+    rate = measure_spin_rate(0.01) if torch.version.hip else NVIDIA_SPIN_RATE
+    first = round(math.log2(LEAD_IN_SECONDS * rate))
+    return [2**power for power in range(first, first + LEAD_IN_DOUBLINGS)]
 
 
 def _replays(sample_seconds: float, replay_seconds: float) -> int:

@@ -12,6 +12,7 @@ from moebench.results.records import ONLY, Environment, Roofline
 from moebench.runner.kernel.process import Message, RequestFailed, WorkerProcess
 
 START_SECONDS = 300.0
+HOST_SHARE = 1 / 8  # of unified memory: the workers' own, which their tensors cannot have too
 
 
 def probe(workers: dict[str, WorkerProcess]) -> Machine:
@@ -33,11 +34,15 @@ def probe(workers: dict[str, WorkerProcess]) -> Machine:
 def with_free_memory(machine: Machine, worker: WorkerProcess) -> Machine:
     """Asking makes the worker a user of the GPU, so it is a step of its own."""
     try:
-        return replace(machine, free_bytes=worker.ask({"do": "free_memory"}, START_SECONDS, "no answer")["bytes"])
+        free = worker.ask({"do": "free_memory"}, START_SECONDS, "no answer")
     except RequestFailed as failure:
         raise JobError(
             f"cannot use {machine.first.device}: {failure}. See what else holds it, or choose with --gpus."
         ) from None
+    if not free.get("unified"):
+        return replace(machine, free_bytes=free["bytes"])
+    for_host = min(machine.host_bytes, int(HOST_SHARE * free["bytes"]))
+    return replace(machine, free_bytes=free["bytes"] - for_host, host_bytes=for_host)
 
 
 def measure_roofline(worker: WorkerProcess) -> Roofline | None:
