@@ -12,6 +12,7 @@ from moebench.compare.document import Row
 from moebench.compare.interval import mean
 from moebench.compare.matching import Match
 from moebench.compare.measured import Measured, agreed_keys, gpus_of
+from moebench.compare.roofline import peak_flops
 from moebench.compare.verdict import pairs_needed
 from moebench.results.records import Outcome, Record, Roofline, Rule
 
@@ -30,7 +31,7 @@ ABOVE_ROOFLINE = 1.1  # the roofline is itself a measurement, and a kernel may b
 def run_row(name: str, kind: str, side: Measured, roofline: Roofline | None) -> Row:
     outcome, records = side.outcome, side.records
     time_us = next(iter(side.series("time_us").values.values()), None)
-    floor = _floor_us(outcome, roofline)
+    floor = _floor_us(outcome, side.key("format"), roofline)
     clocks = [record.telemetry.sm_mhz[0] for record in records if record.telemetry and record.telemetry.sm_mhz]
     notes = list(_condition_notes(records, [outcome] if outcome else []))
     if floor and time_us and floor / time_us > ABOVE_ROOFLINE:
@@ -67,7 +68,9 @@ def comparison_row(match: Match, roofline: Roofline | None) -> tuple[Row, Compar
     elif result.verdict == "unresolved" and not result.reason:
         result = replace(result, reason=_what_it_would_take(result.all_ratios, base.records, match.method.rule))
     first = [side.outcomes[0] if side.outcomes else None for side in (base, pr)]
-    floors = {_floor_us(outcome, roofline) for outcome in first} - {None}
+    floors = {_floor_us(own, side.key("format"), roofline) for own, side in zip(first, (base, pr), strict=True)} - {
+        None
+    }
     return {
         "case": match.name,
         "kind": match.kind,
@@ -113,13 +116,11 @@ def _launches_of(outcome: Outcome | None) -> list[dict[str, Any]]:
     return [{"name": launch.name, "count": launch.count, "time_us": launch.time_us} for launch in launches]
 
 
-def _floor_us(outcome: Outcome | None, roofline: Roofline | None) -> float | None:
+def _floor_us(outcome: Outcome | None, format: str | None, roofline: Roofline | None) -> float | None:
     """The longer of moving the active experts' bytes and doing their arithmetic, on the fastest unit that could."""
     if not (outcome and roofline and outcome.bytes_moved and outcome.flops):
         return None
-    sixteen = roofline.flops["16-bit"]
-    # A GPU without FP8 units multiplies quantized activations at its 16-bit rate.
-    peak = roofline.flops.get("fp8", sixteen) if outcome.quantizes_activations else sixteen
+    peak = peak_flops(roofline, format) if outcome.quantizes_activations else roofline.flops["16-bit"]
     return 1e6 * max(outcome.bytes_moved / roofline.bytes_per_second, outcome.flops / peak)
 
 

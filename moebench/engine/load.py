@@ -25,6 +25,7 @@ from moebench.formats.checkpoints.locate import has_weights
 from moebench.formats.detect import format_of, read_object
 from moebench.formats.facts import Format, format_named
 from moebench.serving.launchers.base import EngineKeys
+from moebench.worker.device import free_bytes
 from moebench.worker.replay import GraphReplay, leave_default_stream
 
 _EAGER_PROMPT_SIZES = (16, 128)  # that are checked where nothing is captured
@@ -121,7 +122,7 @@ def _check_fit(parts: Parts, emulated: bool) -> None:
         raise NotImplementedError(reason)
     cache = 4 * shape.layers * parts.slots * shape.kv_heads * parts.capacity * shape.head_size
     weights = _weight_bytes(shape, format_named("bf16") if emulated else format)
-    room = torch.cuda.mem_get_info()[0] if gpu else 0.8 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    room = free_bytes() if gpu else 0.8 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if weights + cache > room:
         raise NotImplementedError(
             f"not enough memory: the weights take {weights / 1e9:.1f} GB and the cache, which is not paged, "

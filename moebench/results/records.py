@@ -25,7 +25,7 @@ def depends_on_cpu(kind: str, keys: Keys) -> bool:
 
 class Roofline(Stored):
     bytes_per_second: float
-    flops: dict[str, float]  # per second, by operand type: "16-bit", and "fp8" where the device has it
+    flops: dict[str, float]  # per second, by operand type: "16-bit", and "fp8", "int8" or "fp4" as a GPU has them
 
 
 class Environment(Stored):

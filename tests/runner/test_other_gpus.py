@@ -8,9 +8,10 @@ import pytest
 import torch
 from commands import write
 
+from moebench.compare.roofline import peak_flops
 from moebench.host.machine import Machine
 from moebench.host.telemetry import open_monitor
-from moebench.results.records import Environment
+from moebench.results.records import Environment, Roofline
 from moebench.runner.kernel.checkup import untested
 from moebench.runner.kernel.probe import with_free_memory
 from moebench.sides.side import own_caches
@@ -112,6 +113,16 @@ def test_the_roofline_has_a_peak_for_each_kind_of_unit(monkeypatch, hip, major, 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
     monkeypatch.setattr(device, "_best_seconds", seconds)
     assert list(device._quantized_seconds(torch.empty(256, 256, dtype=torch.bfloat16, device="meta"))) == peaks
+
+
+@pytest.mark.parametrize(
+    ("flops", "peaks"),
+    [({"int8": 2}, [2, 1, 1, 1, 1]), ({"fp8": 2}, [2] * 5), ({"fp8": 2, "fp4": 4}, [2, 2, 4, 2, 2])],
+    ids=["A100", "H200", "B200"],
+)
+def test_a_format_is_held_to_the_peak_of_its_activations(flops, peaks):
+    roofline = Roofline(bytes_per_second=1, flops={"16-bit": 1} | flops)
+    assert [peak_flops(roofline, name) for name in ("int8", "fp8-block", "nvfp4", "mxfp4-mxfp8", "fp3")] == peaks
 
 
 @pytest.mark.parametrize(("hip", "counts"), [(None, [0.5]), ("7.1", [1])])
