@@ -13,7 +13,35 @@ Keys = Mapping[str, Any]  # a spec as it is stored: JSON
 
 
 @dataclass(frozen=True, kw_only=True)
-class KernelSpec:
+class BlockConfig:
+    """What surrounds the routed experts. With `scope: experts`, every key is at its default."""
+
+    scoring: str = "softmax"
+    router_bias: str = "none"  # or what it is added to: logits, or the scores by which experts are chosen
+    expert_groups: int = 1
+    top_groups: int = 1  # those that a token may choose from
+    renormalize: bool = True
+    routed_scale: float = 1.0
+    shared_intermediate: int = 0  # of one rank; 0 is no shared expert
+    shared_gate: bool = False
+    model_hidden: int = 0  # the width of the hidden states, if the experts are latent
+    latent_norm: bool = False
+
+    @property
+    def scoring_members(self) -> int:
+        """A group's score is the sum of so many of its best experts': 2 since DeepSeek-V3 brought the bias."""
+        return 2 if self.router_bias == "scores" else 1
+
+
+BLOCK_KEYS = tuple(field.name for field in fields(BlockConfig))
+
+
+def block_config(keys: Keys) -> BlockConfig:
+    return BlockConfig(**{key: keys[key] for key in BLOCK_KEYS})
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelSpec(BlockConfig):
     kind: ClassVar[str] = "kernel"
 
     model: str | None = None
@@ -45,6 +73,12 @@ class KernelSpec:
     variant_file: str | None = None  # of a user's activation
     variant_hash: str | None = None  # of that file
     layer_note: str | None = None  # what else the model's config said, such as that its layers differ
+    scope: str = "experts"
+
+    @property
+    def width(self) -> int:
+        """Of a call's input and output."""
+        return self.model_hidden or self.hidden
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from moebench.formats.weights import Experts
 class Draw:
     """One call's inputs."""
 
-    x: Tensor  # [M, H], in the format's dtype
+    x: Tensor  # [M, H], or the hidden states of a block, in the format's dtype
     topk_weights: Tensor  # fp32 [M, k]
     topk_ids: Tensor  # int32 [M, k]; distinct within a token; -1 is padding or another rank's expert
     global_ids: Tensor  # as topk_ids, but other ranks' experts keep their ids; this is rank 0
@@ -74,10 +74,11 @@ class Layer(ABC):
 
     declaration: Declaration | None = None
     routes_itself = False  # it takes logits, which can only give weights that sum to 1
+    runs_block = False  # it takes the hidden states alone, and computes `experts.block` too
 
     def arguments(self, draw: Draw) -> tuple[Tensor, ...]:
         """A draw in the form that `__call__` takes. Not timed."""
-        return draw.x, draw.topk_weights, draw.topk_ids
+        return (draw.x,) if self.runs_block else (draw.x, draw.topk_weights, draw.topk_ids)
 
     @abstractmethod
     def __call__(self, *arguments: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moebench.backends.base import Builder, Choice, Draw, Layer, Setting
 from moebench.backends.torch_grouped import ALIGNMENT, has_grouped_kernel
+from moebench.backends.transformers_block import block_module
 from moebench.formats.checkpoints.stacked import gpt_oss_tensors
 from moebench.formats.weights import Experts
 
@@ -61,39 +62,54 @@ class TransformersLayer(Layer):
             implementation = "grouped_mm" if native else "batched_mm"
         self.module.config._experts_implementation = implementation
         self.module._is_expert_parallel = setting.ep > 1
+        self.runs_block = experts.block is not None
+        self.block = block_module(experts, self.module, _activation_fields(experts)) if experts.block else None
 
     def arguments(self, draw: Draw) -> tuple[Tensor, ...]:
         """As its routers give them. A skipped slot has no weight, and the id E where the module masks that id."""
+        if self.block:
+            return (draw.x,)
         skipped = draw.topk_ids < 0
         ids = draw.topk_ids.long().masked_fill(skipped, self.count if self.module._is_expert_parallel else 0)
         return draw.x, ids, draw.topk_weights.masked_fill(skipped, 0).to(draw.x.dtype)
 
     def __call__(self, *arguments: Tensor) -> Tensor:
-        result: Tensor = self.module(*arguments)
-        return result
+        if self.block is None:
+            result: Tensor = self.module(*arguments)
+            return result
+        hidden_states = self.block(arguments[0][None])  # a batch of one sequence
+        batch: Tensor = hidden_states[0] if isinstance(hidden_states, tuple) else hidden_states
+        return batch[0]
 
     def choice(self, tokens: int) -> Choice:
-        return Choice(self.module.config._experts_implementation)
+        notes = (f"the block is {type(self.block).__name__}",) if self.block else ()
+        return Choice(self.module.config._experts_implementation, notes=notes)
+
+
+def _activation_fields(experts: Experts) -> dict[str, Any]:
+    activation = experts.activation
+    return MODULES[experts.variant][3] | {
+        "swiglu_limit": activation.limit,
+        "swiglu_limits": [activation.limit],
+        "swiglu_alpha": activation.alpha,
+        "mlp_gate_softcap": activation.beta,
+        "mlp_up_softcap": activation.linear_beta or _NO_CAP,
+    }
 
 
 def _module(experts: Experts) -> Any:
     count, hidden, intermediate = experts.w2.shape
-    family, config_class, module_class, fields = MODULES[experts.variant]
+    family, config_class, module_class, _ = MODULES[experts.variant]
     try:
         source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         make = getattr(source, module_class)
     except (ModuleNotFoundError, AttributeError):
         raise NotImplementedError(f"this transformers has no {module_class}, which runs {experts.variant}") from None
     activation, config = experts.activation, getattr(source, config_class)()
-    fields = fields | {
+    fields = _activation_fields(experts) | {
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), count),
         **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), intermediate),
         "hidden_size": hidden,
-        "swiglu_limit": activation.limit,
-        "swiglu_limits": [activation.limit],
-        "swiglu_alpha": activation.alpha,
-        "mlp_gate_softcap": activation.beta,
-        "mlp_up_softcap": activation.linear_beta or _NO_CAP,
     }
     vars(config).update(fields)  # past the validation of a whole model
     with torch.device("meta"):

@@ -76,12 +76,14 @@ class _FromFunction(Layer):
 
 class _FromClass(Layer):
     def __init__(self, kernel: Callable[[Experts], Any], experts: Experts, setting: Setting) -> None:
-        self._kernel = kernel(experts)
+        self._kernel = self._call = kernel(experts)
+        if experts.block and hasattr(self._kernel, "forward_block"):
+            self._call, self.runs_block = self._kernel.forward_block, True
         if getattr(self._kernel, "quantizes_activations", True) is False and experts.format.activations:
             self.declaration = Declaration("activations stay in 16 bits", None)
 
     def __call__(self, *arguments: Tensor) -> Tensor:
-        output: Tensor = self._kernel(*arguments)
+        output: Tensor = self._call(*arguments)
         return output
 
 

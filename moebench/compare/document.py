@@ -7,7 +7,7 @@ from moebench.common import grouped
 from moebench.errors import InputError
 from moebench.formats.variants import variant_named
 from moebench.results.records import Environment, Header, Roofline, SideRecord
-from moebench.specs import Keys
+from moebench.specs import BlockConfig, Keys, block_config
 
 Row = dict[str, Any]
 
@@ -56,8 +56,25 @@ def _layer(keys: Keys) -> tuple[str, str]:
     try:
         variant = str(variant_named(keys["variant"], keys))
         experts, width = keys["experts"] * keys["ep"], keys["intermediate"] * keys["tp"]
+        remarks = [_block(block_config(keys), keys["tp"])] if keys.get("scope") == "block" else []
     except (InputError, AttributeError, KeyError, TypeError, ValueError):  # from a later version, or edited
         return str(keys.get("model") or "unknown"), ""
+    remarks += [keys["layer_note"]] if keys["layer_note"] else []
     name = ", layer ".join(str(keys[key]) for key in ("model", "layer") if keys.get(key) is not None)
     sizes = f"top {keys.get('top_k')} of {experts} experts, hidden {keys.get('hidden')}, intermediate {width}"
-    return f"{name}{': ' if name else ''}{sizes}, {variant}", f"; {keys['layer_note']}" if keys["layer_note"] else ""
+    return f"{name}{': ' if name else ''}{sizes}, {variant}", "".join(f"; {remark}" for remark in remarks)
+
+
+def _block(block: BlockConfig, tp: int) -> str:
+    shared = f"a {'gated ' * block.shared_gate}16-bit shared expert of {block.shared_intermediate * tp}"
+    parts = {
+        f"a {block.scoring} router": True,
+        f"a bias on its {block.router_bias}": block.router_bias != "none",
+        f"top {block.top_groups} of {block.expert_groups} groups": block.expert_groups > 1,
+        "renormalized" if block.renormalize else "not renormalized": True,
+        f"scaled by {block.routed_scale:g}": block.routed_scale != 1,
+        shared if block.shared_intermediate else "no shared expert": True,
+        f"latent projections from and to {block.model_hidden}": block.model_hidden,
+        "a latent norm": block.latent_norm,
+    }
+    return f"the whole block, with {', '.join(part for part, present in parts.items() if present)}"

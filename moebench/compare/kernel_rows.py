@@ -15,6 +15,7 @@ from moebench.compare.measured import Measured, agreed_keys, gpus_of
 from moebench.compare.roofline import peak_flops
 from moebench.compare.verdict import pairs_needed
 from moebench.results.records import Outcome, Record, Roofline, Rule
+from moebench.specs import BLOCK_KEYS
 
 CASE_KEYS = (
     *("model", "backend", "format", "tokens", "hidden", "intermediate", "experts", "top_k"),
@@ -96,8 +97,10 @@ def comparison_row(match: Match, roofline: Roofline | None) -> tuple[Row, Compar
 
 
 def _constants(*sides: Measured) -> Row:
-    """Of the activation. A row has only those that are set, so that the columns of other runs keep their places."""
-    return {key: value for key, value in agreed_keys(_CONSTANTS, sides).items() if value is not None}
+    """Of the activation and the block. A row has only those that apply, so that other runs' columns stay in place."""
+    constants = {key: value for key, value in agreed_keys(_CONSTANTS, sides).items() if value is not None}
+    has_block = any((side.keys or {}).get("scope") == "block" for side in sides)
+    return constants | (agreed_keys(("scope", *BLOCK_KEYS), sides) if has_block else {})
 
 
 def _correctness(base: Measured, pr: Measured) -> Row:

@@ -46,6 +46,7 @@ class KernelCases:
             (row, keys)
             for row, keys in zip(self.rows, self._keys, strict=True)
             if all(row.get(key) is not None for key in needed)
+            and all(own.get("scope", "experts") == "experts" for own in keys)
             and all(call.items() <= own.items() for call, own in zip(wanted, keys, strict=True))
         ]
         # Where the server's routing is not controlled, a trace is likelier to be near it than a distribution.

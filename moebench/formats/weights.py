@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moebench.formats import codecs
+from moebench.formats.block import Block
 from moebench.formats.facts import Format
 from moebench.formats.variants import FORMULAS, SWIGLU, Activation
 
@@ -106,6 +107,7 @@ class Experts:
     w2_bias: Tensor | None = None  # [E, H]; added before the routing weight
     activation: Activation = SWIGLU.activation
     weight_on_input: bool = False  # Llama 4: the routing weight multiplies the input, both in the input's dtype
+    block: Block | None = None  # with `scope: block`
 
     @property
     def format(self) -> Format:
@@ -152,17 +154,18 @@ class Experts:
         return activate(self.activation, gate_up)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Every tensor, by names such as `w1.scales` and `a1_scales`."""
-        matrices = (("w1", self.w1), ("w2", self.w2))
-        packed = {f"{key}.{name}": tensor for key, matrix in matrices for name, tensor in matrix.tensors().items()}
+        """Every tensor, by names such as `w1.scales`, `a1_scales` and `block.router`."""
+        parts = (("w1", self.w1), ("w2", self.w2), ("block", self.block))
+        packed = {f"{key}.{name}": tensor for key, part in parts if part for name, tensor in part.tensors().items()}
         return packed | _tensor_fields(self)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Experts":
+        """With every tensor changed that has a row for each expert. The block stays."""
         own: dict[str, Any] = {name: change(tensor) for name, tensor in _tensor_fields(self).items()}
         return replace(self, w1=self.w1.map(change), w2=self.w2.map(change), **own)
 
     def clone(self) -> "Experts":
-        return self.map(torch.clone)
+        return replace(self.map(torch.clone), block=self.block and self.block.map(torch.clone))
 
 
 def activate(activation: Activation, gate_up: Tensor, rounded: Callable[[Tensor], Tensor] | None = None) -> Tensor:

@@ -9,16 +9,18 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from moebench.backends import locate
 from moebench.backends.tuned import content_hash
 from moebench.errors import InputError, suggest
+from moebench.formats.block_config import ModelBlock
 from moebench.formats.checkpoints.producers import PRODUCERS, producer_misfit
 from moebench.formats.detect import SIZE_FIELDS
 from moebench.formats.facts import format_named
 from moebench.formats.model_layer import ModelLayer
 from moebench.formats.variants import CONSTANTS, VARIANTS, is_users, variant_named
+from moebench.scenario.block import BLOCK_SIZES, block_misfit, find_block, settled_block
 from moebench.scenario.case import Kind, SideCase, Size, local_path, validate
 from moebench.scenario.models import ModelFacts, find_model
 from moebench.scenario.reader import Given
 from moebench.scenario.routing import Routing, find_routing
-from moebench.specs import KernelSpec
+from moebench.specs import BLOCK_KEYS, KernelSpec
 from moebench.worker.traces import SUFFIX
 
 _NAMED_BY_VALUE = ("model", "format", "backend", "routing", "timing", "producer")
@@ -71,6 +73,17 @@ class KernelKeys(BaseModel):
     timing: Annotated[Literal["graph", "eager"], Lower] | None = None
     tokens: Natural = 1
     timeout: Annotated[float, Field(gt=0, le=86_400)] = 120.0
+    scope: Annotated[Literal["experts", "block"], Lower] = "experts"
+    scoring: Annotated[Literal["softmax", "sigmoid", "sqrtsoftplus"], Lower] | None = None
+    router_bias: Annotated[Literal["none", "logits", "scores"], Lower] | None = None
+    expert_groups: Positive | None = None
+    top_groups: Positive | None = None
+    renormalize: bool | None = None
+    routed_scale: Annotated[float, Field(ge=1e-2, le=1e2)] | None = None
+    shared_intermediate: Natural | None = None
+    shared_gate: bool | None = None
+    model_hidden: Natural | None = None
+    latent_norm: bool | None = None
 
 
 def _build(values: Mapping[str, Given], gpu: bool) -> SideCase:
@@ -82,6 +95,8 @@ def _build(values: Mapping[str, Given], gpu: bool) -> SideCase:
         layer = model.layer(real, keys.layer)
     _check_doubts(layer, model, keys, values)
     defaults = {key: field.default for key, field in KernelKeys.model_fields.items()} | layer.sizes
+    block = find_block(model, real, keys.layer, keys.scope, values)
+    defaults |= vars(block.config)
     defaults |= {
         "weights": "checkpoint" if model.checkpoint else "seeded",
         "variant": None if "variant" in layer.doubts else layer.variant.name,
@@ -90,7 +105,7 @@ def _build(values: Mapping[str, Given], gpu: bool) -> SideCase:
     if keys.variant in (None, defaults["variant"]):
         defaults |= layer.variant.keys
     whole: dict[str, Any] = defaults | keys.model_dump(exclude_none=True) | {"model": model.label or None}
-    whole |= _constants(whole, values)
+    whole |= _constants(whole, values) | settled_block(whole, values)
     _check_sizes(whole, values)
     _check_weights(whole, defaults, model, values)
     with _blame(values.get("model")):
@@ -101,17 +116,18 @@ def _build(values: Mapping[str, Given], gpu: bool) -> SideCase:
     labels = {
         key: str(value) if key in _NAMED_BY_VALUE else f"{key}={constants.get(key, value)}"
         for key, value in whole.items()
-        if value != defaults[key]
+        if value != defaults[key] and (key in values or key not in BLOCK_KEYS)
     }
     shard = whole | {"intermediate": whole["intermediate"] // keys.tp, "experts": whole["experts"] // keys.ep}
+    shard["shared_intermediate"] //= keys.tp
     folders = {"backend": values["backend"].folder} if "backend" in values else {}
     routing = find_routing(keys.routing, values.get("routing"))
     folders |= {"routing": values["routing"].folder} if keys.routing.endswith(SUFFIX) else {}
     labels |= {"routing": routing.label} if "routing" in labels else {}
-    skip = _misfit(whole, shard) or routing.misfit(whole["experts"], whole["top_k"])
+    skip = _misfit(whole, shard) or block_misfit(whole) or routing.misfit(whole["experts"], whole["top_k"])
     users = _users_file(whole["variant"], values)
     folders |= {"variant_file": values["variant"].folder} if users else {}
-    spec = KernelSpec(**shard | users, trace=routing.trace, layer_note=_note(layer, whole))
+    spec = KernelSpec(**shard | users, trace=routing.trace, layer_note=_note(layer, block, whole))
     return SideCase(spec, labels, folders, skip, model.checkpoint if real else None)
 
 
@@ -149,7 +165,10 @@ def _users_file(name: str, values: Mapping[str, Given]) -> dict[str, Any]:
     return {"variant_file": written, "variant_hash": content_hash(file)}
 
 
-def _note(layer: ModelLayer, whole: dict[str, Any]) -> str | None:
+def _note(layer: ModelLayer, block: ModelBlock, whole: dict[str, Any]) -> str | None:
+    if whole["scope"] == "block":
+        seeded = ["only the routed experts are the checkpoint's"] if whole["weights"] == "checkpoint" else []
+        return "; ".join([*seeded, *block.notes, *layer.notes]) or None
     latent = layer.model_hidden and whole["hidden"] == layer.sizes.get("hidden")
     notes = [f"the experts are latent, in a model {layer.model_hidden} wide"] if latent else []
     return "; ".join([*notes, *layer.notes]) or None
@@ -180,7 +199,7 @@ def _check_weights(whole: dict[str, Any], own: dict[str, Any], model: ModelFacts
 
 def _misfit(whole: dict[str, Any], shard: dict[str, Any]) -> str | None:
     """A skip and not an error, since one tp or producer may suit only some of a sweep's cases."""
-    for ranks, size in (("tp", "intermediate"), ("ep", "experts")):
+    for ranks, size in (("tp", "intermediate"), ("tp", "shared_intermediate"), ("ep", "experts")):
         if whole[size] % whole[ranks]:
             return f"{ranks} {whole[ranks]} does not divide {size} {whole[size]}"
     format = format_named(whole["format"])
@@ -192,5 +211,5 @@ KERNEL = Kind(
     KernelKeys,
     _build,
     aliases={"batch_size": "tokens"},
-    numeric=frozenset({"tokens", "tp", "ep", "seed", "layer", *SIZE_FIELDS}),
+    numeric=frozenset({"tokens", "tp", "ep", "seed", "layer", *SIZE_FIELDS, *BLOCK_SIZES}),
 )

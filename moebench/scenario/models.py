@@ -4,17 +4,19 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from moebench.errors import InputError, suggest
 from moebench.files import user_path
+from moebench.formats.block_config import GEMMA_ROUTER, ModelBlock, block_of, unknown_block
 from moebench.formats.checkpoints.locate import has_weights, open_checkpoint
 from moebench.formats.detect import SIZE_FIELDS, formats_by_layer, known_format, read_object, usual_layers
 from moebench.formats.facts import Format, format_named
 from moebench.formats.model_layer import ModelLayer, layer_of, usual_layer
 from moebench.formats.variants import variant_named
+from moebench.specs import BlockConfig
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,7 @@ class ModelFacts:
     config: dict[str, Any] | None = None
     file: Path | None = None
     checkpoint: str | None = None  # a folder or hub id that holds weights
+    preset_block: ModelBlock = field(default_factory=ModelBlock)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -32,6 +35,9 @@ class ModelFacts:
     def layer(self, real_weights: bool, index: int | None) -> ModelLayer:
         """Without an index, a checkpoint gives its first layer with experts, and a config its commonest kind."""
         return self.preset if self.config is None else _layer(self, real_weights, index)[1]
+
+    def block(self, real_weights: bool, index: int | None) -> ModelBlock:
+        return self.preset_block if self.config is None else block_of(self.layer(real_weights, index), index)
 
     def format(self, real_weights: bool, layer: int | None, given: str | None) -> str:
         """The given format, or else the model's own. A local checkpoint is checked here, before anything starts."""
@@ -81,6 +87,25 @@ PRESET_VARIANTS = {  # each with its own constants
     "minimax-m3": "swigluoai",
 }
 _LATENT_PRESETS = {"kimi-k3": 7168, "nemotron-3-super": 4096, "nemotron-3-ultra": 8192}  # the model's own width
+_biased = partial(BlockConfig, scoring="sigmoid", router_bias="scores")
+_PRESET_BLOCKS = {  # the others have a softmax router that renormalizes, and no shared expert
+    "deepseek-v3": _biased(expert_groups=8, top_groups=4, routed_scale=2.5, shared_intermediate=2048),
+    "deepseek-v4-flash": _biased(scoring="sqrtsoftplus", routed_scale=1.5, shared_intermediate=2048),
+    "deepseek-v4-pro": _biased(scoring="sqrtsoftplus", routed_scale=2.5, shared_intermediate=3072),
+    "glm-4.5-air": _biased(shared_intermediate=1408),
+    "glm-5": _biased(routed_scale=2.5, shared_intermediate=2048),
+    **dict.fromkeys(("gpt-oss-120b", "gpt-oss-20b"), BlockConfig(router_bias="logits")),
+    **dict.fromkeys(("kimi-k2", "kimi-k2.5"), _biased(routed_scale=2.827, shared_intermediate=2048)),
+    "kimi-k3": _biased(shared_intermediate=6144, latent_norm=True),
+    "llama-4-scout": BlockConfig(scoring="sigmoid", renormalize=False, shared_intermediate=8192),
+    "minimax-m2.5": _biased(),
+    "minimax-m3": _biased(routed_scale=2.0, shared_intermediate=3072),
+    "nemotron-3-nano": _biased(routed_scale=2.5, shared_intermediate=3712),
+    "nemotron-3-super": _biased(routed_scale=5.0, shared_intermediate=5376),
+    "nemotron-3-ultra": _biased(routed_scale=5.0, shared_intermediate=10240),
+    "olmoe-1b-7b": BlockConfig(renormalize=False),
+    **dict.fromkeys(("qwen3.5-35b-a3b", "qwen3.6-35b-a3b"), BlockConfig(shared_intermediate=512, shared_gate=True)),
+}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -89,7 +114,8 @@ def find_model(name: str, folder: Path) -> ModelFacts:
     if (preset := name.lower()) in PRESETS:
         sizes = dict(zip(SIZE_FIELDS, PRESETS[preset], strict=True))
         variant = variant_named(PRESET_VARIANTS.get(preset, "swiglu"))
-        return ModelFacts(preset, ModelLayer(sizes, variant, model_hidden=_LATENT_PRESETS.get(preset)))
+        layer = ModelLayer(sizes, variant, model_hidden=_LATENT_PRESETS.get(preset))
+        return ModelFacts(preset, layer, preset_block=_preset_block(preset))
     for start in (folder, Path.cwd()):
         path = start / user_path(name)
         if os.path.exists(path):  # noqa: PTH110 - pathlib raises on a name that is too long
@@ -101,6 +127,12 @@ def find_model(name: str, folder: Path) -> ModelFacts:
     if "/" in name or name.endswith(".json"):
         raise InputError(f"model '{name}' does not exist. Relative paths start at {folder}.")
     raise InputError(f"unknown model '{name}'. {suggest(name, PRESETS)} A config.json, folder or hub id also works.")
+
+
+def _preset_block(preset: str) -> ModelBlock:
+    if preset.startswith("gemma-4"):
+        return unknown_block(GEMMA_ROUTER)
+    return ModelBlock(replace(_PRESET_BLOCKS.get(preset, BlockConfig()), model_hidden=_LATENT_PRESETS.get(preset, 0)))
 
 
 def _from_config(label: str, file: Path, checkpoint: str | None) -> ModelFacts:

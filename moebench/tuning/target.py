@@ -35,6 +35,11 @@ def targets_of(cases: Iterable[Case], from_scratch: bool) -> list[Target]:
                 f"'{case.name}' has the backend {own.kernel.backend}, and only {' and '.join(TUNABLE)} "
                 "can be tuned. Choose one with --backend."
             )
+        if own.kernel.scope != "experts":
+            raise InputError(
+                f"'{case.name}' has scope: {own.kernel.scope}, and only the experts have tiles to tune. "
+                "Tune them with --set scope=experts: a block reads the same tuned file."
+            )
         if not own.skip and own.kernel.tokens:
             groups.setdefault((replace(own.kernel, tokens=0, timeout=0), own.checkpoint), []).append(case)
     targets = [_target(group, from_scratch) for group in groups.values()]

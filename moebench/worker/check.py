@@ -20,7 +20,7 @@ from moebench.formats.facts import RULES, error_limit
 from moebench.formats.weights import Experts
 from moebench.worker.diagnosis import diagnose, relative_errors
 from moebench.worker.inputs import Draws
-from moebench.worker.reference import ROUNDINGS, reference
+from moebench.worker.reference import ROUNDINGS, block_reference
 
 TOKEN_FACTOR = 4  # one token may be this many times further off than the whole output
 SKETCH_COLUMNS = 128  # estimates a distance to about 6%
@@ -133,7 +133,7 @@ def expected_outputs(
     torch.set_float32_matmul_precision("highest")
     try:
         parts = [
-            reference(experts, x.flatten(0, 1), weights.flatten(0, 1), ids.flatten(0, 1), activations, rounding)
+            block_reference(experts, x.flatten(0, 1), weights.flatten(0, 1), ids.flatten(0, 1), activations, rounding)
             for x, weights, ids in batches
         ]
     finally:

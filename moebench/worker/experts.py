@@ -10,9 +10,15 @@ from moebench.formats.seeded import seeded_experts
 from moebench.formats.variants import SWIGLU, Variant, variant_named
 from moebench.formats.weights import Experts
 from moebench.specs import TrialSpec
+from moebench.worker.block import seeded_block
 
 
 def experts_of(spec: TrialSpec, device: str) -> Experts:
+    experts = _routed_experts(spec, device)
+    return replace(experts, block=seeded_block(spec, experts)) if spec.scope == "block" else experts
+
+
+def _routed_experts(spec: TrialSpec, device: str) -> Experts:
     format, variant = format_named(spec.format), _variant_of(spec)
     if spec.checkpoint:
         from moebench.formats.checkpoints.load import load_experts  # needs safetensors, which a side may lack

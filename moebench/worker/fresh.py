@@ -10,6 +10,7 @@ from moebench.backends.base import Declaration
 from moebench.formats.weights import Experts
 from moebench.worker.check import Checker, WrongResult
 from moebench.worker.inputs import Draws
+from moebench.worker.planting import with_pairs_swapped
 
 SPOT_TOKENS = 4
 # So few tokens have a noisy error. The limit need only tell a computed answer from a stale one, which is off by 1.
@@ -17,11 +18,14 @@ SPOT_FACTOR = 10
 
 
 class FreshTokens:
-    """Flips the signs of random columns. That changes every output, and neither the magnitudes nor the routing."""
+    """Flips the signs of random columns. That changes every output, and neither the magnitudes nor the routing.
 
-    def __init__(self, draws: Draws, buffers: list[Tensor]) -> None:
+    That would change what a block's router chooses, so there the columns that it weighs alike trade places instead.
+    """
+
+    def __init__(self, draws: Draws, buffers: list[Tensor], of_block: bool) -> None:
         """`buffers` are each draw's `x`, as the kernel gets it."""
-        self._draws, self._buffers = draws, buffers
+        self._draws, self._buffers, self._of_block = draws, buffers, of_block
         # Not from the case's seed: a kernel could keep another process's answers on disk.
         random, tokens = SystemRandom(), draws.x.shape[1]
         self._generator = torch.Generator(draws.x.device).manual_seed(random.getrandbits(62))
@@ -31,8 +35,11 @@ class FreshTokens:
 
     def renew(self) -> None:
         x = self._draws.x
-        signs = torch.randn(x.shape[-1], generator=self._generator, device=x.device, dtype=x.dtype).sign_()
-        torch._foreach_copy_(self._buffers, (x * signs).unbind())  # one launch, so that the host stays ahead
+        if self._of_block:
+            x = with_pairs_swapped(x, self._generator)
+        else:
+            x = x * torch.randn(x.shape[-1], generator=self._generator, device=x.device, dtype=x.dtype).sign_()
+        torch._foreach_copy_(self._buffers, x.unbind())  # one launch, so that the host stays ahead
 
     def keep_spot(self, outputs: Sequence[Tensor], reused: bool) -> None:
         """After a timed replay. Of a `reused` output buffer, only the last call's answer is left."""

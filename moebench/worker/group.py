@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cached_property
 
 from moebench.backends.base import Builder, Layer, Setting
+from moebench.backends.block import completed
 from moebench.formats.weights import Experts
 from moebench.specs import TrialSpec
 from moebench.worker.experts import experts_of
@@ -30,7 +31,10 @@ class LoadedWeights:
         self._spec = spec
         self.experts = experts_of(spec, device)
         self.tensors = list(self.experts.tensors().values())
-        self.expert_bytes = sum(tensor.nbytes for tensor in self.tensors) / spec.experts
+        around = self.experts.block.tensors().values() if self.experts.block else ()  # which every token uses
+        self.block_bytes = sum(tensor.nbytes for tensor in around)
+        self.block_elements = sum(tensor.numel() for tensor in around if tensor.ndim == 2)
+        self.expert_bytes = (sum(tensor.nbytes for tensor in self.tensors) - self.block_bytes) / spec.experts
         self.expert_elements = sum(math.prod(matrix.shape[1:]) for matrix in (self.experts.w1, self.experts.w2))
         options = {"producer": spec.producer, "scale_shape": spec.scale_shape}
         setting = Setting(spec.top_k, max(spec.tokens, 1), spec.tp, spec.ep, options, enter_phase)
@@ -44,7 +48,7 @@ class LoadedWeights:
             enter_phase("load")
             with self.harness_memory() if self.layers else nullcontext():
                 # Nothing here keeps the tensors that the backend is given, so that it can free them.
-                layer = build(self._watched(weights(self.experts)), setting)
+                layer = completed(build, self._watched(weights(self.experts)), setting)
             self.watches[-1].start()
             return layer
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from moebench.backends.base import Draw
+from moebench.formats.block import Block
 from moebench.formats.facts import format_named
 from moebench.specs import TrialSpec
+from moebench.worker.planting import planted
 from moebench.worker.routing import route
 
 
@@ -32,7 +34,7 @@ class Draws:
         return Draw(*(tensor[index % len(self)] for tensor in self.tensors()))
 
 
-def seeded_draws(spec: TrialSpec, device: str, normalized: bool = False) -> Draws:
+def seeded_draws(spec: TrialSpec, device: str, normalized: bool = False, block: Block | None = None) -> Draws:
     generator = torch.Generator(device).manual_seed(spec.seed + 7919 * (spec.tokens + 1))
     shape = (spec.draws, spec.tokens)
 
@@ -42,14 +44,23 @@ def seeded_draws(spec: TrialSpec, device: str, normalized: bool = False) -> Draw
     global_ids = route(spec.routing, *shape, spec.experts * spec.ep, spec.top_k, generator)
     global_ids = global_ids.masked_fill(uniform(1) < spec.padding, -1)
     # Magnitudes differ by token and by run of 128 columns, so that a misplaced activation scale shows.
-    magnitudes = torch.exp2(uniform(1) + uniform(-(-spec.hidden // 128)) - 1)
+    magnitudes = torch.exp2(uniform(1) + uniform(-(-spec.width // 128)) - 1)
     dtype = getattr(torch, format_named(spec.format).dtype)
-    x = torch.randn(*shape, spec.hidden, generator=generator, device=device, dtype=dtype)
-    x *= magnitudes.to(dtype).repeat_interleave(128, -1)[..., : spec.hidden]
+    x = torch.randn(*shape, spec.width, generator=generator, device=device, dtype=dtype)
+    x *= magnitudes.to(dtype).repeat_interleave(128, -1)[..., : spec.width]
+    if block:
+        return routed_by(block, x, global_ids, spec.experts, generator)
     weights = (2 * uniform(spec.top_k)).softmax(-1)
     if not normalized:  # as in DeepSeek and OLMoE; a sum of 1 would hide a kernel that renormalizes or drops them
         weights *= torch.exp2(2 * uniform(1) - 1)
     return Draws(x, weights, global_ids.masked_fill(global_ids >= spec.experts, -1), global_ids)
+
+
+def routed_by(block: Block, x: Tensor, global_ids: Tensor, experts: int, generator: torch.Generator) -> Draws:
+    """Draws whose tokens are moved so that the block's router makes these choices. This rank has `experts`."""
+    flat = planted(block, x.flatten(0, 1), global_ids.flatten(0, 1), generator)
+    tokens, weights, ids = (tensor.unflatten(0, x.shape[:2]) for tensor in flat)
+    return Draws(tokens, weights, ids.masked_fill(ids >= experts, -1), ids)
 
 
 def routed_load(draws: Draws, experts: int) -> tuple[float, float]:

@@ -23,6 +23,23 @@ ROUNDINGS = tuple(
 )
 
 
+def block_reference(
+    experts: Experts,
+    x: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activations: str | None,
+    rounding: tuple[str, ...] = (),
+) -> Tensor:
+    """As `reference`, within the experts' block if they have one. The routing is that block's own, for these tokens."""
+    if experts.block is None:
+        return reference(experts, x, topk_weights, topk_ids, activations, rounding)
+    # Every implementation rounds a latent state to 16 bits, which decides the codes of a quantizer after it.
+    inputs = experts.block.experts_input(x.float()).to(x.dtype)
+    routed = reference(experts, inputs, topk_weights, topk_ids, activations, rounding)
+    return experts.block.output(x.float(), routed, experts.activate)
+
+
 def reference(
     experts: Experts,
     x: Tensor,

@@ -38,14 +38,14 @@ class Trial:
         """`harness_bytes` is the device memory that the worker held before it loaded any backend."""
         self.spec, self._group, self._clock = spec, group, clock
         self._gpu = clock.device == "cuda"
-        self._draws = seeded_draws(spec, clock.device, normalized=group.layers[0].routes_itself)
+        self._draws = seeded_draws(spec, clock.device, group.layers[0].routes_itself, group.experts.block)
         self._layers = [group.layers[index % len(group.layers)] for index in range(spec.draws)]
         # The kernel only ever sees these buffers, never the tensors that the reference reads.
         self._buffers = [tuple(tensor.clone() for tensor in self._arguments(index)) for index in range(spec.draws)]
         # Replays get these and not a method: a reference cycle would keep the case's memory until the next collection.
         self._operands = (self._layers, self._buffers)
         self._checker = Checker(group.experts, self._draws, self._layers[0].declaration)
-        self._fresh = FreshTokens(self._draws, [buffers[0] for buffers in self._buffers])
+        self._fresh = FreshTokens(self._draws, [buffers[0] for buffers in self._buffers], spec.scope == "block")
         self._harness_bytes = harness_bytes
         self._replay_seconds = math.inf
         self._thorough = self.has_run = False
@@ -205,8 +205,8 @@ class Trial:
         self.facts |= asdict(layer.choice(spec.tokens)) | {
             "declared": layer.declaration.text if layer.declaration else None,
             "active_experts": active,
-            "bytes_moved": active * self._group.expert_bytes + 2 * draws.x[0].nbytes,
-            "flops": 2 * self._group.expert_elements * pairs,
+            "bytes_moved": active * self._group.expert_bytes + self._group.block_bytes + 2 * draws.x[0].nbytes,
+            "flops": 2 * (self._group.expert_elements * pairs + self._group.block_elements * spec.tokens),
             "quantizes_activations": self._checker.activations is not None,
         }
 

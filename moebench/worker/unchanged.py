@@ -17,7 +17,7 @@ CHECKSUM_WORDS = 1021  # a prime, so that rows or experts that trade places land
 def check_inputs(given: Sequence[Tensor], originals: Sequence[Tensor]) -> None:
     for position, (tensor, original) in enumerate(zip(given, originals, strict=True)):
         if not torch.equal(tensor, original):
-            name = ARGUMENT_NAMES[position] if len(given) == 3 else f"argument {position}"
+            name = ARGUMENT_NAMES[position] if len(given) in (1, 3) else f"argument {position}"
             raise WrongResult(f"the call overwrote its input {name}; the caller still needs it")
 
 

@@ -9,23 +9,26 @@ So they are compared with the reference without that quantization, and the limit
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moebench.backends.base import Draw, Layer
+from moebench.formats.block import Block
 from moebench.formats.calibration import LARGEST_INPUT
 from moebench.formats.facts import error_limit
 from moebench.formats.weights import Experts
 from moebench.specs import TrialSpec
 from moebench.worker.check import TOKEN_FACTOR, WrongResult, activations_of, expected_outputs
 from moebench.worker.diagnosis import token_scales
-from moebench.worker.inputs import Draws, seeded_draws
+from moebench.worker.inputs import Draws, routed_by, seeded_draws
 
 POOL_TOKENS = 16  # of each kind, unless it takes more to reach every expert
 QUANTIZATION_FACTOR = 2.0  # times the quantization's error in the pool's worst token
 SMALL_ROWS = {"bfloat16": 2**-7, "float16": 2**-5}  # an output goes with their square, which fp16 must still hold
 SMALL_WEIGHTS = 2**-9
+_LAST_PROJECTIONS = ("shared_w2", "latent_out")
 
 
 @dataclass(frozen=True)
@@ -53,16 +56,23 @@ class UntimedCall:
 class UntimedDraws:
     def __init__(self, experts: Experts, layer: Layer, spec: TrialSpec) -> None:
         self._experts, self._layer = experts, layer
+        self._generator = torch.Generator(experts.device).manual_seed(spec.seed)
         self._covering = math.ceil(spec.experts / spec.top_k)
         every = _on_every_expert(spec, max(POOL_TOKENS, self._covering), experts.device, layer.routes_itself)
         usual = _rows(every, torch.arange(POOL_TOKENS, device=experts.device))
         small = SMALL_ROWS[experts.format.dtype]
         self._usual = self._pool("with every expert in use", every)
-        self._rerouted = self._pool("for the same tokens with other routing", _on_next_experts(usual, spec.experts))
-        self._unusual = [
-            self._pool("for tokens with an outlier", replace(usual, x=_with_outliers(usual.x, experts))),
-            self._pool("for very small tokens", replace(usual, x=usual.x * small)),
-        ]
+        tokens = "similar tokens" if experts.block else "the same tokens"
+        self._rerouted = self._pool(f"for {tokens} with other routing", _on_next_experts(usual, spec.experts))
+        self._unusual = [self._pool("for tokens with an outlier", replace(usual, x=_with_outliers(usual.x, experts)))]
+        # The second layer's expert e is the first one's e + 1.
+        self._second = self._rerouted
+        if experts.block:  # whose router sets the weights, and would find only near ties in a very small token
+            first = _rows(self._usual.draw, torch.arange(POOL_TOKENS, device=experts.device))
+            second = replace(experts, block=_second_block(experts.block))
+            self._second = self._expecting("", _on_next_experts(first, spec.experts), second)
+            return
+        self._unusual.append(self._pool("for very small tokens", replace(usual, x=usual.x * small)))
         if not layer.routes_itself:
             weights = usual.topk_weights * (small if experts.weight_on_input else SMALL_WEIGHTS)
             self._unusual.insert(0, self._pool("for tiny routing weights", replace(usual, topk_weights=weights)))
@@ -71,11 +81,10 @@ class UntimedDraws:
         """Each of the first few differs from the one before in one thing, which finds what a kernel remembers."""
         rows = torch.arange(tokens, device=self._experts.device)
         first = rows % POOL_TOKENS
-        rerouted, usual = _batch(self._rerouted, first), _batch(self._usual, first)
+        usual, second = _batch(self._usual, first), _batch(self._second, first)
         yield replace(usual, what="for ordinary tokens")
-        yield rerouted
-        # The second layer's expert e is the first one's e + 1.
-        yield replace(rerouted, draw=usual.draw, what="in a second layer of this shape", on_second_layer=True)
+        yield _batch(self._rerouted, first)
+        yield replace(second, draw=usual.draw, what="in a second layer of this shape", on_second_layer=True)
         yield from (_batch(pool, first) for pool in self._unusual)
         yield replace(_batch(self._usual, rows * 0), what="with all tokens on the same experts")
         for start in range(0, self._covering, tokens):
@@ -86,13 +95,19 @@ class UntimedDraws:
         return replace(_batch(self._usual, rows), what=f"in a batch of {tokens} that follows one of {larger}")
 
     def _pool(self, what: str, draw: Draw) -> UntimedCall:
+        if block := self._experts.block:
+            local = self._experts.w1.shape[0]
+            draw = routed_by(block, draw.x[None], draw.global_ids[None], local, self._generator).draw(0)
+        return self._expecting(what, draw, self._experts)
+
+    def _expecting(self, what: str, draw: Draw, experts: Experts) -> UntimedCall:
         draws = Draws(*(tensor[None] for tensor in vars(draw).values()))
         declaration = self._layer.declaration
-        (expected,) = expected_outputs(self._experts, declaration, draws, None)
-        activations, scales = activations_of(self._experts, declaration), token_scales(expected.norm(dim=-1))
+        (expected,) = expected_outputs(experts, declaration, draws, None)
+        activations, scales = activations_of(experts, declaration), token_scales(expected.norm(dim=-1))
         limit = TOKEN_FACTOR * error_limit(activations)
         if activations:
-            (quantized,) = expected_outputs(self._experts, declaration, draws, activations)
+            (quantized,) = expected_outputs(experts, declaration, draws, activations)
             worst = float(((quantized - expected).norm(dim=-1) / scales).max())
             limit = max(limit, error_limit(activations) + QUANTIZATION_FACTOR * worst)
         return UntimedCall(what, draw, expected, scales, limit)
@@ -100,7 +115,14 @@ class UntimedDraws:
 
 def second_layer_weights(experts: Experts) -> Experts:
     """Every expert moves down one place. To a kernel these are other weights, yet they need no new reference."""
-    return experts.map(lambda tensor: torch.cat([tensor[1:], tensor[:1]]))
+    moved = experts.map(lambda tensor: torch.cat([tensor[1:], tensor[:1]]))
+    return replace(moved, block=experts.block and _second_block(experts.block))
+
+
+def _second_block(block: Block) -> Block:
+    """The same router, so that the same tokens serve, with other weights after it."""
+    negated: dict[str, Any] = {name: -own for name, own in block.tensors().items() if name in _LAST_PROJECTIONS}
+    return replace(block.map(torch.clone), **negated)
 
 
 def _on_every_expert(spec: TrialSpec, tokens: int, device: torch.device, normalized: bool) -> Draw:

@@ -262,3 +262,22 @@ def test_closing_frees_weights_and_workspace(ask, format):
     before, after = ask(probes.live_after_close, None, format)
     assert before >= 9
     assert after == 0
+
+
+@pytest.mark.parametrize(
+    ("preset", "keys"),
+    [("deepseek-v3", {"top_k": 3, "ep": 2, "experts": 6}), ("qwen3.5-35b-a3b", {"tp": 2}), ("nemotron-3-super", {})],
+)
+def test_a_block_runs_through_vllms_runner(ask, preset, keys):
+    assert ask(probes.run_block, preset, **keys) == ("ok", None)
+
+
+@pytest.mark.parametrize("version", [NEW])
+@pytest.mark.parametrize("preset", ["gpt-oss-20b", "deepseek-v4-flash", "kimi-k3"])
+def test_other_routers_and_shared_experts(ask, preset):
+    assert ask(probes.run_block, preset) == ("ok", None)
+
+
+@pytest.mark.parametrize("version", [NEW])
+def test_a_fault_in_vllms_router_makes_the_block_wrong(ask):
+    assert ask(probes.run_block_with_a_broken_router, "tiny")[0] == "wrong"

@@ -7,9 +7,11 @@ import os
 import sys
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import blocks
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -109,6 +111,24 @@ def outcome(case):
     except Exception as error:
         return " ".join(f"crashed: {type(error).__name__}: {error}".split()), None
     return f"wrong: {facts['wrong']}" if facts["wrong"] else "ok", facts
+
+
+def run_block(preset, **keys):
+    """Through the harness's check, with two copies of the layer."""
+    with torch.no_grad():
+        facts = blocks.outcome(backend.load(None), blocks.small(preset, **{"tokens": 1, "top_k": 2} | keys), ())
+    return facts["status"], facts["reason"]
+
+
+def run_block_with_a_broken_router(preset):
+    with mock.patch.object(
+        torch.ops._moe_C, "topk_softmax", partial(_without_renormalizing, torch.ops._moe_C.topk_softmax)
+    ):
+        return run_block(preset)
+
+
+def _without_renormalizing(top_k, weights, ids, places, logits, renormalize, *rest):
+    top_k(weights, ids, places, logits, False, *rest)
 
 
 def built_for_gpt_oss():

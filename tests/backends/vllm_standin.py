@@ -57,6 +57,7 @@ def _claim_h200():
     from vllm.utils import torch_utils
 
     torch_utils._current_stream_tls.value = "the only stream"
+    os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
     GroupCoordinator.device = property(lambda group: torch.device("cpu"), lambda group, device: None)
 
 

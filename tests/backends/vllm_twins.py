@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from itertools import accumulate
 from types import SimpleNamespace
@@ -33,6 +33,8 @@ def replace_operators():
         setattr(torch.ops._C, name, _native(activation.GeluAndMul, approximate=approximate))
     torch.ops._C.silu_and_mul_with_clamp = _native(activation.SiluAndMulWithClamp, "swiglu_limit", "alpha", "beta")
     torch.ops._C.situ_and_mul = _native(getattr(activation, "SituAndMul", None), "beta", "linear_beta")
+    torch.ops._C.relu_squared = lambda out, x: out.copy_(x.relu().square())
+    torch.library.impl("aten::mm.dtype", "CPU", lambda left, right, dtype: left.to(dtype) @ right.to(dtype))
     torch.ops._C.static_scaled_fp8_quant = _quantize_fp8
     torch.ops._C.dynamic_scaled_fp8_quant = lambda out, x, scale: _quantize_fp8(
         out, x, scale.copy_(x.float().abs().max() / 448)
@@ -47,6 +49,10 @@ def replace_operators():
     # The real one shuffles for the tensor cores. The GEMM below takes GPTQ's order.
     torch.ops._C.gptq_marlin_repack = lambda words, *rest: words.reshape(_marlin_rows(rest), -1)
     torch.ops._C.awq_marlin_repack = _repack_awq
+    torch.ops._moe_C.topk_softmax = partial(_top_k, lambda logits: logits.softmax(1), scales=False)
+    torch.ops._moe_C.topk_sigmoid = partial(_top_k, torch.sigmoid)
+    torch.ops._moe_C.topk_softplus_sqrt = _top_k_of_softplus
+    torch.ops._moe_C.grouped_topk = _grouped_top_k
     torch.ops._moe_C.moe_sum = _sum
     torch.ops._moe_C.moe_align_block_size = _align
     torch.ops._moe_C.moe_wna16_gemm = _int4_gemm
@@ -103,6 +109,26 @@ def _quantize_groups(x, out, scales, group, eps=1e-10, low=-448, high=448, power
     scale = groups.abs().amax(-1).clamp_min(eps) / high
     scales.copy_(scale.log2().ceil().exp2() if powers_of_two else scale)
     out.copy_((groups / scales[..., None]).clamp(low, high).flatten(-2))
+
+
+def _top_k(score, weights, ids, places, logits, renormalize, bias, scale=1.0, *rest, scales=True):
+    scores = score(logits.float())
+    ids.copy_((scores if bias is None else scores + bias).topk(ids.shape[1]).indices)
+    weights.copy_(scores.gather(1, ids.long()))
+    weights *= (scale if scales else 1) / (weights.sum(1, keepdim=True) if renormalize else 1)
+
+
+def _top_k_of_softplus(weights, ids, places, logits, renormalize, scale, bias, *rest):
+    _top_k(lambda x: torch.nn.functional.softplus(x).sqrt(), weights, ids, places, logits, renormalize, bias, scale)
+
+
+def _grouped_top_k(logits, groups, top_groups, top_k, renormalize, scale, bias, is_sigmoid, *rest):
+    """By vLLM's own plain version."""
+    from vllm.model_executor.layers.fused_moe.router import grouped_topk_router as router
+
+    with mock.patch.object(router.envs, "VLLM_USE_FUSED_MOE_GROUPED_TOPK", False):
+        assert is_sigmoid
+        return router.grouped_topk(logits, logits, top_k, renormalize, groups, top_groups, "sigmoid", scale, bias)
 
 
 def _sum(parts, out, ids=None, expert_map=None):

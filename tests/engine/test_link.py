@@ -65,6 +65,7 @@ def test_the_report_puts_the_two_side_by_side(tmp_path):
             for keys in ("tokens: 2", "format: fp16", "backend: transformers", "routing: last", "padding: 0.5")
         ),
         ("intermediate: 256, tp: 2", ""),
+        ("scope: block", ""),
         ("tokens: 1", "request_rate: 5, concurrency: 1"),
     ],
 )

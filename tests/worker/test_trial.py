@@ -112,8 +112,8 @@ def test_a_finished_case_frees_its_memory_without_a_collection():
 
 def test_later_processes_check_against_the_sketch_and_fall_back_when_in_doubt(tmp_path, monkeypatch):
     experts, draws, references = group_of(SPEC).experts, seeded_draws(SPEC, "cpu"), []
-    real = check.reference
-    monkeypatch.setattr(check, "reference", lambda *arguments: references.append(1) or real(*arguments))
+    real = check.block_reference
+    monkeypatch.setattr(check, "block_reference", lambda *arguments: references.append(1) or real(*arguments))
     first, later = Checker(experts, draws, None), Checker(experts, draws, None)
     first.share(tmp_path, "inputs")
     later.share(tmp_path, "inputs")

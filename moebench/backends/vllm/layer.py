@@ -1,17 +1,18 @@
-"""Builds rank 0 of vLLM's MoE layer the way a model does, and calls it below the router."""
+"""Builds rank 0 of vLLM's MoE layer the way a model does, and calls it below the router, or as a whole block."""
 
 import inspect
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import set_current_vllm_config
-from vllm.forward_context import set_forward_context
+from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe import layer as factories
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -63,7 +64,8 @@ def build(requested: str, experts: Experts, setting: Setting) -> Layer:
         raise NotImplementedError(f"this build of vLLM runs on {engine.device().type}, not on {experts.device.type}")
     model, producer, tp = _model_for(requested, experts, setting)
     with selection.refusals_skip():
-        layer = VllmLayer(model, setting, ranks=tp * setting.ep)
+        ranks = tp * setting.ep
+        layer = VllmBlock(model, setting, ranks, experts) if experts.block else VllmLayer(model, setting, ranks)
     try:
         selection.require(requested, layer.routed.quant_method)
         if model.gpt_oss:
@@ -100,13 +102,13 @@ class VllmLayer(Layer):
                 top_k=model.top_k,
                 hidden_size=model.hidden,
                 intermediate_size=model.intermediate,
-                renormalize=True,
                 quant_config=self.config.quant_config,
                 tp_size=ranks,
                 prefix=self.name,
                 has_bias=model.gpt_oss,
                 apply_router_weight_on_input=model.weight_on_input,
                 **activation,
+                **self._routing_arguments(factory),
             )
         self.routed = self.runner.routed_experts
         _open_layers.add(self.name)
@@ -133,7 +135,7 @@ class VllmLayer(Layer):
 
     def convert(self) -> None:
         with self._building():
-            process_weights_after_loading(self.runner, self.config.model_config, engine.device())
+            process_weights_after_loading(self._module(), self.config.model_config, engine.device())
             self.routed._ensure_moe_quant_config_init()
         method = self.routed.quant_method
         self.routes_itself = method.is_monolithic
@@ -165,7 +167,7 @@ class VllmLayer(Layer):
         """Makes one more call, eagerly."""
         method = self.routed.quant_method
         choice = observe(lambda: self._trial(tokens), type(method).__name__)
-        notes = ["includes routing"] if method.is_monolithic else []
+        notes = ["includes routing"] if method.is_monolithic and not self.runs_block else []
         if "emulation" in selection.backend_name(method):
             notes.append("emulated")
         return replace(choice, notes=(*notes, *self.notes, *choice.notes))
@@ -199,6 +201,13 @@ class VllmLayer(Layer):
         if not _open_layers:
             engine.renew_workspace()
 
+    def _module(self) -> Any:
+        """With all the weights."""
+        return self.runner
+
+    def _routing_arguments(self, factory: Callable[..., Any]) -> dict[str, Any]:
+        return {"renormalize": True}
+
     @contextmanager
     def _building(self) -> Iterator[None]:
         before = torch.get_default_dtype()
@@ -217,6 +226,55 @@ class VllmLayer(Layer):
         weights = torch.full((tokens, top_k), 1 / top_k, dtype=torch.float32, device=device)
         with self.calling(tokens):
             return self(*self.arguments(Draw(x, weights, ids, ids)))
+
+
+class VllmBlock(VllmLayer):
+    """Calls the runner, as a model's block does."""
+
+    runs_block = True
+
+    def __init__(self, model: engine.Model, setting: Setting, ranks: int, experts: Experts) -> None:
+        from moebench.backends.vllm.block import BlockParts  # a vLLM that lacks these can still run the experts
+
+        assert experts.block
+        self._width = experts.block.router.shape[1]
+        self._make_parts = partial(BlockParts, experts.block, experts.activation)
+        super().__init__(model, setting, ranks)
+        del self._make_parts  # vLLM has its own copies
+
+    def arguments(self, draw: Draw) -> tuple[Tensor, ...]:
+        return (draw.x,)
+
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        (x,) = arguments
+        out: Tensor = self.runner(hidden_states=x, router_logits=self.parts.logits(x))
+        return out if out.shape[1] == self._width else out[:, : self._width]
+
+    @contextmanager
+    def calling(self, tokens: int) -> Iterator[None]:
+        with super().calling(tokens):
+            # With this list, the runner finds its layer by counting calls, and every call would use the first copy.
+            get_forward_context().all_moe_layers = None
+            yield
+
+    def close(self) -> None:
+        super().close()
+        for owner in (self.runner, self.parts):
+            vars(owner).clear()
+
+    def _module(self) -> Any:
+        return torch.nn.ModuleList([self.runner, self.parts])
+
+    def _routing_arguments(self, factory: Callable[..., Any]) -> dict[str, Any]:
+        self.parts = self._make_parts(self.name.removesuffix(".experts"))
+        return self.parts.arguments(factory)
+
+    def _trial(self, tokens: int) -> Any:
+        """A call on seeded tokens, which spread over the experts."""
+        device, dtype = engine.device(), self.config.model_config.dtype
+        generator = torch.Generator(device).manual_seed(0)
+        with self.calling(tokens):
+            return self(torch.randn(tokens, self._width, generator=generator, dtype=dtype, device=device))
 
 
 def router_logits(draw: Draw, experts: int) -> Tensor:

@@ -35,7 +35,16 @@ def draws(spec: KernelSpec, gpu: bool) -> int:
 
 def layer_bytes(spec: KernelSpec) -> float:
     format, hidden, width = format_named(spec.format), spec.hidden, spec.intermediate
-    return float(spec.experts * (format.weight_bytes(_w1_rows(spec), hidden) + format.weight_bytes(hidden, width)))
+    expert = format.weight_bytes(_w1_rows(spec), hidden) + format.weight_bytes(hidden, width)
+    return float(spec.experts * expert + 2 * spec.width * _block_columns(spec))
+
+
+def _block_columns(spec: KernelSpec) -> int:
+    """Each of a block's own matrices has the width of the hidden states on one side. This sums their other sides."""
+    if spec.scope != "block":
+        return 0
+    shared = (variant_named(spec.variant).activation.projections + 1) * spec.shared_intermediate + spec.shared_gate
+    return spec.experts * spec.ep + shared + (2 * spec.hidden if spec.model_hidden else 0)
 
 
 def _w1_rows(spec: KernelSpec) -> int:
@@ -54,14 +63,16 @@ def weight_copies(spec: KernelSpec, machine: Machine) -> int:
 def needed_bytes(spec: KernelSpec, machine: Machine) -> tuple[float, float]:
     """Estimates for the weights, the reference's included, and for everything that grows with the tokens."""
     tokens, hidden = spec.tokens, spec.hidden
-    inputs_and_outputs = draws(spec, machine.first.gpu) * tokens * hidden * 6
-    scratch = tokens * (spec.top_k * (hidden + _w1_rows(spec)) * 2 + hidden * 4)
+    inputs_and_outputs = draws(spec, machine.first.gpu) * tokens * spec.width * 6
+    scratch = tokens * (spec.top_k * (hidden + _w1_rows(spec)) * 2 + (spec.width + _block_columns(spec)) * 4)
     return (1 + weight_copies(spec, machine)) * layer_bytes(spec), inputs_and_outputs + scratch
 
 
 def reference_bytes(spec: KernelSpec, machine: Machine) -> float:
     """What a process needs beyond that to compute the fp32 reference and compare with it."""
-    per_token = 14 * spec.hidden + 4 * spec.top_k * spec.intermediate
+    per_token = 14 * spec.width + 4 * spec.top_k * spec.intermediate
+    if spec.scope == "block":
+        per_token += 8 * (spec.width + _block_columns(spec))
     return float(draws(spec, machine.first.gpu) * spec.tokens * per_token)
 
 
