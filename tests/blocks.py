@@ -34,7 +34,7 @@ def outcome(build, spec, steps=("capture", "sample", "check_untimed")):
     requests = [
         {"do": "load", "spec": asdict(spec), "copies": 2, "second_layer": "check_untimed" in steps},
         {"do": "check", "spec": asdict(spec), "reference_cache": None, "thorough": True},
-        *({"do": step} for step in steps if spec.tokens),
+        *({"do": step} if isinstance(step, str) else step for step in steps if spec.tokens),
         *[{"do": "finish", "soak": False}] * bool(steps),
     ]
     with mock.patch("gc.collect"):

@@ -112,6 +112,9 @@ class Trial:
 
     def stop_profiler(self) -> None:
         self.facts |= self._profiler.stop(self.spec.draws)
+        if self.spec.scope == "block":  # no name or order tells the experts' matmuls from the router's and shared ones
+            by_launch = {launch["name"]: launch["time_us"] for launch in self.facts["launches"]}
+            self.facts |= {"stages_us": by_launch, "stage_order": list(by_launch)}
 
     def check_again(self) -> None:
         """After the timed calls, which may have left the kernel in another state."""

@@ -198,6 +198,13 @@ def test_no_rounding_and_no_new_tokens_change_the_planted_choices(spec, routing,
         assert torch.equal(block.route(x)[1].sort().values, chosen)
 
 
+def test_each_launch_of_a_block_is_a_stage_of_its_own():
+    profile = [{"do": "profile", "step": step} for step in ("start", "run", "stop")]
+    facts = outcome(torch_grouped.load(None), small(QWEN), ("capture", *profile))
+    assert facts["stages_us"] == {launch["name"]: launch["time_us"] for launch in facts["launches"]}
+    assert {"aten::topk", "aten::linear"} <= set(facts["stage_order"])
+
+
 def test_bytes_operations_and_memory_count_the_whole_block():
     spec = small(LATENT, routing="last", shared_gate=True)
     facts = outcome(torch_grouped.load(None), spec, ())
