@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from moebench.backends.tuned import Config
+from moebench.formats.facts import FNUZ_MAXES, FNUZ_RULES, FP8_MAX, Format
 from moebench.formats.weights import Experts
 
 
@@ -45,6 +46,14 @@ class Declaration:
     text: str  # shown in the row, such as "activations stay in 16 bits"
     activations: str | None  # the rule that it really applies
     experts: Callable[[Experts], Experts] = lambda experts: experts  # the weights that it really uses
+
+
+def fp8_range(format: Format, largest: object) -> Declaration | None:
+    """For a kernel whose FP8 activations end at `largest`. None where that is what the format says anyway."""
+    if largest not in (FP8_MAX, *FNUZ_MAXES):
+        raise ValueError(f"fp8_max is {largest!r}, but it should be 448 for e4m3fn, or 240 or 224 for e4m3fnuz")
+    rule = f"{format.activations}-fnuz{largest:g}"
+    return Declaration(f"activations are e4m3fnuz, up to {largest:g}", rule) if rule in FNUZ_RULES else None
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moebench.backends.base import Builder, Declaration, Layer, Setting
+from moebench.backends.base import Builder, Declaration, Layer, Setting, fp8_range
 from moebench.errors import suggest
+from moebench.formats.facts import FP8_MAX
 from moebench.formats.variants import SWIGLU, variant_named
 from moebench.formats.weights import Experts
 
@@ -79,6 +80,7 @@ class _FromClass(Layer):
         self._kernel = self._call = kernel(experts)
         if experts.block and hasattr(self._kernel, "forward_block"):
             self._call, self.runs_block = self._kernel.forward_block, True
+        self.declaration = fp8_range(experts.format, getattr(self._kernel, "fp8_max", FP8_MAX))
         if getattr(self._kernel, "quantizes_activations", True) is False and experts.format.activations:
             self.declaration = Declaration("activations stay in 16 bits", None)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moebench.formats import elements
 from moebench.formats.elements import FLOATS
-from moebench.formats.facts import RULES, Format
+from moebench.formats.facts import FnuzRule, Format, rule_named
 
 E4M3_MAX = FLOATS["e4m3"].largest
 NVFP4_MAX = FLOATS["e2m1"].largest * E4M3_MAX
@@ -79,9 +79,11 @@ def round_activations(rule: str | None, values: Tensor, scale: Tensor | None = N
 
 def quantize_activations(rule: str, values: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The elements, fp32 [tokens, groups, columns], and the fp32 factors that decode them by broadcasting."""
-    element, scaling = RULES[rule].element, RULES[rule].scaling
-    groups = values.unflatten(-1, (-1, RULES[rule].group or values.shape[-1]))
-    if RULES[rule].calibrated:
+    facts = rule_named(rule)
+    element, scaling = facts.element, facts.scaling
+    fp8_max = facts.largest if isinstance(facts, FnuzRule) else E4M3_MAX
+    groups = values.unflatten(-1, (-1, facts.group or values.shape[-1]))
+    if facts.calibrated:
         if scale is None:
             raise ValueError(f"the rule '{rule}' needs a calibrated scale, such as Experts.a1_scales.")
         scales = scale[..., None, None]
@@ -92,12 +94,15 @@ def quantize_activations(rule: str, values: Tensor, scale: Tensor | None = None)
         largest = groups.abs().amax() if scaling == "tensor" else groups.abs().amax(-1, keepdim=True)
         # On a GPU, torch divides by a number through its reciprocal. That last bit decides the many exact ties.
         if element == "int8":
-            scales = largest.clamp_min(1e-10) / largest.new_full((), RULES[rule].integer_steps)
+            scales = largest.clamp_min(1e-10) / largest.new_full((), facts.integer_steps)
         else:
-            scales = (largest / largest.new_full((), E4M3_MAX)).clamp_min(SMALLEST_FP8_SCALE)
+            scales = (largest / largest.new_full((), fp8_max)).clamp_min(1 / (fp8_max * 512))
     else:
         rounded, e8m0 = quantize_mx(element, scaling, groups)
         return rounded, elements.power_of_two(e8m0)
+    if isinstance(facts, FnuzRule):
+        scales = 2 * scales if facts.calibrated else scales  # a stored scale is e4m3's
+        return elements.nearest(element, (groups / scales).clamp_(-fp8_max, fp8_max)), scales
     return elements.nearest(element, groups / scales), scales
 
 

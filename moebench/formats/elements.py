@@ -16,6 +16,7 @@ class Float(NamedTuple):
 
 FLOATS = {
     "e4m3": Float(3, 7, 448.0),
+    "e4m3fnuz": Float(3, 8, 240.0),  # for rounding only: no weights are stored in it
     "e3m2": Float(2, 3, 28.0),
     "e2m3": Float(3, 1, 7.5),
     "e2m1": Float(1, 1, 6.0),

@@ -24,6 +24,14 @@ class Rule:
         return self.scaling in ("static", "nvfp4")
 
 
+@dataclass(frozen=True)
+class FnuzRule(Rule):
+    """A rule as AMD's gfx942 applies it. Its FP8 has half of each e4m3 value, and reaches 240."""
+
+    largest: int = 240  # what a dynamic scale maps the largest magnitude to, and where a static one saturates
+
+
+FP8_MAX, FNUZ_MAXES = 448, (240, 224)
 _MX_ELEMENTS = {"mxfp4": "e2m1", "mxfp6-e2m3": "e2m3", "mxfp6-e3m2": "e3m2", "mxfp8": "e4m3"}
 RULES = {
     "fp8-static": Rule("e4m3", "static"),
@@ -41,6 +49,17 @@ RULES = {
         for scaling in ("floor", "even", "rceil")
     },
 }
+
+
+FNUZ_RULES = {  # of no format: a kernel declares them
+    f"{name}-fnuz{largest}": FnuzRule("e4m3fnuz", RULES[name].scaling, RULES[name].group, largest=largest)
+    for name in ("fp8-static", "fp8-tensor", "fp8-token", "fp8-group128")
+    for largest in FNUZ_MAXES
+}
+
+
+def rule_named(name: str) -> Rule:
+    return FNUZ_RULES.get(name) or RULES[name]
 
 
 @dataclass(frozen=True)
@@ -175,4 +194,4 @@ def error_limit(activations: str | None) -> float:
     """The largest relative L2 error of a right kernel. Rounding flips codes in a quantizer, so those get more."""
     if activations is None:
         return 0.01
-    return 0.06 if BITS[RULES[activations].element] == 4 else 0.03
+    return 0.06 if BITS.get(rule_named(activations).element) == 4 else 0.03

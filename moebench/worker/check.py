@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from moebench.backends.base import Declaration
-from moebench.formats.facts import RULES, error_limit
+from moebench.formats.facts import error_limit, rule_named
 from moebench.formats.weights import Experts
 from moebench.worker.diagnosis import diagnose, relative_errors
 from moebench.worker.inputs import Draws
@@ -127,7 +127,7 @@ def expected_outputs(
     """fp32 [draws, M, H]."""
     experts = declaration.experts(experts) if declaration else experts
     # Tokens are independent, so all draws go in one batch, unless a scale is taken over a whole call's input.
-    together = 1 if activations and RULES[activations].scaling == "tensor" else len(draws)
+    together = 1 if activations and rule_named(activations).scaling == "tensor" else len(draws)
     batches = zip(*(tensor.split(together) for tensor in draws.tensors()[:3]), strict=True)
     precision = torch.get_float32_matmul_precision()  # a backend may have switched to TF32
     torch.set_float32_matmul_precision("highest")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moebench.formats.codecs import round_activations
-from moebench.formats.facts import RULES
+from moebench.formats.facts import rule_named
 from moebench.formats.weights import Experts, Matrix, activate, chunks
 
 # What a right kernel may round to 16 bits before it quantizes the second matmul's input, the likeliest first.
@@ -64,7 +64,7 @@ def reference(
         return values.to(getattr(torch, experts.format.dtype)).float() if stage in rounding else values
 
     # A calibrated scale or an input-side weight gives each of a token's experts an input of its own.
-    per_expert = activations is not None and RULES[activations].calibrated
+    per_expert = activations is not None and rule_named(activations).calibrated
     source, source_row = (x[tokens] * weights.to(x.dtype), None) if experts.weight_on_input else (x, tokens)
     source = source.float() if per_expert else round_activations(activations, source.float())
 

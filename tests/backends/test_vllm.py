@@ -281,3 +281,7 @@ def test_other_routers_and_shared_experts(ask, preset):
 @pytest.mark.parametrize("version", [NEW])
 def test_a_fault_in_vllms_router_makes_the_block_wrong(ask):
     assert ask(probes.run_block_with_a_broken_router, "tiny")[0] == "wrong"
+
+
+def test_aiter_declares_its_range_only_where_fp8_is_fnuz(ask):
+    assert [ask(probes.declared_for_aiter, is_fnuz) for is_fnuz in (True, False)] == ["fp8-token-fnuz240", None]

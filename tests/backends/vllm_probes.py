@@ -224,6 +224,20 @@ def run_with_deep_gemm_scales():
             is_deep_gemm_e8m0_used.cache_clear()
 
 
+def declared_for_aiter(is_fnuz):
+    """AITER cannot run here, so this has only what its method would say of itself."""
+    backend.load(None)
+    from moebench.backends.vllm import departures
+
+    method = mock.Mock(**{"moe_kernel.fused_experts.expects_unquantized_inputs": True})
+    with (
+        mock.patch.object(departures, "backend_name", return_value="aiter"),
+        mock.patch.object(departures.current_platform, "is_fp8_fnuz", return_value=is_fnuz),
+    ):
+        declared = departures.declaration(weights("fp8-channel"), method)
+    return declared and declared.activations
+
+
 def requantized_as_vllm_does():
     """Whether the weights declared for DeepGEMM are those of vLLM's conversion, and differ from the given ones."""
     backend.load(None)

@@ -10,9 +10,10 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
+from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
-from moebench.backends.base import Declaration
+from moebench.backends.base import Declaration, fp8_range
 from moebench.backends.vllm.selection import backend_name
 from moebench.formats import codecs, elements
 from moebench.formats.facts import Format, format_named
@@ -60,6 +61,10 @@ def _activations(format: Format, method: Any) -> tuple[str | None, str | None]:
         return "activations stay in 16 bits", None
     # With DeepGEMM installed, vLLM's shared quantizer rounds scales up, whichever kernel follows it.
     quantizes_itself = method.moe_kernel.fused_experts.expects_unquantized_inputs
+    # vLLM's own quantizer ends e4m3fnuz at 224, which gives the very values of e4m3. AITER's uses the whole range.
+    by_aiter = quantizes_itself and backend_name(method) == "aiter" and current_platform.is_fp8_fnuz()
+    if by_aiter and (declared := fp8_range(format, 240)):
+        return declared.text, declared.activations
     if format.name == "fp8-block" and not quantizes_itself and is_deep_gemm_e8m0_used():
         return "activation scales are powers of two", POWER_OF_TWO_RULE
     return None, format.activations
