@@ -33,6 +33,8 @@ def load(variant: str | None) -> Builder:
         if known is not None and experts.variant not in known:
             raise NotImplementedError(f"{name} declares the variants {', '.join(known)}, and not {experts.variant}")
         if inspect.isclass(kernel):
+            if not experts.block and hasattr(kernel, "forward_block") and "__call__" not in dir(kernel):
+                raise NotImplementedError(f"{name} has only forward_block, which needs scope: block")
             return _FromClass(kernel, experts, setting)
         return _FromFunction(kernel, experts, bool(known))
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from moebench.backends import torch_grouped, transformers_experts, user
 from moebench.backends.base import Setting
+from moebench.backends.block import TorchBlock
 from moebench.runner.kernel import sizing
 from moebench.worker.experts import experts_of
 from moebench.worker.fresh import FreshTokens
@@ -146,6 +147,21 @@ def test_the_documented_block_is_ok():
     function, kernel = (re.search("```python\n(.*?)```", (DOCS / page).read_text(), re.S)[1] for page in PAGES)
     exec(function + kernel, names := {})
     assert outcome(builder(names["Kernel"]), small(QWEN, ep=2))["status"] == "ok"
+
+
+def test_a_class_for_blocks_alone_skips_the_experts():
+    facts = outcome(builder(kernel_with()), replace(small("tiny"), scope="experts"))
+    assert (facts["status"], facts["reason"]) == ("skipped", "Kernel has only forward_block, which needs scope: block")
+
+
+def test_a_timed_block_never_waits_for_the_device():
+    """Tensors on the meta device have no values to wait for."""
+    for preset in (DEEPSEEK, QWEN, "kimi-k3", "gpt-oss-20b"):
+        spec = small(preset, ep=2)
+        experts = experts_of(spec, "cpu")
+        routed = mock.Mock(side_effect=lambda x, weights, ids: x, arguments=lambda draw: astuple(draw)[:3])
+        layer = TorchBlock(routed, experts.block.map(lambda own: own.to("meta")), experts.activation, spec.experts)
+        assert layer(torch.empty(3, spec.width, dtype=torch.bfloat16, device="meta")).shape == (3, spec.width)
 
 
 def test_a_kernel_for_the_experts_alone_gets_a_block_of_torch_calls():
