@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe import layer as factories
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
 
 from moebench.formats.block import NORM_EPSILON, Block
 from moebench.formats.variants import Activation
@@ -69,25 +70,30 @@ class BlockParts(torch.nn.Module):
         return x if self._gate_in_runner else self.gate(x)[0]
 
 
+class _UngatedExpert(torch.nn.Module):
+    """As Nemotron's, whose file has no fixed place among vLLM's versions."""
+
+    def __init__(self, w1: Tensor, w2: Tensor, prefix: str) -> None:
+        super().__init__()
+        self.up_proj, self.down_proj = _linear(w1, f"{prefix}.up_proj"), _linear(w2, f"{prefix}.down_proj")
+        self.act_fn = activations.ReLUSquaredActivation()
+
+    def forward(self, x: Tensor) -> Any:
+        return self.down_proj(self.act_fn(self.up_proj(x)[0]))[0]
+
+
 def _shared_expert(block: Block, activation: Activation, prefix: str) -> Any:
-    """In 16 bits, and at one rank's width. The model files take long to import, so only the one in use is."""
+    """In 16 bits, and at one rank's width."""
     if block.shared_w1 is None or block.shared_w2 is None:
         return None
-    sizes = dict(zip(("hidden_size", "intermediate_size"), block.shared_w2.shape, strict=True))
     gate = _linear(block.shared_gate, f"{prefix}_gate")
-    if activation.gated:
-        from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
-
-        expert = Qwen3MoeMLP(**sizes, hidden_act="silu", reduce_results=False, expert_gate=gate, prefix=prefix)
-        _filled(expert.gate_up_proj, block.shared_w1)
-        expert.act_fn = _activation(activation) or expert.act_fn
-    elif gate is None:
-        from vllm.model_executor.models.nemotron_h import NemotronHMLP
-
-        expert = NemotronHMLP(None, **sizes, reduce_results=False, prefix=prefix)
-        _filled(expert.up_proj, block.shared_w1)
-    else:
-        raise NotImplementedError(f"vLLM has no shared expert with both shared_gate and {activation.name}")
+    if not activation.gated:
+        if gate:
+            raise NotImplementedError(f"vLLM has no shared expert with both shared_gate and {activation.name}")
+        return _UngatedExpert(block.shared_w1, block.shared_w2, prefix)
+    expert = Qwen3MoeMLP(*block.shared_w2.shape, "silu", reduce_results=False, expert_gate=gate, prefix=prefix)
+    expert.act_fn = _activation(activation) or expert.act_fn
+    _filled(expert.gate_up_proj, block.shared_w1)
     _filled(expert.down_proj, block.shared_w2)
     return expert
 
