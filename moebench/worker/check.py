@@ -20,7 +20,7 @@ from moebench.formats.facts import error_limit, rule_named
 from moebench.formats.weights import Experts
 from moebench.worker.diagnosis import diagnose, relative_errors
 from moebench.worker.inputs import Draws
-from moebench.worker.reference import ROUNDINGS, block_reference
+from moebench.worker.reference import block_reference, roundings_of
 
 TOKEN_FACTOR = 4  # one token may be this many times further off than the whole output
 SKETCH_COLUMNS = 128  # estimates a distance to about 6%
@@ -79,7 +79,7 @@ class Checker:
 
     def _match_rounding(self, actual: Tensor, error: float) -> float:
         """Adopts a reference that rounds as the kernel does and returns the error against it, or raises WrongResult."""
-        for rounding in ROUNDINGS if self.activations and error < math.inf else ():
+        for rounding in roundings_of(self.experts) if self.activations and error < math.inf else ():
             expected = self._reference(self.activations, rounding)
             whole, token = _worst(actual, expected)
             if self._within(whole, token, 1.0):

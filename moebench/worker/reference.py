@@ -23,6 +23,12 @@ ROUNDINGS = tuple(
 )
 
 
+def roundings_of(experts: Experts) -> tuple[tuple[str, ...], ...]:
+    """A kernel that fuses a latent projection with the quantizer never has the latent state in 16 bits."""
+    latent = experts.block is not None and experts.block.latent_in is not None
+    return ROUNDINGS + tuple(("fp32 latent", *rounding) for rounding in ((), *ROUNDINGS) if latent)
+
+
 def block_reference(
     experts: Experts,
     x: Tensor,
@@ -34,8 +40,7 @@ def block_reference(
     """As `reference`, within the experts' block if they have one. The routing is that block's own, for these tokens."""
     if experts.block is None:
         return reference(experts, x, topk_weights, topk_ids, activations, rounding)
-    # Every implementation rounds a latent state to 16 bits, which decides the codes of a quantizer after it.
-    inputs = experts.block.experts_input(x.float()).to(x.dtype)
+    inputs = experts.block.experts_input(x.float()).to(torch.float32 if "fp32 latent" in rounding else x.dtype)
     routed = reference(experts, inputs, topk_weights, topk_ids, activations, rounding)
     return experts.block.output(x.float(), routed, experts.activate)
 

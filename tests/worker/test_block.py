@@ -143,6 +143,14 @@ def test_a_users_right_block_is_ok(spec):
     assert (facts["status"], facts["reason"], facts["notes"]) == ("ok", None, [])
 
 
+def test_a_latent_state_may_reach_the_quantizer_unrounded():
+    class Fused(kernel_with()):
+        def forward_block(self, x):
+            return super().forward_block(x.float())
+
+    assert outcome(builder(Fused), small(LATENT, format="mxfp4"))["status"] == "ok"
+
+
 def test_the_documented_block_is_ok():
     function, kernel = (re.search("```python\n(.*?)```", (DOCS / page).read_text(), re.S)[1] for page in PAGES)
     exec(function + kernel, names := {})
