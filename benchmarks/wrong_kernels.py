@@ -248,6 +248,12 @@ class SkipsTinyWeights(Plain):
         return self.compute(x, weights * (weights > 0.005), ids)
 
 
+@wrong("uneven routing weights")
+class PrunesMinorExperts(Plain):
+    def __call__(self, x, weights, ids):
+        return self.compute(x, weights * (weights > 0.12 * weights.amax(1, keepdim=True)), ids)
+
+
 @wrong("it uses experts 94, 95")
 class MissesTheLastExpertInDecoding(Plain):
     def __call__(self, x, weights, ids):

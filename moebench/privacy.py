@@ -15,27 +15,29 @@ _SECRET_NAME = (
     r"|(?:token|(?<![a-z])(?:pass|pat|auth|authorization)|(?:access|private|license)[_-]key)(?![\w-]))"
 )
 _SECRET_FORMS = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|sk-[\w-]{16,}"
+    r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|sk-(?![a-z]+-[a-z]+-[a-z-]+\b)[\w-]{16,}"
     r"|AKIA[0-9A-Z]{16}|xox[abp]-[\w-]{10,}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
-    r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?<=Bearer )[\w.~+/=-]{8,}|(?<=[Aa]uthorization: Basic )[\w+/=]{8,}"
     r"|(?<=://)[^/\s@]+(?=@)"
 )
 # A value after a secret's name. Short values are settings, and so are the numbers of a token, as in eos_token=151643.
 _SECRET_ASSIGNMENT = re.compile(
     rf"""(?<![\w-]) (?P<lead>
         (?!(?:[\w-]*token)\W+\d+\b)
-        (?: {_SECRET_NAME} ["']? (?: = | :[ ]?(?=["']) )
+        (?: {_SECRET_NAME} ["']? (?: = | [ ]=[ ] | :(?=\w) | :[ ]?\[?(?=["']) )
+          | [\w-]*_key [ ]?=[ ]? (?=["']?[\w+/-]{{20}})
           # In a comment or a log, where a plain word is more likely part of a sentence.
-          | (?P<prose> (?:{_SECRET_NAME}|api[ ]key) (?::|[ ]is) [ ]+ (?=\d|\S+(?-i:[0-9A-Z])) )
+          | (?P<prose> (?:{_SECRET_NAME}|api[ ]key) (?::|[ ]is) [ ]+ (?=\S{{8}}) (?=\S+(?-i:[0-9A-Z]))
+            | (?-i:(?=[A-Z_]+:)) {_SECRET_NAME} :[ ]+ | (?:-u|--user) [ ]+ [\w.@-]+: )
           # A flag in a command, or in a YAML list of any layout, which may be commented out.
           | (?=--){_SECRET_NAME} ["']?
-            (?: ,? [ ]* (?:[ ]\#.*)? \r?\n [\s\#]* (?:-[ ]+)? | ,[ ]* | [ ]+ ) (?!["']?-|\w+:\s)
+            (?: ,? [ ]* (?:[ ]\#.*|\\)? \r?\n [\s\#]* (?:-[ ]+(?:[>|]-?\s+)?)? | ,[ ]* | [ ]+ ) (?!["']?-|\w+:\s)
         ) (?P<quote>["'])?
     ) (?P<value> (?(quote) [^\n"'<]{{6,}} | [^\s"',;&<]{{6,}} (?<![\]}}]) ) )""",
     re.IGNORECASE | re.VERBOSE,
 )
 _OTHER_HOMES = re.compile(r"(?<![\w.~-])/(?:home|Users)/[^/\s:'\"]+")
-_INSTALL_ROOTS = re.compile(r"(?<![\w.>-])[~/][^\s:'\"]*/(?:site|dist)-packages/")
+_INSTALL_ROOTS = re.compile(r"(?<![\w.>-])[~/][^\s:'\",]{0,500}/(?:site|dist)-packages/")
 # Accounts and hosts with these names identify nobody, and the words mean something else in a report.
 _COMMON = {"root", "user", "admin", "runner", "localhost", "base", "main", "test", "torch", "triton", "vllm", "cuda"}
 _given_secrets: set[str] = set()
@@ -53,9 +55,13 @@ def hide_values(variables: Mapping[str, str]) -> None:
     _given_secrets.update(value for name, value in variables.items() if is_secret(name, value) and len(value) >= 6)
 
 
-def hide_named_secrets(text: str) -> None:
-    """Hides them in all other text too, since a server may print its arguments in any form."""
-    _given_secrets.update(match["value"] for match in _SECRET_ASSIGNMENT.finditer(text) if not match["prose"])
+def hide_named_secrets(text: str, is_command: bool = False) -> None:
+    """Hides them in all other text too, since a server may print its arguments in any form.
+
+    Outside a command, a plain word after a flag may just go on with a sentence.
+    """
+    values = (match["value"] for match in _SECRET_ASSIGNMENT.finditer(text) if not match["prose"])
+    _given_secrets.update(value for value in values if is_command or not re.fullmatch(r"[A-Z]?[a-z_-]+\W?", value))
 
 
 def hide_host(name: str) -> None:

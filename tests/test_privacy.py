@@ -29,6 +29,13 @@ def someone(monkeypatch):
         ("  - --password  # mine\n  - hunter22\n", "  - --password  # mine\n  - <redacted>\n"),
         ("# - '--api-key'\r\n#   - 'hunter22'", "# - '--api-key'\r\n#   - '<redacted>'"),
         ("# HF_TOKEN: hunter22\n# the API key is HunterTwo", "# HF_TOKEN: <redacted>\n# the API key is <redacted>"),
+        ("HF_TOKEN = hunter22 api_key = 'hunter22'", "HF_TOKEN = <redacted> api_key = '<redacted>'"),
+        ("WANDB_KEY=" + "0f" * 20 + " HF_TOKEN: opensesame", "WANDB_KEY=<redacted> HF_TOKEN: <redacted>"),
+        ("Authorization: Basic aHVudGVyMjI=", "Authorization: Basic <redacted>"),
+        ("curl -u bob:hunter22 -H x-api-key:hunter22", "curl -u bob:<redacted> -H x-api-key:<redacted>"),
+        ("--token \\\n  hunter22 {'api_key': ['hunter22']}", "--token \\\n  <redacted> {'api_key': ['<redacted>']}"),
+        ("- --token\n- >-\n  hunter22", "- --token\n- >-\n  <redacted>"),
+        ("bad sk-" + "a" * 24, "bad <redacted>"),
         ("MY_SECRET=hunter22 {'api_key': 'hunter22'}", "MY_SECRET=<redacted> {'api_key': '<redacted>'}"),
     ],
 )
@@ -49,6 +56,8 @@ def test_private_text_goes(text, scrubbed):
         "[--eos-token, 151643, --use-token, --enforce-eager]",
         "server_args:\n  - --use-token\nformat: fp8-block",
         "# the first token is slowest",
+        "# the first token is 25.3ms late",
+        "sk-decode-small-batch",
     ],
 )
 def test_ordinary_text_stays(text):
@@ -56,5 +65,6 @@ def test_ordinary_text_stays(text):
 
 
 def test_a_secret_that_a_scenario_names_is_hidden_wherever_a_server_prints_it():
-    privacy.hide_named_secrets("server_args: [--password, hunterhunter]  # each token: 128x128")
-    assert privacy.scrub("bad login hunterhunter at 128x128") == "bad login <redacted> at 128x128"
+    privacy.hide_named_secrets("server_args: [--password, hunter22]  # pass --hf-token through the environment")
+    privacy.hide_named_secrets("--auth-token opensesame", is_command=True)
+    assert privacy.scrub("hunter22 opensesame throughput") == "<redacted> <redacted> throughput"

@@ -100,6 +100,7 @@ def _two_sides(matches: Matches) -> Document:
     rows, geomean = [*kernels.rows, *serving], _geomean([each for each, _ in timed], timed[0][1]) if timed else None
     headline = findings.comparison_headline(rows, heading.margin or 0)
     missed = bool(matches.paired and base and pr and reach.missed_the_repository(base, pr, (before, after), served))
+    missed &= not any(row["verdict"] in ("broke", "fixed") for row in rows)
     return replace(
         heading,
         headline=reach.NOTHING_COMPARED if missed else headline,

@@ -79,7 +79,8 @@ def other_copies(changed: Iterable[str], loaded: Loaded) -> list[str]:
     elsewhere = [name.partition(":")[2] for name in loaded.files if name.startswith(("installed:", "outside:"))]
     tails = {tuple(path.split("/")[-2:]) for path in elsewhere}  # a module and its package
     unused = (path for path in changed if path.endswith(".py") and f"checkout:{path}" not in loaded.files)
-    return [path for path in unused if "/" in path and tuple(path.split("/")[-2:]) in tails]
+    tails |= {(name.rpartition("/")[2],) for name in loaded.files if name.startswith("outside:")}  # one at the root
+    return [path for path in unused if tuple(path.split("/")[-2:]) in tails]
 
 
 def changed_packages(base: Loaded, pr: Loaded) -> list[str]:

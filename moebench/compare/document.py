@@ -30,7 +30,7 @@ class Document:
     scenarios: dict[str, str] = field(default_factory=dict)  # the text of the files that `command` names
     details: list[Row] = field(default_factory=list)  # finer than the rows, with a 5% of error of their own
     layers: list[str] = field(default_factory=list)  # a line for each MoE layer that the kernel cases measure
-    missed_the_repository: bool = False  # the sides differ in git, but neither loaded anything from the repository
+    missed_the_repository: bool = False  # the sides differ in git, but neither loaded those changes from the repository
 
     @classmethod
     def heading(cls, header: Header) -> "Document":

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from moebench.compare.differences import CodeSeen, changed_files
+from moebench.compare.differences import CodeSeen, changed_files, other_copies
 from moebench.compare.matching import Match, sides_of
 from moebench.results.records import SideRecord
 
-NOTHING_COMPARED = "Nothing compared: the sides differ in git, but nothing was loaded from the repository"
+NOTHING_COMPARED = "Nothing compared: the sides differ in git, but the PR's changes were not loaded from the repository"
 REMEDY = (
-    "Both sides ran the same installed code, so these rows say nothing about the PR. "
-    "Name your kernel with the key backend, or your engine's checkout with server."
+    "Both sides ran the same code, so these rows say nothing about the PR. "
+    "Name your kernel with the key backend, and check that its packages come from this checkout."
 )
 
 
@@ -27,12 +27,13 @@ def missed_the_repository(
                 return False
             seen.add(side.outcomes)
     ran = [pair for pair in (kernels, servers) if any(seen.statuses - {"skipped"} for seen in pair)]
-    return bool(ran) and all(_same_and_from_elsewhere(*pair) for pair in ran)
+    return bool(ran) and all(_same_and_from_elsewhere(*pair, pr.changed_files) for pair in ran)
 
 
-def _same_and_from_elsewhere(before: CodeSeen, after: CodeSeen) -> bool:
-    """After a failure, some of what a side would have loaded is unknown."""
-    if before.loaded is None or after.loaded is None or (before.statuses | after.statuses) - {"skipped"} != {"ok"}:
+def _same_and_from_elsewhere(before: CodeSeen, after: CodeSeen, changed: Sequence[str]) -> bool:
+    """A case that fails on both sides compares nothing either. One that fails on one side shows a difference."""
+    if before.loaded is None or after.loaded is None or before.statuses != after.statuses or "ok" not in after.statuses:
         return False
     own = (name.startswith(("checkout:", "working-tree:")) for name in before.loaded.files | after.loaded.files)
-    return not any(own) and not changed_files(before.loaded, after.loaded)
+    bypassed = not any(own) or bool(other_copies(changed, after.loaded))
+    return bypassed and not changed_files(before.loaded, after.loaded)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from moebench.compare.comparison import Method
+from moebench.compare.interval import mean
 from moebench.compare.matching import Match
 from moebench.compare.measured import Measured, Series
 
 STAGE_US = "stage_us"
+_CORE = ("gate_up", "activation", "down")
 _FUSED_INTO_THE_NEXT = ("route", "sort")  # any other stage is taken to have joined the one before it
 
 
@@ -27,7 +29,7 @@ def stages_of(match: Match) -> Iterator[Stage]:
     sides = match.base, match.pr
     if match.mismatch or not all(side.status == "ok" and side.outcomes[0].stage_order for side in sides):
         return
-    call_us = sum(match.base.outcomes[0].stages_us.values())
+    call_us = mean([sum(outcome.stages_us.values()) for outcome in match.base.outcomes])
     for group in stage_groups(match.base.outcomes[0].stage_order, match.pr.outcomes[0].stage_order):
         base, pr = (_series(side, group) for side in sides)
         if base.values and pr.values:
@@ -38,14 +40,25 @@ def stage_groups(base: Sequence[str], pr: Sequence[str]) -> list[list[str]]:
     """From each side's stages in the order of a call. Stages that only changed places stay apart."""
     before, after = Counter(base), Counter(pr)
     groups = {stage: [stage] for stage in (*base, *pr)}
+
+    def join(joined: list[str]) -> None:
+        merged = [stage for stage in groups if any(stage in groups[own] for own in joined)]
+        groups.update(dict.fromkeys(merged, merged))
+
+    if any(before[stage] != after[stage] for stage in ("gate_up", "down")):  # a matmul may hide under any name
+        join([stage for stage in groups if before[stage] != after[stage] or stage in _CORE])
+        return _distinct(groups)
     for edit, start, end, pr_start, pr_end in SequenceMatcher(None, base, pr, autojunk=False).get_opcodes():
         old, new = ([s for s in run if before[s] != after[s]] for run in (base[start:end], pr[pr_start:pr_end]))
         if edit == "equal" or not (joined := [*old, *new]):
             continue
         if not (old and new):
             joined += _neighbour(base, start, end) if old else _neighbour(pr, pr_start, pr_end)
-        merged = [stage for stage in groups if any(stage in groups[own] for own in joined)]
-        groups |= dict.fromkeys(merged, merged)
+        join(joined)
+    return _distinct(groups)
+
+
+def _distinct(groups: dict[str, list[str]]) -> list[list[str]]:
     return [group for stage, group in groups.items() if stage == group[0]]
 
 

@@ -78,6 +78,6 @@ def _scrubbed(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _scrubbed(item) for key, item in value.items()}
     if isinstance(value, list):
-        hide_named_secrets(shlex.join(map(str, value)))  # a YAML alias keeps a flag and its value apart in the text
+        hide_named_secrets(shlex.join(map(str, value)), is_command=True)
         return [_scrubbed(item) for item in value]
     return (scrub if "=" in value else scrub_paths)(value) if isinstance(value, str) else value

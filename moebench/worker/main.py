@@ -32,6 +32,7 @@ from moebench.worker.timing import Clock, GpuClock
 from moebench.worker.trial import Trial
 
 Message = dict[str, Any]
+MOST_RECOMPILES = 4096
 # torch adds the same paragraph of advice to every device error. The log keeps it.
 _DEVICE_ADVICE = re.compile(r"\n(?:Search for `(?:cuda|hip)Error|(?:CUDA|HIP) kernel errors might be).*", re.DOTALL)
 
@@ -176,6 +177,10 @@ class Worker:
         self._enter("eager")
         if spec["timing"] == "graph" and self._clock.device == "cpu":
             raise NotImplementedError("timing: graph needs a GPU")
+        if dynamo := sys.modules.get("torch._dynamo.config"):
+            # Past 8 variants, which 4 batch sizes reach here, torch.compile would silently run its function uncompiled.
+            for limit in ("recompile_limit", "accumulated_recompile_limit"):
+                setattr(dynamo, limit, max(getattr(dynamo, limit), MOST_RECOMPILES))
         self._trial = Trial(self._group, TrialSpec(**spec), self._clock, self._harness_bytes)
         return self._trial
 

@@ -9,13 +9,12 @@ from moebench.common import LONGEST_LAUNCH_NAME
 
 STAGES = ("route", "sort", "quantize", "gate_up", "activation", "down", "sum")
 _MATMUL = "matmul"  # its place in the call says which projection it is
-# The first that matches a function's name wins. A launch that does two things counts for the earlier one in a layer.
+# The first that matches a function's name wins.
 _PATTERNS = (
-    ("sort", r"problem_sizes|gemm_starts|align_block|sort|bitmatrix|combined_routing|first_?token_?offset|input_?rows"),
-    (
-        _MATMUL,
-        r"gemm|gemv|matmul|marlin|nvjet|^fused_moe_kernel|^_project$|^device_kernel$|^_?(grouped_|scaled_|b)?mm$",
-    ),
+    ("sort", r"problem_sizes|gemm_starts"),
+    (_MATMUL, r"gemm|gemv|matmul|marlin|nvjet|^_?fused_moe|w\d+a\d+"),
+    (_MATMUL, r"^(_project|device_kernel|_?(grouped_|scaled_|b)?mm)$"),
+    ("sort", r"align_block|sort|bitmatrix|combined_routing|first_?token_?offset|input_?rows"),
     ("activation", r"act_and_mul|silu|gelu|swiglu|relu|activation"),
     ("quantize", r"quant"),
     ("route", r"top_?k|softmax|^_?rout"),

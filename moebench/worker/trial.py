@@ -45,7 +45,7 @@ class Trial:
         # Replays get these and not a method: a reference cycle would keep the case's memory until the next collection.
         self._operands = (self._layers, self._buffers)
         self._checker = Checker(group.experts, self._draws, self._layers[0].declaration)
-        self._fresh = FreshTokens(self._draws, [buffers[0] for buffers in self._buffers], spec.scope == "block")
+        self._fresh = FreshTokens(self._draws, self._buffers, spec.scope == "block")
         self._harness_bytes = harness_bytes
         self._replay_seconds = math.inf
         self._thorough = self.has_run = False
@@ -176,7 +176,6 @@ class Trial:
             check_inputs(given, arguments)
             call.check(output)
             del output  # what stays is the second layer's workspace
-        self._checker.calls += 1
 
     def _replay_untimed(self, calls: Iterator[UntimedCall]) -> None:
         while batch := list(islice(calls, self.spec.draws)):
@@ -200,7 +199,7 @@ class Trial:
         own_bytes = sum(tensor.nbytes for tensors in (draws.tensors(), *self._buffers) for tensor in tensors)
         if self._gpu:
             torch.cuda.reset_peak_memory_stats()
-        self.first_call()  # again, so that a compiler's or an autotuner's memory does not count
+        _call(layer, self._buffers[0])  # again, so that a compiler's or an autotuner's memory does not count
         if self._gpu:
             others = self._harness_bytes + self._group.harness_bytes + own_bytes
             self.facts["peak_memory_bytes"] = torch.cuda.max_memory_allocated() - others

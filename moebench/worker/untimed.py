@@ -28,6 +28,7 @@ POOL_TOKENS = 16  # of each kind, unless it takes more to reach every expert
 QUANTIZATION_FACTOR = 2.0  # times the quantization's error in the pool's worst token
 SMALL_ROWS = {"bfloat16": 2**-7, "float16": 2**-5}  # an output goes with their square, which fp16 must still hold
 SMALL_WEIGHTS = 2**-9
+MINOR_WEIGHT = 0.1  # of a token's largest
 _LAST_PROJECTIONS = ("shared_w2", "latent_out")
 
 
@@ -60,17 +61,18 @@ class UntimedDraws:
         self._covering = math.ceil(spec.experts / spec.top_k)
         every = _on_every_expert(spec, max(POOL_TOKENS, self._covering), experts.device, layer.routes_itself)
         usual = _rows(every, torch.arange(POOL_TOKENS, device=experts.device))
+        usual = replace(usual, topk_weights=_uneven(usual.topk_weights))
         small = SMALL_ROWS[experts.format.dtype]
         self._usual = self._pool("with every expert in use", every)
+        self._uneven = self._pool("for uneven routing weights", usual)
         tokens = "similar tokens" if experts.block else "the same tokens"
         self._rerouted = self._pool(f"for {tokens} with other routing", _on_next_experts(usual, spec.experts))
         self._unusual = [self._pool("for tokens with an outlier", replace(usual, x=_with_outliers(usual.x, experts)))]
         # The second layer's expert e is the first one's e + 1.
         self._second = self._rerouted
         if experts.block:  # whose router sets the weights, and would find only near ties in a very small token
-            first = _rows(self._usual.draw, torch.arange(POOL_TOKENS, device=experts.device))
             second = replace(experts, block=_second_block(experts.block))
-            self._second = self._expecting("", _on_next_experts(first, spec.experts), second)
+            self._second = self._expecting("", _on_next_experts(self._uneven.draw, spec.experts), second)
             return
         self._unusual.append(self._pool("for very small tokens", replace(usual, x=usual.x * small)))
         if not layer.routes_itself:
@@ -81,8 +83,8 @@ class UntimedDraws:
         """Each of the first few differs from the one before in one thing, which finds what a kernel remembers."""
         rows = torch.arange(tokens, device=self._experts.device)
         first = rows % POOL_TOKENS
-        usual, second = _batch(self._usual, first), _batch(self._second, first)
-        yield replace(usual, what="for ordinary tokens")
+        usual, second = _batch(self._uneven, first), _batch(self._second, first)
+        yield usual
         yield _batch(self._rerouted, first)
         yield replace(second, draw=usual.draw, what="in a second layer of this shape", on_second_layer=True)
         yield from (_batch(pool, first) for pool in self._unusual)
@@ -133,6 +135,13 @@ def _on_every_expert(spec: TrialSpec, tokens: int, device: torch.device, normali
     ids = ((starts[:, None] + torch.arange(spec.top_k, device=device)) % (spec.experts * spec.ep)).int()
     weights = torch.full(ids.shape, (1 if normalized else 1.5) / spec.top_k, device=device, dtype=torch.float32)
     return Draw(x, weights, ids.masked_fill(ids >= spec.experts, -1), ids)
+
+
+def _uneven(weights: Tensor) -> Tensor:
+    """With the same sums. Moving such a token's experts shows, even if it uses them all, and so does pruning some."""
+    shares = torch.full_like(weights, MINOR_WEIGHT)
+    shares[:, 0] = 1
+    return shares * (weights.sum(1, keepdim=True) / shares.sum(1, keepdim=True))
 
 
 def _on_next_experts(draw: Draw, experts: int) -> Draw:

@@ -137,9 +137,10 @@ def test_each_side_imports_its_own_package_and_a_leak_is_an_error(repo):
     assert "scale.py" in leaked.stderr
 
 
-@pytest.mark.parametrize("changed", ["k.py", "moe.cu"])
-def test_a_pr_whose_code_was_never_loaded_is_not_passed(repo, changed):
-    done = moebench(write(repo, {changed: "broken"}), "ab", "s.yaml", "--set", "backend=torch", *CHECK_ONLY)
+@pytest.mark.parametrize(("changed", "backend"), [("moe.cu", "[torch, json:dumps]"), ("k.py", "OTHER/k.py:fused_moe")])
+def test_a_pr_whose_code_was_never_loaded_is_not_passed(repo, tmp_path, changed, backend):
+    backend = backend.replace("OTHER", str(write(tmp_path / "other", {"k.py": kernel()})))
+    done = moebench(write(repo, {changed: "broken"}), "ab", "s.yaml", "--set", f"backend={backend}", *CHECK_ONLY)
     assert done.status == 1
     assert done.json["headline"].startswith("Nothing compared: the sides differ in git")
     assert "Name your kernel with the key backend" in done.json["warnings"][0]

@@ -37,6 +37,7 @@ def test_launches_are_sorted_into_stages():
     found = profiled(list(VLLM))
     assert found["stage_order"] == list(dict.fromkeys(VLLM.values()))
     assert found["stages_us"] == dict.fromkeys(VLLM.values(), 0.5) | {"sort": 1.0}
+    assert profiled(["fused_moe_swiglu_kernel", "_moe_gemm_sorted"])["stage_order"] == ["gate_up", "down"]
     built_in = profiled(["_sort", "_quantize", "_project", "_quantize", "_project", "_sum"])
     assert built_in["stage_order"] == ["sort", "quantize", "gate_up", "quantize", "down", "sum"]
 
@@ -55,6 +56,7 @@ def test_matrix_products_that_cannot_be_told_apart_keep_their_name(count):
         ("sort quantize gate_up down", "sort gate_up down", ["quantize gate_up"]),
         ("quantize gate_up activation quantize down", "quantize gate_up activation down", ["quantize activation"]),
         ("sort gate_up activation down sum", "sort fused sum", ["gate_up activation down fused"]),
+        ("sort gate_up activation down", "sort activation gemm", ["gate_up activation down gemm"]),
         ("sort gate_up down copy", "align gate_up down", ["sort align", "down copy"]),
         ("sort quantize gate_up down", "quantize sort gate_up down", []),
     ],

@@ -115,7 +115,7 @@ WRONG = {
         small("olmoe-1b-7b", shared_intermediate=64, routed_scale=0.01),
         kernel_with(routed_scale=0.0105),
     ),
-    "timed calls": (small(DEEPSEEK), RemembersByTheLogits),
+    "timed calls": (small(DEEPSEEK, tokens=1), RemembersByTheLogits),
     "in a second layer": (small(DEEPSEEK), KeepsTheFirstSharedExpert),
 }
 
@@ -213,9 +213,9 @@ def test_no_rounding_and_no_new_tokens_change_the_planted_choices(spec, routing,
     assert allowed.any()
     assert torch.equal(chosen[allowed], wanted[allowed])
 
-    buffers = list(draws.x.clone())
+    buffers = [(x, torch.arange(spec.tokens)) for x in draws.x.clone()]
     FreshTokens(draws, buffers, of_block=True).renew()
-    fresh = torch.stack(buffers)
+    fresh = torch.stack([x[order.argsort()] for x, order in buffers])
     assert (fresh - draws.x).norm() > 0.5 * draws.x.norm()
     torch.testing.assert_close(block.route(fresh.double())[0].float(), draws.topk_weights)
     for x in (draws.x, fresh):  # whose logits are rounded to 16 bits

@@ -94,7 +94,7 @@ def test_a_right_kernel_passes_every_step(changes):
     assert trial.sample() > 0
     trial.check_untimed()
     trial.check_again()
-    assert trial.tally()["checked_calls"] >= 4 * spec.draws + 7
+    assert trial.tally()["checked_calls"] == 4 * spec.draws
 
 
 def test_a_finished_case_frees_its_memory_without_a_collection():

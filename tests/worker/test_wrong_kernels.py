@@ -95,6 +95,42 @@ def test_no_timed_call_has_the_tokens_of_an_earlier_one_even_in_another_process(
     assert all(seen.count(tokens) == 1 for tokens in timed)
 
 
+def test_timed_calls_have_their_routing_in_a_new_order_with_the_same_load():
+    seen = []
+
+    class Watches(KERNELS["Plain"]):
+        def __call__(self, x, weights, ids):
+            seen.append(ids.tolist())
+            return self.compute(x, weights, ids)
+
+    spec = replace(SPEC, draws=1)
+    case = trial.Trial(LoadedWeights(builder(Watches), spec, 1, "cpu", lambda phase: None), spec, Clock(), 0)
+    case.check_eagerly(None)
+    case.capture()
+    del seen[:-1]
+    case.sample(), case.sample()
+    assert len(set(map(str, seen))) == len(seen) > 2
+    assert all(sorted(ids) == sorted(seen[0]) for ids in seen)
+
+
+def test_weights_kept_by_shape_show_where_a_token_uses_every_expert():
+    spec = replace(SPEC, experts=2, tokens=1)
+    group = LoadedWeights(builder(KERNELS["KeepsWeightsByShape"]), spec, 1, "cpu", lambda phase: None, True)
+    with pytest.raises(WrongResult, match="in a second layer"):
+        trial.Trial(group, spec, Clock(), 0).check_untimed()
+
+
+def test_a_compiled_kernel_stays_compiled_beyond_the_usual_limit_on_its_variants():
+    class Compiled(KERNELS["Plain"]):
+        doubled = staticmethod(torch.compile(lambda out: out * 2, backend="eager", dynamic=False, fullgraph=True))
+
+        def __call__(self, x, weights, ids):
+            return self.doubled(self.compute(x, weights / 2, ids))
+
+    with torch._dynamo.config.patch(recompile_limit=2, accumulated_recompile_limit=2):
+        assert "failure" not in list(replies(Compiled))[-1]
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
