@@ -32,18 +32,23 @@ class _Commands(click.Group):
             context.exit(2 if isinstance(error, InputError) else 1)
         except BrokenPipeError:
             raise  # click ends quietly when the reader of stdout has gone
-        except OSError as error:
+        except (OSError, KeyboardInterrupt) as error:
+            if _follows_interrupt(error):
+                advice = " Finished records are safe; add --resume to go on." if self._resumes(context) else ""
+                click.echo(f"\nInterrupted.{advice}", err=True)
+                context.exit(INTERRUPTED)
             advice = " Finished records are safe; mend that, then use --resume." if self._resumes(context) else ""
             click.echo(f"Error: {error}.{advice}", err=True)
             context.exit(1)
-        except KeyboardInterrupt:
-            advice = " Finished records are safe; add --resume to go on." if self._resumes(context) else ""
-            click.echo(f"\nInterrupted.{advice}", err=True)
-            context.exit(INTERRUPTED)
 
     def _resumes(self, context: click.Context) -> bool:
         command = self.commands.get(context.invoked_subcommand or "")
         return command is not None and any(parameter.name == "resume" for parameter in command.params)
+
+
+def _follows_interrupt(error: BaseException | None) -> bool:
+    """Ctrl-C can land between any two steps of a library, whose clean-up may then close a file twice."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _follows_interrupt(error.__context__))
 
 
 @click.group(

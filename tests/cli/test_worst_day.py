@@ -1,5 +1,6 @@
 """Commands that are killed, disks that fill, and kernels that misbehave."""
 
+import os
 import random
 import shutil
 import signal
@@ -46,6 +47,18 @@ def test_a_run_that_is_stopped_at_random_moments_ends_with_every_pair_once(tmp_p
     assert [(row["pairs"], row["pr_status"]) for row in done.rows] == [(1, "ok")] * 24
     assert (repo / "run/records.jsonl").read_text().count("\n") == 24
     assert (git(repo, "worktree", "list").count("\n"), git(repo, "stash", "list")) == (0, "")
+
+
+def test_an_error_in_cleaning_up_after_ctrl_c_is_still_an_interruption(tmp_path, monkeypatch):
+    def interrupted(*arguments):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            os.close(-1)
+
+    monkeypatch.setattr("moebench.cli.measuring.measure", interrupted)
+    done = moebench(tmp_path, "run")
+    assert (done.status, done.stderr.strip()) == (130, "Interrupted. Finished records are safe; add --resume to go on.")
 
 
 def test_a_full_disk_costs_no_record(tmp_path):

@@ -18,7 +18,15 @@ def test_any_bytes_unpack_to_a_little_endian_bit_stream_and_back(bits, data):
     assert torch.equal(elements.pack(codes, bits), packed)
 
 
-@pytest.mark.parametrize("element", elements.FLOATS)
+@given(numbers=st.lists(st.floats(-512, 512, width=32) | st.floats(-2, 2, width=16), min_size=4, max_size=4))
+def test_any_value_rounds_to_the_nearest_that_fnuz_has(numbers):
+    """Nothing is stored in that type."""
+    grid, values = torch.arange(256).byte().view(torch.float8_e4m3fnuz).float().nan_to_num(0), torch.tensor(numbers)
+    rounded = elements.nearest("e4m3fnuz", values).double()
+    assert torch.equal((rounded - values).abs(), (grid.double() - values[:, None]).abs().amin(1))
+
+
+@pytest.mark.parametrize("element", [name for name in elements.FLOATS if name != "e4m3fnuz"])
 @settings(max_examples=25)
 @given(numbers=st.lists(st.floats(-512, 512, width=32) | st.floats(-2, 2, width=16), min_size=4, max_size=4))
 def test_any_value_is_stored_as_the_nearest_that_the_type_has(element, numbers):
