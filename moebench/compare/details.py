@@ -22,19 +22,19 @@ _MORE_IS_FASTER = {"slower": "faster", "faster": "slower"}
 
 def details_of(served: Sequence[Match], stages: Sequence[Stage] = ()) -> list[Row]:
     kinds = bool(stages) + bool(served)
-    served = [replace(match, method=_with_share(match.method, 1 / kinds)) for match in served]
+    served = [
+        replace(match, method=_with_rule(match.method, alpha=match.method.rule.alpha / kinds)) for match in served
+    ]
     return [*(_stage_row(stage, len(stages) * kinds) for stage in stages), *_serving_details(served)]
 
 
 def _stage_row(stage: Stage, rows: int) -> Row:
-    method = replace(stage.method, rule=stage.method.rule.model_copy(update={"rows": rows}))
-    result = compare(stage.base, stage.pr, method)
-    before, after = (mean(values) for values in (result.base_values, result.pr_values))
-    return _row(stage.case, STAGE_US, stage.name, result) | {"share": (after - before) / stage.call_us}
+    result = compare(stage.base, stage.pr, _with_rule(stage.method, rows=rows))
+    return _row(stage.case, STAGE_US, stage.name, result) | {"share": _change_us(result) / stage.call_us}
 
 
-def _with_share(method: Method, share: float) -> Method:
-    return replace(method, rule=method.rule.model_copy(update={"alpha": share * method.rule.alpha}))
+def _with_rule(method: Method, **changed: float) -> Method:
+    return replace(method, rule=method.rule.model_copy(update=changed))
 
 
 def _serving_details(matches: Sequence[Match]) -> list[Row]:
@@ -86,12 +86,16 @@ def _kernel_rows(match: Match, names: list[str], replaced: list[str], method: Me
 
 
 def _share(result: Comparison, step_ms: float) -> Row:
+    return {"share": _change_us(result) / 1000 / step_ms}
+
+
+def _change_us(result: Comparison) -> float:
     before, after = (mean(values or [0.0]) for values in (result.base_values, result.pr_values))
-    return {"share": (after - before) / 1000 / step_ms}
+    return after - before
 
 
 def _with_half_the_error(method: Method, rows: int) -> Method:
-    return replace(method, rule=method.rule.model_copy(update={"rows": 2 * rows}))
+    return _with_rule(method, rows=2 * rows)
 
 
 def _row(case: str, metric: str, name: str | None, result: Comparison) -> Row:

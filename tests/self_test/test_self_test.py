@@ -1,7 +1,5 @@
 import copy
 import json
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -22,12 +20,8 @@ H200_RUN = Path(__file__).parents[2] / "results/h200-identical"
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    server, shim = forks.listen(tmp_path_factory.mktemp("forks"))
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), faults.warm_up) as pool:
-        serving = pool.submit(forks.serve, server, faults.plant)
-        yield str(shim)
-        forks.stop(server)
-        serving.result()
+    with forks.interpreter(tmp_path_factory.mktemp("forks"), faults.warm_up, faults.plant) as python:
+        yield python
 
 
 @pytest.mark.slow

@@ -1,6 +1,4 @@
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from tuning import forks, planted
@@ -11,12 +9,8 @@ from moebench.host.gpu_lock import LOCKS
 
 @pytest.fixture(scope="package")
 def planted_python(tmp_path_factory):
-    server, python = forks.listen(tmp_path_factory.mktemp("forks"))
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), planted.warm_up) as pool:
-        serving = pool.submit(forks.serve, server, planted.pretend_triton)
-        yield str(python)
-        forks.stop(server)
-        serving.result()
+    with forks.interpreter(tmp_path_factory.mktemp("forks"), planted.warm_up, planted.pretend_triton) as python:
+        yield python
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ They are processes of their own and run the real worker; only the seconds of imp
 """
 
 import json
+import multiprocessing
 import os
 import runpy
 import signal
@@ -11,6 +12,8 @@ import socket
 import sys
 import threading
 import traceback
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 
 # It stands in the worker's place, and ends as the worker does.
 SHIM = """\
@@ -89,3 +92,14 @@ def _work(asked, descriptors, prepare):
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
+
+
+@contextmanager
+def interpreter(folder, warm_up, plant):
+    """Gives the path of a `python` whose workers are forks of one process that ran `warm_up`."""
+    server, python = listen(folder)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), warm_up) as pool:
+        serving = pool.submit(serve, server, plant)
+        yield str(python)
+        stop(server)
+        serving.result()
