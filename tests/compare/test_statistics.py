@@ -174,7 +174,9 @@ def test_only_a_drifting_case_gets_more_blocks():
     def wants_samples(*sides):
         return stopping.wants_samples([[{"time_us": time} for time in side] for side in sides])
 
-    assert wants_samples([10, 10], [10, 10])
+    assert wants_samples([], [])
+    assert not wants_samples([10, 10.02], [20, 20.04])
+    assert wants_samples([10, 10.02], [10, 10.03])
     assert not wants_samples([10] * 4, [20] * 4)
     assert wants_samples([10] * 4, [10, 10.1, 10.2, 10.3])
     assert not wants_samples([10, 11] * 8, [10, 11] * 8)
