@@ -21,6 +21,17 @@ class TuningInfo:
 
 
 @dataclass(frozen=True)
+class LibraryInfo:
+    """Of a kernel library. Its variants are the only ones, and its checkout marker lies in its package."""
+
+    title: str
+    how_to_get: str
+    versions: str  # whose interface the adapter knows
+    own_launches: str | None = None  # if built-in kernels supply the rest of the layer, part of its launches' names
+    untested: str | None = None  # what `doctor` adds to its outcome
+
+
+@dataclass(frozen=True)
 class BackendInfo:
     module: str  # imported only in a worker; it has `load(variant: str | None) -> Builder`
     packages: tuple[str, ...] = ()  # its code under test, whose loaded files are hashed
@@ -32,6 +43,8 @@ class BackendInfo:
     config_variables: tuple[str, ...] = ()  # if set, they hide a checkout's own tuned configs
     download_variables: tuple[str, ...] = ()  # if set, its build fetches binaries in place of compiling
     tuning: TuningInfo | None = None
+    library: LibraryInfo | None = None
+    format: str | None = None  # one that it runs, if bf16 is none
 
 
 def _builtin_file(spec: KernelSpec) -> tuple[object, ...]:
@@ -65,6 +78,25 @@ BACKENDS = {
             "VLLM_TUNED_CONFIG_FOLDER", "moebench.tuning.vllm_space:VllmSpace", _vllm_file, "triton", True
         ),
     ),
+    "deepgemm": BackendInfo(
+        "moebench.backends.libraries.deepgemm",
+        packages=("deep_gemm",),
+        variants=("contiguous", "psum", "masked"),
+        checkout_marker="deep_gemm/__init__.py",
+        cache_variables=("DG_JIT_CACHE_DIR",),
+        library=LibraryInfo(
+            "DeepGEMM", "Clone deepseek-ai/DeepGEMM and run its install.sh.", "2.5.0 to 2.8.1", "deep_gemm"
+        ),
+    ),
+    "humming": BackendInfo(
+        "moebench.backends.libraries.humming",
+        packages=("humming",),
+        variants=("indexed", "grouped"),
+        checkout_marker="humming/layer.py",
+        cache_variables=("HUMMING_CACHE_DIR",),
+        library=LibraryInfo("Humming", "Run `pip install humming-kernels`.", "0.1.21", "humming"),
+        format="int4-g128",
+    ),
 }
 USER = BackendInfo(  # FILE.py:NAME or MODULE:NAME, which may import anything
     "moebench.backends.user",
@@ -85,8 +117,8 @@ def locate(backend: str) -> tuple[BackendInfo, str | None]:
     if backend in BACKENDS:
         return BACKENDS[backend], None
     name, _, variant = backend.partition("-")
-    if name in BACKENDS and BACKENDS[name].variants and variant:
-        return BACKENDS[name], variant
+    if (info := BACKENDS.get(name)) and variant and (variant in info.variants if info.library else info.variants):
+        return info, variant
     if backend.endswith(".py"):
         raise InputError(f"backend '{backend}' names no function or class. Write it as '{backend}:NAME'.")
     examples = [f"{name}-{variant}" for name, info in BACKENDS.items() for variant in info.variants]

@@ -102,6 +102,10 @@ class Layer(ABC):
         """Asked after the first call with that many tokens."""
         return Choice()
 
+    def autotuned(self, tokens: int) -> dict[str, str]:
+        """What a search by timing chose in the first call, by what it tuned. Triton's autotuners need not be named."""
+        return {}
+
     def table_name(self) -> str:
         """The name of the tuned file that the layer looks for. Only the tuner calls this and the next two."""
         raise NotImplementedError("this backend reads no tuned file")

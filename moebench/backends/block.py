@@ -41,6 +41,9 @@ class TorchBlock(Layer):
         with self._routed.calling(tokens):
             yield
 
+    def autotuned(self, tokens: int) -> dict[str, str]:
+        return self._routed.autotuned(tokens)
+
     def choice(self, tokens: int) -> Choice:
         choice = self._routed.choice(tokens)
         return replace(choice, notes=(*choice.notes, "all but the routed experts is plain torch calls"))

@@ -10,6 +10,7 @@ from moebench.compare.conditions import drift_notes
 from moebench.compare.differences import case_differences
 from moebench.compare.document import Row
 from moebench.compare.interval import mean
+from moebench.compare.library_share import library_share
 from moebench.compare.matching import Match
 from moebench.compare.measured import Measured, agreed_keys, gpus_of
 from moebench.compare.roofline import peak_flops
@@ -58,6 +59,7 @@ def run_row(name: str, kind: str, side: Measured, roofline: Roofline | None) -> 
             "notes": notes,
         }
         | _constants(side)
+        | library_share(side.key("backend"), outcome)
     )
 
 

@@ -29,6 +29,7 @@ def _memory(row: Row) -> str:
 _METRICS: dict[str, Callable[[Row], str]] = {
     "Time µs": _time,
     "Roofline": lambda row: share(row.get("roofline_share")),
+    "In library": lambda row: share(row.get("library_share")),
     "TB/s": lambda row: number(row.get("tb_per_s")),
     "TFLOP/s": lambda row: number(row.get("tflop_per_s")),
     "Error": _error,
@@ -128,6 +129,7 @@ def _details(sweeps: list[Sweep]) -> list[Block]:
     """What a page's side-by-side tables have no room for."""
     titles = [title for title in _METRICS if title not in _BESIDE_PEERS]
     rows = [row for sweep in sweeps if len(sweep.backends) > 1 for row in sweep.cells.values()]
+    titles = [title for title in titles if title != "In library" or any("library_share" in row for row in rows)]
     cells = [[row.get("case") or MISSING, *(_METRICS[title](row) for title in titles)] for row in rows]
     cells = [row for row in cells if set(row[1:]) != {MISSING}]
     return [Table([Column("Case", numeric=False), *map(Column, titles)], cells)] if cells else []

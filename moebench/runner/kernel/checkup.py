@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from moebench.backends import BACKENDS
+from moebench.backends import BACKENDS, locate
 from moebench.errors import JobError
 from moebench.host.cache import cache_folder
 from moebench.host.gpu_lock import gpu_lock
@@ -58,7 +58,8 @@ def measure_spin_rate(side: Side, say: Callable[[str], None]) -> float | None:
 def _try_backends(side: Side, own_backends: Sequence[str], machine: Machine) -> dict[str, Outcome]:
     cases: dict[WorkerClient, SideCase] = {}
     for backend in dict.fromkeys([*BACKENDS, *own_backends]):
-        values = {key: Given(text, "doctor", Path.cwd()) for key, text in (("model", "tiny"), ("backend", backend))}
+        keys = {"model": "tiny", "backend": backend, "format": locate(backend)[0].format}
+        values = {key: Given(text, "doctor", Path.cwd()) for key, text in keys.items() if text}
         case = KERNEL.build(values, machine.first.gpu)
         cases[WorkerClient(side, side.backend_of(case), machine, describes=True)] = case
     outcomes = dict.fromkeys(cases, Outcome(status="ok"))

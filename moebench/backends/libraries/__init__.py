@@ -1,0 +1,1 @@
+"""Adapters for kernel libraries, which are called without an engine around them."""
