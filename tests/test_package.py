@@ -118,7 +118,8 @@ def test_a_documented_command_works(run_once, line):
 def test_the_readme_shows_the_committed_run(checkout, run_once):
     run_once("report", COMMITTED_RUN)
     report = (checkout / COMMITTED_RUN / "report.md").read_text()
-    headline, table = report.splitlines()[0].removeprefix("### "), re.search(r"\| Case .*?\n\n", report, re.DOTALL)[0]
+    headline = report.splitlines()[0].removeprefix("### ")
+    table = re.search(r"Both sides are correct .*?\|\n\n", report, re.DOTALL)[0]  # with the line on correctness
     assert f"**{headline}**\n\n{table}" in PAGES[0].read_text()
     assert table.count("**slower**") == 3
 

@@ -15,6 +15,8 @@ from moebench.compare.differences import (
 from moebench.compare.document import Row
 from moebench.results.records import Environment, Rule, SideRecord
 
+NOTHING_LOADED = "Nothing was loaded from the repository: check that the backend key names your kernel."
+ON_A_CPU = "Timed on a CPU, eagerly, with seeded inputs and warm caches: these times say nothing about a GPU."
 _VERDICTS = ("broke", "slower", "faster", "fixed", "same", "unresolved", "failed", "skipped", "unmatched")
 _STATUSES = {"ok": "ok", "wrong": "wrong", "crashed": "crashed", "timeout": "timed out", "skipped": "skipped"}
 
@@ -91,11 +93,7 @@ def _identical(base: SideRecord, pr: SideRecord, files: int, from_checkout: bool
         return f"{text} Their environment differs: {some(variables)}."
     if base.tree == pr.tree:
         return text
-    return f"{text} " + (
-        "No changed file was seen to load."
-        if from_checkout
-        else "Nothing was loaded from the repository: check that the backend key names your kernel."
-    )
+    return f"{text} {'No changed file was seen to load.' if from_checkout else NOTHING_LOADED}"
 
 
 def condition_warnings(rows: Sequence[Row]) -> Iterator[str]:
@@ -107,7 +105,7 @@ def method_notes(rows: Sequence[Row], environment: Environment | None) -> Iterat
     if environment is None or not rows:
         return
     if not environment.gpu:
-        yield "Timed on a CPU, eagerly, with seeded inputs and warm caches: these times say nothing about a GPU."
+        yield ON_A_CPU
         return
     modes = {row.get("timing") for row in rows}
     how = (

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from moebench.compare.differences import CodeSeen, changed_files, other_copies
+from moebench.compare.document import Document
+from moebench.compare.findings import NOTHING_LOADED
 from moebench.compare.matching import Match, sides_of
 from moebench.results.records import SideRecord
 
 NOTHING_COMPARED = "Nothing compared: the sides differ in git, but the PR's changes were not loaded from the repository"
 REMEDY = (
-    "Both sides ran the same code, so these rows say nothing about the PR. "
+    "These rows say nothing about the PR. "
     "Name your kernel with the key backend, and check that its packages come from this checkout."
 )
 
@@ -28,6 +30,12 @@ def missed_the_repository(
             seen.add(side.outcomes)
     ran = [pair for pair in (kernels, servers) if any(seen.statuses - {"skipped"} for seen in pair)]
     return bool(ran) and all(_same_and_from_elsewhere(*pair, pr.changed_files) for pair in ran)
+
+
+def warnings_said_once(document: Document) -> list[str]:
+    """Where the headline and the remedy say that the repository was missed, no other warning does."""
+    repeated = f" {NOTHING_LOADED}" if document.missed_the_repository else ""
+    return [warning.removesuffix(repeated) for warning in document.warnings]
 
 
 def _same_and_from_elsewhere(before: CodeSeen, after: CodeSeen, changed: Sequence[str]) -> bool:

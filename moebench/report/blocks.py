@@ -16,9 +16,10 @@ class Rank(IntEnum):
     NOTES = 4
     CHART = 5
     LOGS = 6
-    EXPLANATION = 7
-    REST = 8
-    DETAIL = 9
+    MORE_RESULTS = 7
+    EXPLANATION = 8
+    REST = 9
+    DETAIL = 10
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,16 @@ class Chart:
     lines: dict[str, list[float]]
     guides: list[float]  # levels drawn in grey
     note: str = ""
+    intervals: dict[str, list[tuple[float, float]]] = field(default_factory=dict)  # of every line's values, or of none
 
 
 @dataclass(frozen=True)
 class Image:
-    """A plot in Markdown that is posted with its file."""
+    """A plot. Markdown refers to its file, and a page holds its SVG."""
 
     description: str
     file: Path
+    svg: str = ""
 
 
 Block = Table | Bullets | Paragraph | Code | Chart | Image

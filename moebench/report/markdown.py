@@ -88,7 +88,8 @@ def _pieces(block: Block) -> Iterator[str]:
         case Chart():
             source, key = mermaid(block)
             entries = [*(f"{mark}: {escape(name, 120)}" for mark, name in key), escape(block.note)]
-            yield f"\n{_fenced(source, 'mermaid')}\n{'<br>'.join(filter(None, entries))}\n"
+            between = " · " if block.intervals else "<br>"  # a comparison has one screen
+            yield f"\n{_fenced(source, 'mermaid')}\n{between.join(filter(None, entries))}\n"
 
 
 def _row(cells: list[str]) -> str:

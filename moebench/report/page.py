@@ -7,19 +7,15 @@ from collections.abc import Mapping
 from functools import partial
 from importlib.resources import files
 
-from moebench.report.blocks import TONES, Block, Bullets, Chart, Code, Column, Image, Paragraph, Part, Rank, Table
+from moebench.report.blocks import TONES, Block, Bullets, Chart, Code, Column, Image, Paragraph, Part, Table
 from moebench.report.text import line, lines
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _LONG_CELL = 24  # characters, beyond which a word may break anywhere
 
 
-def to_html(headline: str, parts: list[Part], pictures: list[tuple[str, str]]) -> str:
-    """Each picture is a description and an SVG document."""
-    body = [part_html(part, {}) for part in parts]
-    place = next((index for index, part in enumerate(parts) if part.rank == Rank.CHART), len(parts))
-    body[place:place] = [_picture(*picture) for picture in pictures]
-    return whole_page(headline, "".join(body))
+def to_html(headline: str, parts: list[Part]) -> str:
+    return whole_page(headline, "".join(part_html(part, {}) for part in parts))
 
 
 def whole_page(headline: str, body: str, more_style: str = "", script: str = "") -> str:
@@ -77,7 +73,9 @@ def _block(block: Block, links: Mapping[str, str]) -> str:
             rows = "".join(f"<tr>{''.join(map(cell, row, block.columns))}</tr>\n" for row in block.rows)
             table = f"<table>\n<thead><tr>{head}</tr></thead>\n<tbody>\n{rows}</tbody></table>"
             return f'{caption}<div class="scroll">{table}</div>\n'
-        case Chart() | Image():
+        case Image():
+            return _picture(block.description, block.svg)
+        case Chart():
             return ""  # the plots say more
 
 

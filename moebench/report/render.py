@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from moebench.compare.document import Document
 from moebench.errors import InputError, suggest
 from moebench.files import write_whole
-from moebench.report.blocks import Image, Part, Rank
+from moebench.report.blocks import Image, Part
 from moebench.report.data import to_csv, to_json
 from moebench.report.markdown import to_markdown
-from moebench.report.outline import outline
+from moebench.report.outline import outline, with_plots
 from moebench.report.page import to_html
 from moebench.report.sections import section_plots
 from moebench.report.terminal import to_terminal
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 FORMS = ("table", "markdown", "json", "csv", "html")
 PAGES = ("report.md", "report.html")
-_AFTER_RESULTS = (Rank.CHART, Rank.NOTES)
 
 
 class Report:
@@ -64,14 +63,7 @@ class Report:
 
     def markdown(self, limit: int, images: Sequence[Image]) -> str:
         """In at most that many bytes. Any images take the place of the Mermaid chart."""
-        parts = list(self._parts)
-        if images:
-            place = next((index for index, part in enumerate(parts) if part.rank in _AFTER_RESULTS), len(parts))
-            plots = [  # they are never left out, or gh would append them outside the report
-                Part("Plot", Rank.CONTEXT, [images[0]], titled=False),
-                Part("More plots", Rank.CONTEXT, list(images[1:]), folded=True),
-            ]
-            parts[place:] = [*plots, *(part for part in parts[place:] if part.rank != Rank.CHART)]
+        parts = with_plots(self._parts, images) if images else self._parts
         return to_markdown(self.document.headline, parts, limit)
 
     @cached_property
@@ -88,4 +80,5 @@ class Report:
 
     @cached_property
     def _page(self) -> str:
-        return to_html(self.document.headline, self._parts, [(plot.description, svg) for plot, svg in self._plots])
+        images = [Image(plot.description, Path(f"{plot.name}.svg"), svg) for plot, svg in self._plots]
+        return to_html(self.document.headline, with_plots(self._parts, images, self.document.is_comparison))

@@ -1,5 +1,6 @@
 """Finds the kernel rows that differ only in their tokens, and so may share a table, a line or a row of cells."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -43,8 +44,12 @@ class Sweep:
 
 def interest(row: Row) -> tuple[bool, float]:
     """Sorts first what a plot with little room should show: what broke, then the largest changes."""
-    changed = row.get("verdict") in CHANGED and known(row.get("delta"))
-    return row.get("verdict") != "broke", -abs(row["delta"]) if changed else 0.0
+    return row.get("verdict") != "broke", -size_of_change(row) if row.get("verdict") in CHANGED else 0.0
+
+
+def size_of_change(row: Row) -> float:
+    """Twice as fast is as large as twice as slow."""
+    return abs(math.log1p(delta)) if known(delta := row.get("delta")) and delta > -1 else 0.0
 
 
 def find_sweeps(rows: list[Row], is_comparison: bool) -> list[Sweep]:

@@ -67,16 +67,16 @@ def change(fraction: float | None, decimals: int = 2) -> str:
     return _signed(f"{fraction * 100:+,.{decimals}f}") if known(fraction) else MISSING
 
 
-def interval(low: float | None, high: float | None) -> str:
+def interval(low: float | None, high: float | None, decimals: int = 2) -> str:
     """Rounded outward, so that it is never narrower than it is."""
     if not (known(low) and known(high)):
         return MISSING
-    return f"{_bound(low, ROUND_FLOOR)} to {_bound(high, ROUND_CEILING)}"
+    return f"{_bound(low, ROUND_FLOOR, decimals)} to {_bound(high, ROUND_CEILING, decimals)}"
 
 
-def _bound(fraction: float, rounding: str) -> str:
-    hundredths = Decimal(str(fraction)).scaleb(4).to_integral_value(rounding)
-    return _signed(f"{hundredths.scaleb(-2):+,.2f}")
+def _bound(fraction: float, rounding: str, decimals: int) -> str:
+    steps = Decimal(str(fraction)).scaleb(2 + decimals).to_integral_value(rounding)
+    return _signed(f"{steps.scaleb(-decimals):+,.{decimals}f}")
 
 
 def _signed(percent: str) -> str:

@@ -3,10 +3,12 @@
 import csv
 import io
 import json
+import re
 from unittest import mock
 
 import pytest
 from released.interface import COMMANDS, HERE, copy_runs, output, parameters, scenario_keys
+from report.reading import above_the_fold, rows, sentences
 from results.test_frozen import assert_holds
 
 PINS = json.loads((HERE / "interface.json").read_text())
@@ -40,9 +42,25 @@ def test_every_scenario_key_is_still_known():
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_text_and_exit_status_are_unchanged(runs, name):
-    for form in ("table", "markdown"):
+    is_comparison = json.loads(pinned(name, "json"))["is_comparison"]
+    for form in ("table",) if is_comparison else ("table", "markdown"):
         done = output(runs, name, form)
         assert (done.status, done.stdout) == (PINS["statuses"][name], pinned(name, form))
+
+
+@pytest.mark.parametrize("name", [name for name in COMMANDS if json.loads(pinned(name, "json"))["is_comparison"]])
+def test_the_markdown_of_a_comparison_still_says_all_that_it_said(runs, name):
+    """Its layout is for people, and may change. Every cell stays in its row and column, and every sentence stays."""
+    done, before = output(runs, name, "markdown"), pinned(name, "markdown")
+    assert (done.status, done.stdout.splitlines()[0]) == (PINS["statuses"][name], before.splitlines()[0])
+    old, new = rows(before), rows(done.stdout)
+    assert len(old) >= len({row["case"] for row in json.loads(pinned(name, "json"))["rows"]})
+    for row in old:
+        assert any({key: cell for key, cell in row.items() if cell}.items() <= other.items() for other in new), row
+    said = re.sub(r"speed-up \S+, change ", "", "\n".join(sentences(done.stdout)))  # the mean gained its speed-up
+    assert [text for text in sentences(before) if re.sub(r"^\(\d+\) ", "", text) not in said] == []
+    warnings = re.findall(r"^> .*", before, re.MULTILINE)
+    assert [line for line in warnings if line not in above_the_fold(done.stdout)] == []
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -53,11 +53,12 @@ def compared(delta=0.0, base=21.3, half_width=0.004, floor_us=None, **case):
         "pairs": 8, "base_status": "ok", "pr_status": "ok", "also": {}, "log": None,
         "floor_us": floor_us or 0.8 * base, "base_launches": launches(base),
         "pr_launches": launches(base * (1 + delta)), "differences": [], "notes": [],
+        "speedup": 1 / (1 + delta), "base_error": 0.0029, "pr_error": 0.0029, "same_bits": True,
     }  # fmt: skip
 
 
 def broken(reason="illegal memory access", **case):
-    nothing = dict.fromkeys(("pr", "delta", "low", "high", "pr_launches"))
+    nothing = dict.fromkeys(("pr", "delta", "low", "high", "pr_launches", "speedup", "pr_error", "same_bits"))
     log = "Traceback (most recent call last):\nRuntimeError: CUDA error"
     return compared(**case) | nothing | {"verdict": "broke", "pr_status": "crashed", "reason": reason, "log": log}
 

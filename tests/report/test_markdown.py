@@ -60,14 +60,14 @@ def test_thousands_of_rows_shed_the_least_important_first():
     kept = (
         "illegal memory",
         "CUDA error",
-        "tokens=2999 ",
+        "| 2999 |",
         "a warning",
         "the method",
         "```mermaid",
         "moebench ab quick",
     )
     assert [text for text in kept if text not in markdown] == []
-    assert 'Left out: the end of "Changed: 1,500 cases"; all of "What differs' in markdown
+    assert 'Left out: the end of "More changed cases: 1,490 slower"; all of "Other cases' in markdown
     assert "| same |" not in markdown
 
 
@@ -76,7 +76,7 @@ def test_unchanged_rows_go_before_any_explanation():
     markdown = render(comparison_of(rows), "markdown")
     assert markdown.count(": slower**") == 40
     assert 'Left out: the end of "Other cases: 1,960 same".' in markdown
-    assert markdown.count("<details>") == markdown.count("</details>") == 2
+    assert markdown.count("<details>") == markdown.count("</details>") == 4
 
 
 def test_many_broken_cases_do_not_hide_a_slower_one():
@@ -120,14 +120,9 @@ def test_a_huge_run_sheds_launches_before_times():
 def test_the_chart_never_fills_a_gap_with_another_case():
     rows = [compared(0.2, tokens=1), compared(0.3, tokens=8), compared(0.05, model="other", tokens=1)]
     markdown = render(comparison_of([*rows, broken(model="other", tokens=8)], margin=None), "markdown")
-    assert re.findall(r"line \[(.*)\]", markdown) == ["0.000, 0.000", "20.000, 30.000"]
-    assert "room for 2 of 3 points" in markdown
-
-
-def test_one_token_count_gets_bars_from_zero():
-    markdown = render(comparison_of([compared(-0.2), compared(0.1, model="other")]), "markdown")
-    assert "bar [80.000, 110.000]" in markdown
-    assert '"% of base time" 0.000 -->' in markdown
+    zero, _, _, estimates = re.findall(r"line \[(.*)\]", markdown)
+    assert (zero, estimates) == ("0.000, 0.000", "0.263, 0.379")  # log2 of 1.2 and 1.3
+    assert "shows 2 of 3 timed cases" in markdown
 
 
 @pytest.mark.parametrize("count", [1, 2])

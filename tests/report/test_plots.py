@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import matplotlib
 import pytest
-from matplotlib.markers import CARETLEFT, CARETRIGHT
+from matplotlib.markers import CARETDOWN, CARETLEFT, CARETRIGHT, CARETUP
 from matplotlib.text import Text
 from PIL import Image
 from report.awkward import TEXT, full_of
@@ -40,6 +40,10 @@ def curves(axes):
     return [[None if math.isnan(y) else round(y, 6) for y in line.get_ydata()] for line in drawn]
 
 
+def ratios(axes):
+    return [[None if y is None else round(math.exp(y), 4) for y in curve] for curve in curves(axes)]
+
+
 def test_the_files_are_whole_and_the_same_every_time(tmp_path):
     first = Report(typical_comparison()).write(tmp_path / "first")
     with matplotlib.rc_context({"font.size": 30, "savefig.bbox": "tight", "text.usetex": True}):
@@ -61,22 +65,50 @@ def test_a_dry_run_has_no_plots(tmp_path):
 
 def test_the_change_plot_draws_each_interval_and_leaves_a_gap_for_a_broken_case():
     rows = [compared(0.05, tokens=0), broken(tokens=1), compared(-0.02, tokens=8) | {"low": None, "high": None}]
-    figure = figures(comparison_of(rows))["change"]
+    drawn = figures(comparison_of(rows))
+    figure = drawn["change"]
     (axes,) = figure.axes
-    assert curves(axes)[0] == [5, None, -2]
-    assert [list(bar[:, 1]) for bar in axes.collections[0].get_segments()] == [pytest.approx([4.6, 5.4])]
+    assert ratios(axes)[0] == [1.05, None, None]
+    assert [list(map(math.exp, bar[:, 1])) for bar in axes.collections[0].get_segments()] == [
+        pytest.approx([1.046, 1.054])
+    ]
     assert [tick.get_text() for tick in axes.get_xticklabels()] == ["0", "1", "8"]
-    assert axes.get_ylim()[0] < -2 < 5.4 < axes.get_ylim()[1]
+    assert axes.get_ylim()[0] < 0 < math.log(1.054) < axes.get_ylim()[1]
     assert "×" in texts(figure)
+    assert {"+5.0%", "+4.6 to +5.5", "no interval"} <= set(texts(drawn["heatmap"]))
+    assert "-2.0%" not in texts(drawn["heatmap"])
+    assert "change" not in figures(comparison_of(rows[1:]))
 
 
-def test_the_serving_plot_names_an_interval_too_wide_to_draw_and_marks_a_change_that_has_none():
+@pytest.mark.parametrize(
+    ("ratio", "labels"),
+    [(10, {"10× faster": 0.1, "10× slower": 10}), (1e5, {"100× faster": 0.01}), (1.1, {"-5%": 0.95, "+5%": 1.05})],
+)
+def test_the_change_plot_has_a_ratio_axis(ratio, labels):
+    rows = [compared(own - 1, half_width=0, tokens=tokens) for tokens, own in ((1, ratio), (8, 1 / ratio))]
+    (axes,) = figures(comparison_of(rows))["change"].axes
+    low, high = axes.get_ylim()
+    assert low == pytest.approx(-high)
+    ticks = {tick.get_text(): math.exp(tick.get_position()[1]) for tick in axes.get_yticklabels()}
+    assert {label: ticks.get(label) for label in labels} == pytest.approx(labels), ticks
+
+
+def test_a_wild_interval_is_cut_with_arrows_and_flattens_no_other():
+    rows = [compared(0.05), compared(0.05, tokens=8) | {"low": -1.0, "high": 7e24, "verdict": "unresolved"}]
+    (axes,) = figures(comparison_of(rows))["change"].axes
+    assert max(map(abs, axes.get_ylim())) < 0.5
+    assert [line.get_marker() for line in axes.lines[-2:]] == [CARETDOWN, CARETUP]
+
+
+def test_the_serving_plot_names_an_interval_too_wide_to_draw_and_draws_no_change_that_has_none():
     document = read_document(str(Path(__file__).parents[2] / "results" / "h200-vllm-serving"))
     ttft, tpot = figures(document)["serving"].axes
-    assert [text.get_text() for text in ttft.texts].count("too noisy") == 1
-    assert max(map(abs, ttft.get_xlim())) < 10
+    assert [text.get_text() for text in ttft.texts] == ["too noisy", "no interval"]
+    assert max(map(abs, ttft.get_xlim())) < 0.1
     assert not [line for line in tpot.lines if line.get_marker() in (CARETLEFT, CARETRIGHT)]
-    assert [line.get_markerfacecolor() == "none" for line in tpot.lines if line.get_marker() == "o"] == [False, True]
+    assert [line.get_xdata()[0] for line in tpot.lines if line.get_marker() == "o"] == [
+        math.log1p(document.rows[1]["delta"])
+    ]
 
 
 def test_cases_that_differ_in_more_than_tokens_share_no_line_or_cell():
@@ -86,7 +118,7 @@ def test_cases_that_differ_in_more_than_tokens_share_no_line_or_cell():
         for tokens in (1, 8)
     ]
     drawn = figures(comparison_of(rows))
-    assert curves(drawn["change"].axes[0])[:2] == [[10, 10], [20, 20]]
+    assert ratios(drawn["change"].axes[0])[:2] == [[1.1, 1.1], [1.2, 1.2]]
     assert len(drawn["latency"].axes) == 2
     assert [text for text in texts(drawn["heatmap"]) if text.endswith("%")] == ["+10.0%"] * 2 + ["+20.0%"] * 2
 
@@ -98,7 +130,7 @@ def test_a_run_plots_the_ratio_and_the_roofline():
         for tokens in (1, 10)
     ]
     drawn = figures(run_of(rows))
-    assert curves(drawn["speedup"].axes[0])[0] == [10, 10]
+    assert ratios(drawn["speedup"].axes[0])[0] == [10, 10]
     assert curves(drawn["latency"].axes[0]) == [[1, 1], [2, 3], [3, 4]]  # powers of ten
     assert {"Speed of a against b", "10.0×"} <= set(texts(drawn["heatmap"]))
 
@@ -113,7 +145,8 @@ def test_a_run_without_a_roofline_maps_its_times():
 def test_a_huge_sweep_keeps_what_changed_and_says_what_it_shows():
     rows = [compared(model=f"m{m}", format=f"f{f}", tokens=t) for m in range(7) for f in range(10) for t in range(15)]
     drawn = figures(comparison_of([*rows, compared(0.3, model="culprit", format="f9", tokens=13)]))
-    assert [len(drawn[name].axes) for name in ("change", "latency")] == [6, 9]
+    assert [len(drawn[name].axes) for name in ("overview", "change", "latency")] == [1, 6, 9]
+    assert next(iter(drawn)) == "overview"
     assert "+30.0%" in texts(drawn["heatmap"])
     for figure in drawn.values():
         words = " ".join(texts(figure)).replace("\n", " ")

@@ -1,31 +1,42 @@
 """Chooses the lines of the chart that Markdown can hold."""
 
+from collections.abc import Iterable
+
 from moebench.common import counted
 from moebench.compare.document import Document
 from moebench.report.blocks import Block, Chart
+from moebench.report.cases import shared_and_own
+from moebench.report.ratios import chartable, interval_chart
 from moebench.report.sweeps import Sweep, find_sweeps, interest
 from moebench.report.text import known
 
-_MOST_LINES, _MOST_BARS, _MOST_STEPS = 4, 12, 16
+_MOST_LINES, _MOST_BARS, _MOST_STEPS = 4, 12, 20
 Lines = list[tuple[str, dict[int | None, float | None]]]
 
 
 def change_chart(document: Document) -> list[Block]:
-    sweeps = sorted(find_sweeps(document.rows, is_comparison=True), key=_largest_change)
-    lines: Lines = [
-        (sweep.name, {t: 100 * delta for t in sweep.tokens if known(delta := sweep.at(t).get("delta"))})
-        for sweep in sweeps
-    ]
-    if all(len(points) < 2 for _, points in lines):  # bars start at the axis, so they cannot show a sign
-        ratios: Lines = [(name, {t: 100 + (y or 0) for t, y in points.items()}) for name, points in lines]
-        return _chart("PR time against base (lower is faster)", "% of base time", ratios, [])
-    margin = 100 * (document.margin or 0)
-    note = "Estimates only; the tables have the intervals." + (f" Grey: the ±{margin:g}% margin." if margin else "")
-    return _chart("Change in time (lower is faster)", "Change, %", lines, sorted({-margin, margin}), note)
+    """Lines against tokens, if the sweep that changed most can be one. Otherwise a point for each case."""
+    rows = [row for row in document.rows if known(row.get("tokens")) and chartable(row)]
+    if not (sweeps := sorted(find_sweeps(rows, is_comparison=True), key=lambda sweep: sweep.interest)):
+        return []
+    if len(sweeps[0].tokens) > 1:
+        counts = [tokens for tokens in sweeps[0].tokens if tokens is not None]
+        steps = sorted({*_steps(counts), min(counts, key=lambda tokens: interest(sweeps[0].at(tokens)))})
+        full = [sweep for sweep in sweeps if set(sweep.tokens) >= set(steps)][:_MOST_LINES]
+        shown, labels = [(sweep.name, [sweep.at(tokens) for tokens in steps]) for sweep in full], list(map(str, steps))
+    else:
+        shown, labels = [(row.get("case") or "", [row]) for row in sorted(rows, key=interest)[:_MOST_BARS]], [""]
+    shared, own = shared_and_own([name for name, _ in shown])
+    lines = {name or shared: [*filter(None, map(chartable, line))] for name, (_, line) in zip(own, shown, strict=True)}
+    count, total = len(lines) * len(labels), sum(known(row.get("delta")) for row in document.rows)
+    note = f"All are {shared}. " if shared and len(lines) > 1 else ""
+    note += f"It shows {count} of {counted(total, 'timed case')}." if count < total else ""
+    return interval_chart(lines, labels, document.margin, note)
 
 
-def _largest_change(sweep: Sweep) -> float:
-    return min(interest(row)[1] for row in sweep.cells.values())
+def _steps(tokens: Iterable[int]) -> list[int]:
+    ordered = sorted(tokens)
+    return ordered[:: -(-len(ordered) // _MOST_STEPS)]
 
 
 def run_chart(sweeps: list[Sweep]) -> list[Block]:
@@ -39,7 +50,8 @@ def run_chart(sweeps: list[Sweep]) -> list[Block]:
         for sweep in sweeps
         for backend in sweep.backends
     ]
-    return _chart("Speed ratio (higher is faster)", "Times as fast", ratios, [1.0]) or _chart(
+    note = "Ratios of medians from one run, which has no intervals."
+    return _chart("Speed ratio (higher is faster)", "Times as fast", ratios, [1.0], note) or _chart(
         "Time of one call", "Microseconds", latencies, []
     )
 
@@ -51,7 +63,7 @@ def _chart(title: str, y_label: str, lines: Lines, guides: list[float], note: st
     if not timed:
         return []
     if first := next((points for _, points in timed if len(points) > 1), None):
-        steps = sorted(first)[:: -(-len(first) // _MOST_STEPS)]
+        steps = _steps(first)
         full = [(name, [points[t] for t in steps]) for name, points in timed if points.keys() >= set(steps)]
         shown, labels = dict(full[:_MOST_LINES]), [str(tokens) for tokens in steps]
     else:

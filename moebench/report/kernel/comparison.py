@@ -1,21 +1,24 @@
 """Base against PR: what changed, why, and the rest."""
 
-from collections import Counter
 from dataclasses import replace
 
 from moebench.common import counted, grouped
 from moebench.compare.document import Document, Row
 from moebench.report.blocks import Block, Bullets, Column, Footnotes, Paragraph, Part, Rank, Table
+from moebench.report.cases import MOST_SHOWN, in_sweep_order, in_turn, named_once, others, tally
 from moebench.report.kernel.charts import change_chart
+from moebench.report.kernel.correctness import correctness
 from moebench.report.kernel.launches import launch_changes
-from moebench.report.kernel.stages import stage_blocks
+from moebench.report.kernel.stages import stage_part
 from moebench.report.outline import also_refs, also_status
-from moebench.report.sweeps import CHANGED, find_sweeps, tokens_text
-from moebench.report.text import MISSING, change, duration, interval, known
+from moebench.report.sweeps import CHANGED, find_sweeps, size_of_change, tokens_text
+from moebench.report.text import MISSING, change, duration, interval, known, times
 
 _LEADING = ("slower", "faster", "fixed")
 _LISTED_ABOVE = ("broke", "failed")  # the outline gives their reasons
 _MOST_IN_SWEEP_ORDER = 100  # a longer table may be cut short, so its largest changes go first
+_MOST_UNCHANGED = 5  # above the fold, of a long table in which nothing changed
+_MOST_REASONS = 2  # above the fold, for unresolved rows: each may have advice of its own
 
 
 def comparison_parts(document: Document, terminal: bool) -> list[Part]:
@@ -23,29 +26,63 @@ def comparison_parts(document: Document, terminal: bool) -> list[Part]:
 
 
 def _for_page(document: Document) -> list[Part]:
-    rows, refs = document.rows, also_refs(document.rows)
-    changed = [row for verdict in _LEADING for row in rows if row.get("verdict") == verdict]
-    if len(changed) > _MOST_IN_SWEEP_ORDER:
-        changed.sort(key=lambda row: (_LEADING.index(row["verdict"]), -abs(row.get("delta") or 0)))
-    rest = [row for row in rows if row.get("verdict") not in _LEADING + _LISTED_ABOVE]
+    refs, footnotes = also_refs(document.rows), Footnotes()
+    rows = in_sweep_order([row for row in document.rows if row.get("verdict") not in _LISTED_ABOVE])
+    changed = [row for row in rows if row.get("verdict") in _LEADING]
+    folded = others(rows, _above_the_fold(rows))
+    shown, rest = others(rows, folded), others(folded, changed)
+    more = others(folded, rest)
+    if len(more) > _MOST_IN_SWEEP_ORDER:
+        more.sort(key=lambda row: (_LEADING.index(row["verdict"]), -size_of_change(row)))
     rest.sort(key=lambda row: row.get("verdict") == "same")
-    tally = Counter(row.get("verdict") or "not run" for row in rest)
-    footnotes = Footnotes()
-    changed_blocks: list[Block] = [_table(changed, refs, footnotes)] if changed else []
-    changed_notes = footnotes.blocks()
-    rest_blocks = [_table(rest, refs, footnotes), *footnotes.blocks()] if rest else []
-    summary = ", ".join(f"{count:,} {verdict}" for verdict, count in tally.items())
-    explained = changed + [row for row in rows if row.get("verdict") not in _LEADING and row.get("differences")]
+
+    def table(own: list[Row], marks: Footnotes) -> list[Block]:
+        return [named_once(_table(own, refs, marks, speedups=True), own)] if own else []
+
+    def fold(title: str, rank: Rank, own: list[Row]) -> Part:
+        """With footnotes of its own, since the serving table's may stand between it and the first ones."""
+        marks = Footnotes()
+        return Part(f"{title}: {tally(own)}", rank, [*table(own, marks), *marks.blocks()], folded=True)
+
+    advice = {row.get("reason") for row in shown if row.get("verdict") == "unresolved"}
+    footnotes.marks(note for row in shown for note in _notes(row) if note not in advice or len(advice) <= _MOST_REASONS)
+    notes, results, advised = footnotes.blocks(), table(shown, footnotes), footnotes.blocks()
+    mean = _geomean(document, speedup=True)
+    closing = " ".join(filter(None, [mean or "A positive change is slower." * bool(shown), _choice(shown, more, rest)]))
+    explained = changed + [row for row in others(document.rows, changed) if row.get("differences")]
+    explained.sort(key=lambda row: row.get("verdict") != "slower")
     return [
-        Part(f"Changed: {counted(len(changed), 'case')}", Rank.RESULTS, changed_blocks),
-        Part("Footnotes", Rank.NOTES, changed_notes, titled=False),
-        Part("Geometric mean", Rank.CONTEXT, _geomean(document), titled=False),
-        Part("Correctness", Rank.CONTEXT, _correctness(rows), titled=False),
-        Part("Stages that changed", Rank.RESULTS, stage_blocks(document)),
+        Part("Correctness", Rank.CONTEXT, correctness(document.rows), titled=False),
+        Part("Times", Rank.RESULTS, results, titled=len(rows) < len(document.rows)),
+        Part("Footnotes", Rank.NOTES, notes, titled=False),
+        Part("Geometric mean", Rank.CONTEXT, [Paragraph(closing)] if closing else [], titled=False),
         Part("Chart", Rank.CHART, change_chart(document), titled=False),
+        Part("Footnotes on the unresolved kernel cases", Rank.NOTES, advised, folded=True),
+        fold("More changed cases", Rank.MORE_RESULTS, more),
+        fold("Other cases", Rank.REST, rest),
+        stage_part(document, terminal=False),
         Part("What differs: launches, kernels and configs", Rank.EXPLANATION, _explanations(explained), folded=True),
-        Part(f"{'Other' if len(rest) < len(rows) else 'All'} cases: {summary}", Rank.REST, rest_blocks, folded=True),
     ]
+
+
+def _above_the_fold(rows: list[Row]) -> list[Row]:
+    """All of a short table. Of a long one, the largest changes of each kind, or else what comes nearest to one."""
+    if len(rows) <= MOST_SHOWN:
+        return rows
+    ranked = sorted(rows, key=size_of_change, reverse=True)
+    changed = in_turn(([row for row in ranked if row.get("verdict") == verdict] for verdict in _LEADING), MOST_SHOWN)
+    return changed or sorted(ranked, key=lambda row: row.get("verdict") != "unresolved")[:_MOST_UNCHANGED]
+
+
+def _choice(shown: list[Row], more: list[Row], rest: list[Row]) -> str:
+    """Says which rows the table has, if not all."""
+    if more:
+        return f"The table has {len(shown)} of {len(shown) + len(more):,} changed cases: the largest of each verdict."
+    if not rest:
+        return ""
+    if shown[0].get("verdict") in _LEADING:
+        return "The table has the cases that changed."
+    return f"The table has {len(shown)} of the cases: unresolved ones first, and then the largest estimates."
 
 
 def _for_terminal(document: Document) -> list[Part]:
@@ -59,18 +96,20 @@ def _for_terminal(document: Document) -> list[Part]:
             tables.append(Table([Column("Tokens"), *table.columns[1:]], cells, sweep.name))
     if lone := [row for sweep in sweeps if len(sweep.cells) == 1 for row in sweep.cells.values()]:
         tables.append(_table(lone, refs, footnotes))
+    mean = [Paragraph(text)] if (text := _geomean(document)) else []
+    has_bits = any(row.get("same_bits") is not None for row in document.rows)  # an older run is printed as it was then
     return [
-        Part("Cases", Rank.RESULTS, [*tables, *footnotes.blocks(), *_geomean(document)], titled=False),
-        Part("Correctness", Rank.CONTEXT, _correctness(document.rows), titled=False),
-        Part("Stages that changed", Rank.RESULTS, stage_blocks(document)),
+        Part("Cases", Rank.RESULTS, [*tables, *footnotes.blocks(), *mean], titled=False),
+        Part("Correctness", Rank.CONTEXT, correctness(document.rows) if has_bits else [], titled=False),
+        stage_part(document, terminal=True),
         Part("What differs", Rank.EXPLANATION, _differences(document.rows)),
     ]
 
 
-def _table(rows: list[Row], refs: list[str], footnotes: Footnotes) -> Table:
+def _table(rows: list[Row], refs: list[str], footnotes: Footnotes, speedups: bool = False) -> Table:
     columns = [
         Column("Case", numeric=False),
-        *map(Column, ("Base µs", "PR µs", "Change", "Interval")),
+        *map(Column, ("Base µs", "PR µs", "Speed-up", "Change", "Interval")),
         *(Column(title, numeric=False, status=True) for title in ["Verdict", *refs]),
         Column("Notes", numeric=False),
     ]
@@ -79,6 +118,7 @@ def _table(rows: list[Row], refs: list[str], footnotes: Footnotes) -> Table:
             row.get("case") or MISSING,
             _time(row, "base"),
             _time(row, "pr"),
+            times(row.get("speedup")) if speedups else "",
             change(row.get("delta")),
             interval(row.get("low"), row.get("high")),
             row.get("verdict") or "not run",
@@ -101,28 +141,15 @@ def _notes(row: Row) -> list[str]:
     return [*reason, *also, *(row.get("notes") or [])]
 
 
-def _geomean(document: Document) -> list[Block]:
+def _geomean(document: Document, speedup: bool = False) -> str:
     mean = document.geomean or {}
-    if not known(mean.get("delta")) or mean.get("rows") == 1:  # one row would get a second, narrower interval
-        return []
+    if not known(delta := mean.get("delta")) or mean.get("rows") == 1:  # one row would get a second, narrower interval
+        return ""
     over = f" of {counted(int(rows), 'timed case')}" if known(rows := mean.get("rows")) else ""
     bounds = interval(mean.get("low"), mean.get("high"))
     bounds = "no interval" if bounds == MISSING else bounds
-    return [Paragraph(f"Geometric mean{over}: {change(mean['delta'])} ({bounds}). A positive change is slower.")]
-
-
-def _correctness(rows: list[Row]) -> list[Block]:
-    if not (checked := [row for row in rows if row.get("same_bits") is not None]):
-        return []
-    base, pr = (max(row[f"{side}_error"] or 0 for row in checked) for side in ("base", "pr"))
-    same = sum(row["same_bits"] for row in checked)
-    bits = "all" if same == len(checked) else f"{same:,}" if same else "none"
-    return [
-        Paragraph(
-            f"Both sides are correct in {len(checked):,} of {counted(len(rows), 'case')}, with relative errors up to "
-            f"{base:.2g} on the base and {pr:.2g} on the PR. Their outputs have the same bits in {bits} of those."
-        )
-    ]
+    ratio = f"speed-up {times(1 / (1 + delta))}, change " if speedup and delta > -1 else ""
+    return f"Geometric mean{over}: {ratio}{change(delta)} ({bounds}). A positive change is slower."
 
 
 def _explanations(rows: list[Row]) -> list[Block]:

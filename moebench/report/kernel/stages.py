@@ -3,19 +3,21 @@
 from moebench.common import counted
 from moebench.compare.document import Document, Row
 from moebench.compare.stages import STAGE_US
-from moebench.report.blocks import Block, Column, Paragraph, Table
+from moebench.report.blocks import Column, Paragraph, Part, Rank, Table
+from moebench.report.cases import named_once, tally
 from moebench.report.kernel.launches import short_names
 from moebench.report.sweeps import CHANGED, Sweep
 from moebench.report.text import change, duration, interval
 
 MOST_ROWS = 24
+_TITLE = "Stages that changed"
 
 
-def stage_blocks(document: Document) -> list[Block]:
-    """Nothing unless some stage changed."""
+def stage_part(document: Document, terminal: bool) -> Part:
+    """Empty unless some stage changed. On a page it is folded, so its title counts the verdicts."""
     stages = [detail for detail in document.details if detail["metric"] == STAGE_US]
     if not (changed := [stage for stage in stages if stage["verdict"] in CHANGED]):
-        return []
+        return Part(_TITLE, Rank.RESULTS, [])
     largest = sorted(changed, key=lambda stage: -abs(stage["share"]))[:MOST_ROWS]
     shown, names = [stage for stage in changed if stage in largest], _names(largest)
     columns = [
@@ -33,7 +35,15 @@ def stage_blocks(document: Document) -> list[Block]:
     unresolved = sum(stage["verdict"] == "unresolved" for stage in stages)
     text = f"Of {counted(len(stages), 'stage')}, {len(changed):,} changed and {unresolved:,} are unresolved."
     text += f" The {MOST_ROWS} that matter most are shown." * (len(changed) > MOST_ROWS)
-    return [Table(columns, cells), Paragraph(f"{text} These intervals hold together at 95%, apart from the table's.")]
+    table, closing = (
+        Table(columns, cells),
+        Paragraph(f"{text} These intervals hold together at 95%, apart from the table's."),
+    )
+    if terminal:
+        return Part(_TITLE, Rank.RESULTS, [table, closing])
+    cases = {row["case"]: row for row in document.rows}
+    table = named_once(table, [cases[stage["case"]] for stage in shown])
+    return Part(f"{_TITLE}: {tally(changed)}", Rank.RESULTS, [table, closing], folded=True)
 
 
 def stage_sweeps(document: Document, sweeps: list[Sweep]) -> list[Sweep]:

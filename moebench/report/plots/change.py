@@ -7,18 +7,21 @@ from itertools import pairwise
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.markers import CARETDOWN, CARETUP
 
 from moebench.common import grouped
 from moebench.compare.document import Document
 from moebench.report.kernel.stages import stage_sweeps
 from moebench.report.plots.canvas import BAND, COLOURS, MARKERS, MUTED, PAPER, Plot, Sheet, label, left_out, token_axis
+from moebench.report.plots.ratio_axis import change_ticks, limits, margin_band, speed_ticks
+from moebench.report.ratios import log_change
 from moebench.report.sweeps import CHANGED, Sweep, rivals
 from moebench.report.text import known
 
 _MOST_PANELS = 6
-_LEFT, _PANEL_WIDTH = 0.75, 5.3
+_LEFT, _PANEL_WIDTH = 0.95, 5.1
 
 
 @dataclass(frozen=True)
@@ -41,32 +44,50 @@ def stage_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot | 
     return change_plot(replace(document, rows=rows), stages, setting, "stages", "a stage's time")
 
 
+def overview_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot | None:
+    """Where the change plot has several panels, one that fits a screen: the sweeps that changed most."""
+    if len(_panels([_Line(sweep.name, sweep) for sweep in sweeps])) < 2:
+        return None
+    most = sorted(sweeps, key=lambda sweep: sweep.interest)[: len(COLOURS)]
+    merged = [replace(sweep, name=f"{sweep.name} {sweep.format}".strip(), format="") for sweep in most]
+    return change_plot(document, merged, setting, "overview")
+
+
 def change_plot(
     document: Document, sweeps: list[Sweep], setting: str, name: str = "change", of: str = "time"
 ) -> Plot | None:
-    if not any(known(row.get("delta")) for sweep in sweeps for row in sweep.cells.values()):
-        return None
+    """A case without an interval is left out."""
     panels = _panels([_Line(sweep.name, sweep) for sweep in sweeps])
-    rows = [row for panel in panels for line in panel for row in line.sweep.cells.values()]
-    margin = 100 * (document.margin or 0)
+    rows = [[row for line in panel for row in line.sweep.cells.values()] for panel in panels]
+    changes = [[*filter(None, map(log_change, own))] for own in rows]
+    if not any(changes):
+        return None
+    margin, broke = document.margin or 0, sum(row.get("verdict") == "broke" for own in rows for row in own)
     key = [
-        "Bars: intervals." if any(known(row.get("low")) for row in rows) else "No intervals.",
-        "Filled: slower or faster. Hollow: not shown to have changed.",
-        f"Band: the ±{margin:g}% margin." if margin else "",
-        "×: broke." if any(row.get("verdict") == "broke" for row in rows) else "",
-        left_out(len(rows), len(document.rows)),
+        "Bars: intervals, which an arrow continues. Filled: slower or faster. Hollow: not shown to have changed.",
+        f"Band: the ±{100 * margin:g}% margin." if margin else "",
+        "×: broke." if broke else "",
+        left_out(sum(map(len, changes)) + broke, len(document.rows)),
     ]
     title = f"Change in {of}, PR against base"
-    subtitle = ". ".join(filter(None, [setting, "Below zero is faster."]))
+    subtitle = ". ".join(filter(None, [setting, "Below zero is faster. The axis is logarithmic."]))
     sheet, all_axes = _draw(title, subtitle, " ".join(filter(None, key)), panels, _paint_change)
-    for axes in all_axes:
+    for axes, own in zip(all_axes, changes, strict=True):
         axes.axhline(0, color=MUTED, linewidth=0.8, zorder=1)
-        axes.axhspan(-margin, margin, color=BAND, linewidth=0, zorder=0)
-        low, high = min(axes.dataLim.ymin, -1.5 * margin, 0), max(axes.dataLim.ymax, 1.5 * margin, 0)
-        room = 0.12 * (high - low) or 1
-        axes.set_ylim(low - room, high + room)
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:+g}%" if abs(y) > 1e-9 else "0"))
+        axes.axhspan(*margin_band(margin), color=BAND, linewidth=0, zorder=0)
+        low, high = limits(own, margin)
+        change_ticks(axes.yaxis, low, high, 6 if len(panels) > 1 else 9)
+        axes.set_ylim(low, high)
+        _mark_cut_intervals(axes, low, high)
     return Plot(name, f"{title}, with its interval, against tokens", sheet.figure)
+
+
+def _mark_cut_intervals(axes: Axes, low: float, high: float) -> None:
+    for bars in (each for each in axes.collections if isinstance(each, LineCollection)):
+        for (x, bottom), (_, top) in bars.get_segments():
+            for is_cut, edge, arrow in ((bottom < low, low, CARETDOWN), (top > high, high, CARETUP)):
+                if is_cut:
+                    axes.plot(x, edge, marker=arrow, color=bars.get_edgecolor()[0], clip_on=False)
 
 
 def speedup_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot | None:
@@ -79,15 +100,15 @@ def speedup_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot 
         if backend in (line.peer, line.sweep.backends[0])
     }  # fmt: skip
     title = f"Speed of {first} against {other}"
-    subtitle = ". ".join(filter(None, [setting, f"Above 1×, {first} is faster."]))
+    subtitle = ". ".join(filter(None, [setting, f"Above 1×, {first} is faster. The axis is logarithmic."]))
     footer = f"Ratios of medians from one run, without intervals. {left_out(len(cases), len(document.rows))}"
     sheet, all_axes = _draw(title, subtitle, footer, panels, _paint_speedup)
     for axes in all_axes:
-        axes.axhline(1, color=MUTED, linewidth=0.8, zorder=1)
-        low, high = min(axes.dataLim.ymin, 1), max(axes.dataLim.ymax, 1)
+        axes.axhline(0, color=MUTED, linewidth=0.8, zorder=1)
+        low, high = min(axes.dataLim.ymin, 0), max(axes.dataLim.ymax, 0)
         room = max(0.12 * (high - low), 0.05)
-        axes.set_ylim(max(0, low - room), high + room)
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}×"))
+        speed_ticks(axes.yaxis, low - room, high + room, 6 if len(panels) > 1 else 9)
+        axes.set_ylim(low - room, high + room)
     return Plot("speedup", f"{title}, against tokens", sheet.figure)
 
 
@@ -119,7 +140,6 @@ def _draw(
         axes.xaxis.set_label_coords(0.5, -0.27 / height)  # else every tick is measured once more
         axes.yaxis.set_label_coords(0, 0.5)
         places = token_axis(axes, counts, _PANEL_WIDTH)
-        axes.yaxis.set_major_locator(MaxNLocator(6 if len(panels) > 1 else 9, steps=[1, 2, 5, 10]))
         entries: list[tuple[Artist, str]] = []
         step = _stagger(list(places.values()), len(panel)) if paint is _paint_change else 0
         for index, line in enumerate(panel):
@@ -141,9 +161,7 @@ def _stagger(places: list[float], lines: int) -> float:
 
 def _paint_change(axes: Axes, line: _Line, places: list[float], pen: int) -> None:
     rows = [line.sweep.at(tokens) for tokens in line.tokens]
-    delta, low, high = (
-        [100 * row[key] if known(row.get(key)) else math.nan for row in rows] for key in ("delta", "low", "high")
-    )
+    delta, low, high = zip(*(log_change(row) or (math.nan,) * 3 for row in rows), strict=True)
     colour = COLOURS[pen]
     axes.plot(places, delta, color=colour, linewidth=1.1, alpha=0.7)
     bars = [(x, bottom, top) for x, bottom, top in zip(places, low, high, strict=True) if known(bottom + top)]
@@ -162,5 +180,5 @@ def _paint_change(axes: Axes, line: _Line, places: list[float], pen: int) -> Non
 
 
 def _paint_speedup(axes: Axes, line: _Line, places: list[float], pen: int) -> None:
-    ratios = [line.sweep.speedup(tokens, line.peer) or math.nan for tokens in line.tokens]
+    ratios = [math.log(line.sweep.speedup(tokens, line.peer) or math.nan) for tokens in line.tokens]
     axes.plot(places, ratios, color=COLOURS[pen], marker=MARKERS[pen])

@@ -12,8 +12,9 @@ from moebench.common import grouped
 from moebench.compare.document import Document, Row
 from moebench.report.blocks import TONES
 from moebench.report.plots.canvas import BAND, INK, MUTED, PAPER, WIDTH, Plot, Sheet, label, left_out, short_count
+from moebench.report.ratios import chartable, log_change
 from moebench.report.sweeps import CHANGED, Sweep, interest, rivals
-from moebench.report.text import change, known, number, share, times
+from moebench.report.text import change, interval, known, number, share, times
 
 _MOST_PANELS, _MOST_ROWS, _MOST_COLUMNS = 8, 32, 14
 _LEFT, _ROW_HEIGHT = 2.35, 0.32
@@ -27,6 +28,7 @@ class _Cell:
     text: str
     value: float | None = None  # None is left grey
     cases: tuple[int, ...] = ()  # identities of the rows that it stands for
+    below: str = ""  # in smaller type
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,11 @@ def heatmap(document: Document, sweeps: list[Sweep], setting: str) -> Plot | Non
                     extent = ((width - 0.024) / WIDTH, (_ROW_HEIGHT - 0.024) / sheet.height)
                     boxes.append(Rectangle(corner, *extent, facecolor=fill, linewidth=0))
                     fitting = min(size, 104 * width / max(1, len(cell.text)))
-                    sheet.write(left + width / 2, middle, cell.text, color=ink, size=fitting, **_CENTRED)
+                    centre, lift = left + width / 2, 0.055 * bool(cell.below)
+                    sheet.write(centre, middle - lift, cell.text, color=ink, size=fitting, **_CENTRED)
+                    if cell.below:
+                        fitting = min(6.5, 110 * width / len(cell.below))
+                        sheet.write(centre, middle + 0.08, cell.below, color=ink, size=fitting, **_CENTRED)
             top += _ROW_HEIGHT
         top += 0.16
     sheet.figure.add_artist(PatchCollection(boxes, match_original=True, transform=sheet.figure.transFigure, zorder=0))
@@ -122,6 +128,7 @@ def _changes(sweeps: list[Sweep]) -> _Map:
         for sweep in sweeps
     ]
     key = "Blue: faster. Orange: slower. Grey: not shown to have changed; ? is unresolved."
+    key += " Small type: the interval, in %."
     return _Map("Change in time, PR against base", key, strips, _BETTER_TO_WORSE, _around_zero(0.05))
 
 
@@ -129,8 +136,13 @@ def _change(row: Row) -> _Cell:
     delta, verdict = row.get("delta"), row.get("verdict")
     if not known(delta):
         return _Cell(verdict or "not run", None, (id(row),))
+    if (found := log_change(row)) is None:
+        return _Cell("no interval", None, (id(row),))
+    if not chartable(row):
+        return _Cell("too noisy", None, (id(row),))
     text = change(delta, 1) + ("" if verdict in (*CHANGED, "same") else "?")
-    return _Cell(text, math.log1p(delta) if verdict in CHANGED and delta > -1 else None, (id(row),))
+    bounds = interval(row["low"], row["high"], 1).replace("%", "")
+    return _Cell(text, found.estimate if verdict in CHANGED else None, (id(row),), bounds)
 
 
 def _ratios(sweeps: list[Sweep]) -> _Map | None:

@@ -18,7 +18,7 @@ def plots(document: Document) -> list["Plot"]:
         return []
     # matplotlib is slow to import, so not before there is something to draw.
     from moebench.report.plots.canvas import style
-    from moebench.report.plots.change import change_plot, speedup_plot, stage_plot
+    from moebench.report.plots.change import change_plot, overview_plot, speedup_plot, stage_plot
     from moebench.report.plots.heatmap import heatmap
     from moebench.report.plots.latency import latency_plot
 
@@ -28,5 +28,6 @@ def plots(document: Document) -> list["Plot"]:
     device = document.environment.device if document.environment else ""
     setting = ", ".join(filter(None, [device, " ".join(shared)]))
     with style():
-        painters = (change_plot if document.is_comparison else speedup_plot, stage_plot, latency_plot, heatmap)
+        leading = (overview_plot, change_plot) if document.is_comparison else (speedup_plot,)
+        painters = (*leading, stage_plot, latency_plot, heatmap)
         return [plot for paint in painters if (plot := paint(document, sweeps, setting))]

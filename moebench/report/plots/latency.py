@@ -9,6 +9,7 @@ from matplotlib.lines import Line2D
 from moebench.common import grouped
 from moebench.compare.document import Document
 from moebench.report.plots.canvas import COLOURS, MARKERS, MUTED, WIDTH, Plot, Sheet, label, left_out, token_axis
+from moebench.report.ratios import log_change
 from moebench.report.sweeps import Sweep
 from moebench.report.text import known
 
@@ -37,7 +38,9 @@ def latency_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot 
     title = "Time of one call"
     subtitle = ". ".join(filter(None, [setting, "Microseconds against tokens; both axes are logarithmic."]))
     bottom = start + (height + 0.75) * math.ceil(len(sweeps) / columns) + 0.2
-    sheet = Sheet(title, subtitle, bottom, left_out(shown, len(document.rows)))
+    has_bars = any(log_change(row) for sweep in sweeps for row in sweep.cells.values())
+    key = "Bars, where they are longer than their mark: the PR's interval against the base. " * has_bars
+    sheet = Sheet(title, subtitle, bottom, key + left_out(shown, len(document.rows)))
     has_floor = False
     for number, sweep in enumerate(sweeps):
         left, top = 0.7 + pitch * (number % columns), start + (height + 0.75) * (number // columns) + 0.4
@@ -77,12 +80,24 @@ def _paint(axes: Axes, sweep: Sweep, sources: list[_Source], inches: float) -> b
             places, _logs(sweep, source), color=COLOURS[pen], marker=MARKERS[pen], markersize=size, linewidth=weight
         )
     low, high = axes.dataLim.ymin - 0.15, axes.dataLim.ymax + 0.15
+    _paint_intervals(axes, sweep, places)
     multiples = next(multiples for decades, multiples in _TICKS if high - low > decades)
     ticks = [multiple * 10.0**power for power in range(math.floor(low), math.ceil(high)) for multiple in multiples]
     ticks = [tick for tick in ticks if low <= math.log10(tick) <= high]
     axes.set_yticks([math.log10(tick) for tick in ticks], [_tick(tick) for tick in ticks])
     axes.set_ylim(low, high)
     return bool(floor)
+
+
+def _paint_intervals(axes: Axes, sweep: Sweep, places: list[float]) -> None:
+    """Of a comparison: where the PR's time lies, given the base's. They do not stretch the axis."""
+    bars = [
+        (x, base + found.low / math.log(10), base + found.high / math.log(10))
+        for x, tokens, base in zip(places, sweep.tokens, _logs(sweep, ("", "base")), strict=True)
+        if known(base) and (found := log_change(sweep.at(tokens)))
+    ]
+    if bars:
+        axes.vlines(*zip(*bars, strict=True), color=COLOURS[1], linewidth=1)
 
 
 def _tick(value: float) -> str:

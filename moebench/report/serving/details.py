@@ -1,10 +1,11 @@
 """What stands below the serving table: how it was measured, the details, and the kernels that changed."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from moebench.common import counted, grouped
 from moebench.compare.document import Document, Row
 from moebench.report.blocks import Block, Bullets, Column, Paragraph, Part, Rank, Table
+from moebench.report.cases import tally
 from moebench.report.kernel.launches import short_names
 from moebench.report.text import change, duration, interval, known, number, share
 
@@ -38,9 +39,13 @@ def is_detailed(row: Row) -> bool:
     return bool(row.get("sharing")) or row.get("server") is None
 
 
+def _launched(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row["base_status"] == row["pr_status"] == "ok" and row.get("sharing")]
+
+
 def method_facts(rows: list[Row]) -> Iterator[str]:
     """From one row of each case."""
-    rows = [row for row in rows if row["base_status"] == row["pr_status"] == "ok" and row.get("sharing")]
+    rows = _launched(rows)
     for sharing, own in grouped(((way, row) for row in rows for way in row["sharing"]), lambda pair: pair[0]).items():
         if sharing in _SHARING:
             cases = "" if len(own) == len(rows) else f" of {', '.join(row['case'] for _, row in own)}"
@@ -53,6 +58,11 @@ def method_facts(rows: list[Row]) -> Iterator[str]:
         if row["base_gpu_bytes"] and row["pr_gpu_bytes"]:
             base, pr = (number(row[f"{side}_gpu_bytes"] / 2**30, 4) for side in ("base", "pr"))
             yield f"{row['case']}: a server holds {base} GiB of GPU memory on the base, and {pr} GiB on the PR."
+
+
+def host_waits(rows: list[Row]) -> Iterator[str]:
+    """From one row of each case. Such a case's times hardly move with its kernels."""
+    for row in _launched(rows):
         for key, what, time in (("step", "decoding", "a step"), ("prompt", "TTFT", "it")):
             if row[f"{key}_waits_for_host"]:
                 busy = share(row[f"base_gpu_{key}_share"])
@@ -62,7 +72,8 @@ def method_facts(rows: list[Row]) -> Iterator[str]:
                 )
 
 
-def detail_parts(document: Document) -> list[Part]:
+def detail_parts(document: Document, terminal: bool) -> list[Part]:
+    """On a page they are folded, so their titles count what changed."""
     cases = {row["case"] for row in document.rows if is_detailed(row)}
     details = [detail for detail in document.details if detail["case"] in cases]
     summaries = [[d["case"], _TITLES[d["metric"]], *_cells(d)] for d in details if d["metric"] in _TITLES]
@@ -70,9 +81,14 @@ def detail_parts(document: Document) -> list[Part]:
     kernels = grouped((detail for detail in details if detail["metric"] == "kernel_us"), lambda detail: detail["case"])
     net = {detail["case"]: detail for detail in details if detail["metric"] == "replaced_us"}
     changed = [block for case, own in kernels.items() for block in _kernel_blocks(case, own, net.get(case))]
+
+    def part(title: str, metrics: Container[str], blocks: list[Block]) -> Part:
+        moved = tally(detail for detail in details if detail["metric"] in metrics and detail["verdict"] in _CHANGES)
+        return Part(f"{title}: {moved}" if moved and not terminal else title, Rank.RESULTS, blocks, folded=True)
+
     return [
-        Part("Throughput, steps and GPU time", Rank.RESULTS, [table, Paragraph(_OWN_ERROR)] if summaries else []),
-        Part("Kernels of a decoding step", Rank.RESULTS, changed),
+        part("Throughput, steps and GPU time", _TITLES, [table, Paragraph(_OWN_ERROR)] if summaries else []),
+        part("Kernels of a decoding step", ["kernel_us"], changed),
     ]
 
 
@@ -80,15 +96,15 @@ def _kernel_blocks(case: str, details: list[Row], net: Row | None) -> list[Block
     changed = sorted((d for d in details if d["verdict"] in _CHANGES), key=lambda detail: -abs(detail["share"]))
     open_count = sum(detail["verdict"] == "unresolved" for detail in details)
     kernels = counted(len(details), "kernel")
-    tally = f"Of {kernels}, {len(changed)} changed, appeared or went, and {open_count} are unresolved."
+    counts = f"Of {kernels}, {len(changed)} changed, appeared or went, and {open_count} are unresolved."
     if not (changed or net):
-        return [Bullets([f"{case}: {tally}"])]
+        return [Bullets([f"{case}: {counts}"])]
     short = short_names(detail["name"] for detail in changed)
     cells = [[short[d["name"]], *_cells(d), change(d["share"])] for d in changed[:MOST_KERNELS]]
     cells += [[_REPLACED, *_cells(net), change(net["share"])]] if net else []
     columns = [Column("Kernel, µs a step", numeric=False, code=True), *_COLUMNS, Column("Change in TPOT")]
     more = f" The {MOST_KERNELS} that matter most are shown." if len(changed) > MOST_KERNELS else ""
-    return [Table(columns, cells, case), Paragraph(tally + more + _NET * bool(net))]
+    return [Table(columns, cells, case), Paragraph(counts + more + _NET * bool(net))]
 
 
 def _cells(detail: Row) -> list[str]:

@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from moebench.common import counted, grouped
 from moebench.compare.document import Document, Row
 from moebench.compare.serving_findings import RUNNING_SERVERS
-from moebench.report.blocks import Block, Bullets, Column, Footnotes, Part, Rank, Table
+from moebench.report.blocks import Block, Bullets, Column, Footnotes, Paragraph, Part, Rank, Table
+from moebench.report.cases import MOST_SHOWN, in_turn, tally
 from moebench.report.outline import also_refs, also_status
+from moebench.report.ratios import chartable, interval_chart
 from moebench.report.serving.accuracy import compared_accuracy, run_accuracy
-from moebench.report.serving.details import detail_parts, is_detailed, is_too_wide, method_facts
-from moebench.report.sweeps import CHANGED
+from moebench.report.serving.details import detail_parts, host_waits, is_detailed, is_too_wide, method_facts
+from moebench.report.sweeps import CHANGED, interest
 from moebench.report.text import MISSING, change, duration, interval, known, number, share
 
+_METRICS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
+_MOST_CHARTED = 8
 _SIDES = {"base": "base", "pr": "PR"}
 _SHOWN_ABOVE = ("broke", "failed")  # the outline gives their reasons
 _WIDEST_SYMMETRIC = 0.1  # an interval on a ratio is lopsided, which shows once it is this wide
@@ -53,33 +58,80 @@ def comparison_parts(document: Document, terminal: bool) -> list[Part]:
     footnotes, cases = Footnotes(), list(grouped(document.rows, lambda row: row["case"]).values())
     if all(row.get("untimed") for row in document.rows):
         return [compared_accuracy(document, footnotes)]
+    firsts = [rows[0] for rows in cases]
+    shown, folded = (cases, []) if terminal else _split(cases)
+    blocks: list[Block] = [_table(shown, footnotes), *footnotes.blocks()]
+    launches, *checks = list(_checks(firsts, RUNNING_SERVERS in document.warnings)) or [""]
+    facts, method, waits = _case_facts(shown), list(method_facts(firsts)), list(host_waits(firsts))
+    if links := [_link(row) for row in document.rows if row["kernel_case"] and row["metric"] == "tpot_ms"]:
+        links.append(_SHARE)
+    advice = ""
+    if needed := [row["pairs_needed"] for row in document.rows if row["pairs_needed"] and not _is_too_noisy(row)]:
+        advice = (
+            f"A change without a verdict is unresolved, though its interval bounds it. About {_span(needed)} launches "
+            "per side (--launches) would settle those without a footnote."
+        )
+    percentiles = [
+        [f"{row['case']}: {label}", *_percentiles(row, f"{side}_")]
+        for row in firsts
+        for side, label in _SIDES.items()
+        if row[f"{side}_status"] == "ok"
+    ]
+    accuracy, details = compared_accuracy(document, footnotes), detail_parts(document, terminal)
+    if terminal:
+        blocks += _bullets(launches, *checks, *facts, *method, *waits, *links, advice)
+        return [Part("Serving", Rank.RESULTS, blocks), accuracy, *details, _percentile_part(percentiles)]
+    blocks = [*map(Paragraph, checks), *blocks, *_bullets(f"{launches} {advice}".strip(), *facts, *waits)]
+    marks = Footnotes()
+    rest = [_table(folded, marks), *marks.blocks(), *_bullets(*_case_facts(folded))] if folded else []
+    return [
+        Part("Serving", Rank.RESULTS, blocks),
+        accuracy,
+        Part("Chart", Rank.CHART, _chart(document, shown), titled=False),
+        Part(f"Other serving cases: {tally(chain(*folded))}", Rank.MORE_RESULTS, rest, folded=True),
+        *details,
+        Part("From the kernel's time to TPOT", Rank.NOTES, _bullets(*links), folded=True),
+        Part("How the servers ran", Rank.NOTES, _bullets(*method), folded=True),
+        _percentile_part(percentiles),
+    ]
+
+
+def _split(cases: list[list[Row]]) -> tuple[list[list[Row]], list[list[Row]]]:
+    """The cases above the fold, which are those that changed most, and the others."""
+    ranked = sorted(cases, key=lambda rows: min(interest(row)[1] for row in rows))
+    kinds = grouped(ranked, lambda rows: frozenset(row["verdict"] for row in rows).intersection(CHANGED))
+    unchanged = kinds.pop(frozenset(), [])
+    names = {rows[0]["case"] for rows in [*in_turn(kinds.values(), MOST_SHOWN), *unchanged][:MOST_SHOWN]}
+    parted = grouped(cases, lambda rows: rows[0]["case"] in names)
+    return parted[True], parted.get(False, [])
+
+
+def _table(cases: list[list[Row]], footnotes: Footnotes) -> Table:
     columns = [Column("Case", numeric=False)]
-    for name in ("TTFT", "TPOT"):
+    for name in _METRICS.values():
         columns += [Column(f"{name} ms base"), Column(f"{name} ms PR"), Column(f"{name} Δ")]
     cells = []
     for rows in cases:
         cells.append([_name(rows[0], footnotes.marks(rows[0]["notes"]))])
         for row in rows:
             cells[-1] += [_time(row, "base"), _time(row, "pr"), _change(row, footnotes)]
-    firsts = [rows[0] for rows in cases]
-    facts = [*_checks(firsts, RUNNING_SERVERS in document.warnings), *(fact for row in firsts for fact in _facts(row))]
-    facts += method_facts(firsts)
-    if links := [_link(row) for row in document.rows if row["kernel_case"] and row["metric"] == "tpot_ms"]:
-        facts += [*links, _SHARE]
-    if needed := [row["pairs_needed"] for row in document.rows if row["pairs_needed"] and not _is_too_noisy(row)]:
-        facts.append(
-            f"A change without a verdict is unresolved, though its interval bounds it. About {_span(needed)} launches "
-            "per side (--launches) would settle those without a footnote."
-        )
-    blocks: list[Block] = [Table(columns, cells), *footnotes.blocks(), *([Bullets(facts)] if facts else [])]
-    details = [
-        [f"{row['case']}: {label}", *_percentiles(row, f"{side}_")]
-        for row in firsts
-        for side, label in _SIDES.items()
-        if row[f"{side}_status"] == "ok"
-    ]
-    accuracy = compared_accuracy(document, footnotes)
-    return [Part("Serving", Rank.RESULTS, blocks), accuracy, *detail_parts(document), _percentile_part(details)]
+    return Table(columns, cells)
+
+
+def _chart(document: Document, cases: list[list[Row]]) -> list[Block]:
+    rows = sorted((row for row in chain(*cases) if not is_too_wide(row)), key=interest)
+    found = [(f"{row['case']} {_METRICS[row['metric']]}", [point]) for row in rows if (point := chartable(row))]
+    points, total = dict(found[:_MOST_CHARTED]), sum(known(row["delta"]) for row in document.rows)
+    note = f"It shows {len(points)} of {counted(total, 'time')}." if len(points) < total else ""
+    return interval_chart(points, [""], document.margin, note)
+
+
+def _case_facts(cases: list[list[Row]]) -> list[str]:
+    return [fact for rows in cases for fact in _facts(rows[0])]
+
+
+def _bullets(*items: str) -> list[Block]:
+    return [Bullets(list(filter(None, items)))] if any(items) else []
 
 
 def _name(row: Row, marks: str) -> str:
