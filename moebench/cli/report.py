@@ -20,8 +20,9 @@ MOST_DRAWN = 2000  # beyond it, plots show a small share of the rows and take lo
 def report(run: str, more: tuple[str, ...], out: Path | None, to: str) -> None:
     """Print a stored run or another tool's result file, and draw its report and plots again.
 
-    Several runs with different cases are joined into one table. For those, for such a file, with
-    --to json or csv, or beyond 2,000 rows, files are written only if --out is given.
+    Several runs with different cases are joined into one table, and runs that share cases of the
+    triton backend into a ranking. For those, for such a file, with --to json or csv, or beyond
+    2,000 rows, files are written only if --out is given.
     """
     from moebench.report.render import Report
     from moebench.report.sources import is_peer_file, read_document, read_joined, run_folder

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 SECTIONS = {
     "kernel": ("kernel.run:run_parts", "kernel.comparison:comparison_parts", "plots.kernel:plots"),
     "serving": ("serving.tables:run_parts", "serving.tables:comparison_parts", "serving.plots:plots"),
+    "ranking": ("ranking.tables:parts", "", "ranking.plot:plots"),  # of runs, and never a comparison
 }
 
 

@@ -9,9 +9,11 @@ from pathlib import Path
 from moebench.compare.build import document_of
 from moebench.compare.document import Document
 from moebench.compare.joined import joined
+from moebench.compare.ranking import ranked
 from moebench.compare.separate import Results
 from moebench.errors import InputError
 from moebench.files import user_path
+from moebench.privacy import scrub
 from moebench.results import store
 from moebench.results.importers import read_results
 
@@ -57,6 +59,9 @@ def read_joined(paths: Sequence[str]) -> Document:
     if peer := next(filter(is_peer_file, paths), None):
         raise InputError(f"{peer} is no stored run, and only those can be joined. Report it on its own.")
     runs = {path: store.read_run(run_folder(path)) for path in paths}
+    of_one_side = not any(run.header.rule for run in runs.values())
+    if of_one_side and (ranking := ranked({scrub(path): document_of(run) for path, run in runs.items()})):
+        return ranking
     lines = (run.header.shell_line for run in runs.values())
     return replace(
         document_of(joined(runs)), command="\n".join(f"({line})" if "&&" in line else line for line in lines)

@@ -21,6 +21,7 @@ def plots(document: Document) -> list["Plot"]:
     from moebench.report.plots.change import change_plot, overview_plot, speedup_plot, stage_plot
     from moebench.report.plots.heatmap import heatmap
     from moebench.report.plots.latency import latency_plot
+    from moebench.report.ranking.plot import plots as ranking_plots
 
     sweeps = find_sweeps(rows, document.is_comparison)
     shared = shared_words(sweeps)
@@ -30,4 +31,5 @@ def plots(document: Document) -> list["Plot"]:
     with style():
         leading = (overview_plot, change_plot) if document.is_comparison else (speedup_plot,)
         painters = (*leading, stage_plot, latency_plot, heatmap)
-        return [plot for paint in painters if (plot := paint(document, sweeps, setting))]
+        found = [plot for paint in painters if (plot := paint(document, sweeps, setting))]
+    return found if document.is_comparison else [*ranking_plots(document), *found]

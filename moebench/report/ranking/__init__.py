@@ -1,0 +1,1 @@
+"""Backends in the order of their speed, for each layer and format."""
