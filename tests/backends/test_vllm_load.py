@@ -10,7 +10,8 @@ import torch
 from backends.vllm_probes import weights
 
 from moebench.backends import vllm as backend
-from moebench.backends.vllm import checkpoint
+from moebench.backends.engines import checkpoint
+from moebench.backends.vllm.activation import activation_arguments
 from moebench.formats.checkpoints.write import write_experts
 from moebench.formats.variants import Activation
 
@@ -85,5 +86,7 @@ def gpt_oss(limit):
     ],
 )
 def test_weights_that_it_cannot_hand_over_are_skipped(format, changes, producer, reason):
+    experts = replace(weights(format), **changes)
     with pytest.raises(NotImplementedError, match=reason):
-        checkpoint.producer_for(replace(weights(format), **changes), producer)
+        checkpoint.producer_for("vLLM", experts, producer)
+        activation_arguments(experts)

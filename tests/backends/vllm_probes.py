@@ -243,7 +243,7 @@ def requantized_as_vllm_does():
     backend.load(None)
     from vllm.model_executor.layers.quantization.utils.fp8_utils import requant_weight_ue8m0_inplace
 
-    from moebench.backends.vllm.departures import requantized
+    from moebench.backends.engines.departures import requantized
 
     experts = weights("fp8-block")
     declared, converted = requantized(experts).w1.dequantize(), experts.w1.clone()

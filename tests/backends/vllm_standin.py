@@ -19,18 +19,22 @@ VARIABLES = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_LOGGING_
 def install(folders, cache_folder):
     sys.path[:0] = folders
     os.environ.update(VARIABLES, VLLM_CACHE_ROOT=cache_folder, VLLM_CONFIG_ROOT=cache_folder)
-    torch.set_num_threads(1)
-    torch.compiler.set_stance("force_eager")  # vLLM compiles some of its plain torch operators
-    from moebench.kernels.interpreter import hasten  # only now: Triton reads its mode on import
-
-    _teach_interpreter_small_floats()
-    hasten()
-    _hide_kernels_from_profiler()
+    interpret_kernels()
     for name in EXTENSIONS:
         sys.modules[f"vllm.{name}"] = ModuleType(name)
     _claim_h200()
     vllm_twins.replace_operators()
     vllm_twins.replace_quark()
+
+
+def interpret_kernels():
+    torch.set_num_threads(1)
+    torch.compiler.set_stance("force_eager")  # engines compile some of their plain torch operators
+    from moebench.kernels.interpreter import hasten  # only now: Triton reads its mode on import
+
+    _teach_interpreter_small_floats()
+    hasten()
+    _hide_kernels_from_profiler()
 
 
 def _claim_h200():

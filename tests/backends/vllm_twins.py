@@ -68,7 +68,9 @@ def replace_operators():
     for name in ("convert_bf16_scales_to_fp8", "convert_packed_uint4b8_to_signed_int4_inplace"):
         setattr(quant_utils, name, mock.patch.object(torch.Tensor, "is_cuda", True)(getattr(quant_utils, name)))
     # Its parameters differ between versions, so they are read by name from vLLM's wrapper.
-    torch.ops._moe_C.moe_wna16_marlin_gemm = lambda *positional: _marlin_gemm(**sys._getframe(1).f_locals)
+    torch.ops._moe_C.moe_wna16_marlin_gemm = lambda *positional: _marlin_gemm(
+        _marlin_orders(), **sys._getframe(1).f_locals
+    )
 
 
 def _native(operator, *names, **fields):
@@ -77,6 +79,12 @@ def _native(operator, *names, **fields):
         return out.copy_(operator.forward_native(own, rows.float()))
 
     return twin
+
+
+def _marlin_orders():
+    from vllm.model_executor.layers.quantization.utils.marlin_utils import get_scale_perms
+
+    return get_scale_perms()
 
 
 def _marlin_rows(arguments):
@@ -217,10 +225,8 @@ def _int4_gemm(x, out, data, scales, zeros, weights, pairs, block_experts, padde
     _grouped_gemm(x, out.zero_(), weight_of, weights, pairs, block_experts, padded_count, block, top_k)
 
 
-def _marlin_gemm(*, input, output, b_qweight, b_scales, b_qzeros, b_q_type, size_k, size_n, top_k, **call):
-    from vllm.model_executor.layers.quantization.utils.marlin_utils import get_scale_perms
-
-    many_groups, one_group = get_scale_perms()
+def _marlin_gemm(orders, /, *, input, output, b_qweight, b_scales, b_qzeros, b_q_type, size_k, size_n, top_k, **call):
+    many_groups, one_group = orders
 
     def unshuffled(values, order):
         return values.reshape(-1, len(order))[:, torch.tensor(order).argsort()].reshape(-1, size_n)

@@ -4,42 +4,29 @@ Only what its kernels and methods state goes in here: a dtype, or how many scale
 from the converted layer, so a conversion that gets one wrong is still `wrong`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
 from moebench.backends.base import Declaration, fp8_range
+from moebench.backends.engines import departures
+from moebench.backends.engines.departures import POWER_OF_TWO_RULE, Change
 from moebench.backends.vllm.selection import backend_name
 from moebench.formats import codecs, elements
 from moebench.formats.facts import Format, format_named
 from moebench.formats.weights import Experts, Matrix, chunks
 
-POWER_OF_TWO_RULE = "fp8-group128-e8m0"  # of no format: only vLLM applies it
-
-
-class Change(NamedTuple):
-    text: str
-    apply: Callable[[Experts], Experts]
-
 
 def declaration(experts: Experts, method: Any) -> Declaration | None:
     """For the converted `method` that was loaded with these experts."""
     text, rule = _activations(experts.format, method)
-    changes = list(_changes(experts, method, rule))
     if rule == POWER_OF_TWO_RULE and backend_name(method) == "deepgemm":
-        return Declaration("weight and activation scales are powers of two", rule, requantized)
-    if not text and not changes:
-        return None
-    return Declaration(
-        "; ".join(filter(None, [text, *(change.text for change in changes)])),
-        rule,
-        lambda given: reduce(lambda so_far, change: change.apply(so_far), changes, given),
-    )
+        return departures.POWERS_OF_TWO
+    return departures.declared(text, rule, _changes(experts, method, rule))
 
 
 def skips_quantizer(format: Format, method: Any) -> bool:
@@ -58,7 +45,7 @@ def _activations(format: Format, method: Any) -> tuple[str | None, str | None]:
     if format.activations is None or skips_quantizer(format, method):
         return None, format.activations
     if dtype is None or method.moe_kernel.fused_experts.quant_dtype is None:
-        return "activations stay in 16 bits", None
+        return departures.SIXTEEN_BITS, None
     # With DeepGEMM installed, vLLM's shared quantizer rounds scales up, whichever kernel follows it.
     quantizes_itself = method.moe_kernel.fused_experts.expects_unquantized_inputs
     # vLLM's own quantizer ends e4m3fnuz at 224, which gives the very values of e4m3. AITER's uses the whole range.
@@ -75,28 +62,15 @@ def _changes(experts: Experts, method: Any, rule: str | None) -> Iterator[Change
     format, config, count = experts.format, method.moe_quant_config, experts.w1.shape[0]
     if format.element == "int4" and rule and type(method.moe_kernel.fused_experts).__name__ == "CutlassExpertsW4A8Fp8":
         yield Change("group scales, and their products with the weights, are rounded to FP8", _with_fp8_products)
-    scales = experts.w1.global_scales
-    if scales is not None and not torch.equal(scales[:, 0], scales[:, -1]):
+    if departures.gate_and_up_differ(experts):
         if format.scaling == "tensor":
-            yield Change("gate and up are requantized to the larger scale", with_one_fp8_scale)
+            yield departures.ONE_FP8_SCALE
         elif config.g1_alphas is not None and config.g1_alphas.numel() == count:
-            yield Change("up takes gate's global scale", _with_gates_scale)
-    if rule and experts.a1_scales is not None and experts.a2_scales is not None:
+            yield departures.GATES_SCALE
+    if rule and departures.input_scales_differ(experts):
         kept = config.a1_gscale if format.scaling == "nvfp4" else config.a1_scale
-        merges = getattr(method, "use_global_sf", False) or (kept is not None and kept.numel() == 1)
-        if merges and any(scales.min() < scales.max() for scales in (experts.a1_scales, experts.a2_scales)):
-            yield Change("all experts take the largest activation scale", _with_largest_input_scales)
-
-
-def _with_gates_scale(experts: Experts) -> Experts:
-    assert experts.w1.global_scales is not None
-    return replace(experts, w1=replace(experts.w1, global_scales=experts.w1.global_scales[:, :1].repeat(1, 2)))
-
-
-def _with_largest_input_scales(experts: Experts) -> Experts:
-    assert experts.a1_scales is not None and experts.a2_scales is not None
-    a1, a2 = (scales.max().repeat(len(scales)) for scales in (experts.a1_scales, experts.a2_scales))
-    return replace(experts, a1_scales=a1, a2_scales=a2)
+        if getattr(method, "use_global_sf", False) or (kept is not None and kept.numel() == 1):
+            yield departures.LARGEST_INPUT_SCALE
 
 
 def _with_fp8_products(experts: Experts) -> Experts:
@@ -110,34 +84,5 @@ def _with_fp8_products(experts: Experts) -> Experts:
         small = replace(matrix, scales=elements.nearest("e4m3", scales / 8))
         runs = [elements.store("e4m3", elements.nearest("e4m3", small.decode(run))) for run in chunks(matrix.shape)]
         return Matrix(format_named("fp8-channel"), matrix.shape, torch.cat(runs), 8 * by_row)
-
-    return replace(experts, w1=rounded(experts.w1), w2=rounded(experts.w2))
-
-
-def with_one_fp8_scale(experts: Experts) -> Experts:
-    """In vLLM's steps, fp16 and then a reciprocal: a last bit that flips one code flips an eighth of the weights."""
-    w1 = experts.w1
-    assert w1.global_scales is not None
-    larger = w1.global_scales.amax(1, keepdim=True)
-    data = torch.empty_like(w1.data)
-    for run in chunks(w1.shape):
-        decoded = w1.data[run].half().unflatten(1, (2, -1)) * w1.global_scales[run, :, None, None].half()
-        scaled = decoded.flatten(1, 2).float() * larger[run, None].reciprocal()
-        data[run] = elements.store("e4m3", elements.nearest("e4m3", scaled))
-    return replace(experts, w1=replace(w1, data=data, global_scales=larger.repeat(1, 2)))
-
-
-def requantized(experts: Experts) -> Experts:
-    """FP8 blocks encoded again, with each scale rounded up to a power of two."""
-
-    def rounded(matrix: Matrix) -> Matrix:
-        result = matrix.clone()
-        assert result.scales is not None
-        for expert in range(matrix.shape[0]):
-            blocks = matrix.dequantize(expert).unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
-            scales = (blocks.abs().amax((1, 3), keepdim=True).clamp_min(1e-4) / codecs.E4M3_MAX).log2().ceil().exp2()
-            result.data[expert] = (blocks / scales).reshape(matrix.shape[1:]).to(matrix.data.dtype)
-            result.scales[expert] = scales[:, 0, :, 0]
-        return result
 
     return replace(experts, w1=rounded(experts.w1), w2=rounded(experts.w2))

@@ -17,6 +17,8 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
+from moebench.backends.engines.calls import start_only_rank
+
 SERVER_BATCH = 8192  # a server's default on large GPUs; some kernels are tuned up to this limit
 
 
@@ -57,10 +59,7 @@ def start() -> None:
     config = config_for(Model(hidden=128, intermediate=128, experts=2, top_k=1, dtype="float16"))
     config.kernel_config.ir_op_priority.set_default()
     vllm.ir.set_default_torch_wrap(config.compilation_config.ir_enable_torch_wrap)
-    if not torch.distributed.is_initialized():
-        # The only rank never communicates, and a store in memory needs neither a port nor a file.
-        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
-        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    start_only_rank()
     with set_current_vllm_config(config):
         init_distributed_environment(world_size=1, rank=0, local_rank=device().index or 0, backend="gloo")
         ensure_model_parallel_initialized(1, 1)

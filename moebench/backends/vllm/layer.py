@@ -19,12 +19,14 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.utils import flashinfer
 
 from moebench.backends.base import Choice, Draw, Layer, Setting, Survey
-from moebench.backends.vllm import checkpoint, departures, engine, selection, tuning
+from moebench.backends.engines import calls, checkpoint
+from moebench.backends.engines.refusals import refusals_skip
+from moebench.backends.vllm import departures, engine, selection, tuning
+from moebench.backends.vllm.activation import activation_arguments
 from moebench.backends.vllm.observe import observe
 from moebench.formats.weights import Experts
 
 SHARDS = {"gate_proj": ("w13", "w1"), "up_proj": ("w13", "w3"), "down_proj": ("w2", "w2")}  # parameter, shard id
-UNCHOSEN_LOGIT = -100.0
 _numbers = itertools.count()
 _open_layers: set[str] = set()
 
@@ -33,7 +35,7 @@ def _model_for(requested: str, experts: Experts, setting: Setting) -> tuple[engi
     """With the producer of its checkpoint, and the ranks that split each expert."""
     wanted = setting.options.get("producer")
     producer, quantization = selection.route(experts, requested, wanted)
-    producer = checkpoint.producer_for(experts, producer)
+    producer = checkpoint.producer_for("vLLM", experts, producer)
     # vLLM's ranks split either the experts or their width. Given both, it is told of the narrower experts.
     tp = setting.tp if setting.ep == 1 else 1
     if checkpoint.in_act_order(experts) and tp > 1:
@@ -54,7 +56,7 @@ def _model_for(requested: str, experts: Experts, setting: Setting) -> tuple[engi
         max_tokens=setting.max_tokens,
         gpt_oss=checkpoint.is_gpt_oss(experts),
         weight_on_input=experts.weight_on_input,
-        activation=tuple(checkpoint.activation_arguments(experts).items()),
+        activation=tuple(activation_arguments(experts).items()),
     )
     return model, producer, tp
 
@@ -63,7 +65,7 @@ def build(requested: str, experts: Experts, setting: Setting) -> Layer:
     if experts.device.type != engine.device().type:
         raise NotImplementedError(f"this build of vLLM runs on {engine.device().type}, not on {experts.device.type}")
     model, producer, tp = _model_for(requested, experts, setting)
-    with selection.refusals_skip():
+    with refusals_skip("vLLM"):
         ranks = tp * setting.ep
         layer = VllmBlock(model, setting, ranks, experts) if experts.block else VllmLayer(model, setting, ranks)
     try:
@@ -148,7 +150,7 @@ class VllmLayer(Layer):
     def arguments(self, draw: Draw) -> tuple[Tensor, ...]:
         method = self.routed.quant_method
         if method.is_monolithic:
-            return draw.x, router_logits(draw, self.model.experts).to(self.routed.moe_config.router_logits_dtype)
+            return draw.x, calls.router_logits(draw, self.model.experts).to(self.routed.moe_config.router_logits_dtype)
         return draw.x, draw.topk_weights, draw.global_ids.to(method.topk_indices_dtype or torch.int32)
 
     def __call__(self, *arguments: Tensor) -> Tensor:
@@ -182,7 +184,7 @@ class VllmLayer(Layer):
         flag = f"--quantization {self.model.quantization}" if self.model.quantization else "--moe-backend triton"
         model, _, tp = _model_for("auto", experts, self._setting)
         try:  # vLLM selects when a layer is made, so this one needs neither weights nor a call
-            with selection.refusals_skip(), closing(VllmLayer(model, self._setting, tp * self._setting.ep)) as default:
+            with refusals_skip("vLLM"), closing(VllmLayer(model, self._setting, tp * self._setting.ep)) as default:
                 warning = tuning.unread_by(default.routed.quant_method, flag)
         except NotImplementedError:
             warning = f"vLLM picks no kernel for this format by itself. A server needs {flag}."
@@ -210,22 +212,13 @@ class VllmLayer(Layer):
 
     @contextmanager
     def _building(self) -> Iterator[None]:
-        before = torch.get_default_dtype()
-        torch.set_default_dtype(self.config.model_config.dtype)
-        try:  # vLLM's own context would keep the 16-bit default after a refusal
-            with set_current_vllm_config(self.config):
-                yield
-        finally:
-            torch.set_default_dtype(before)
+        with calls.default_dtype(self.config.model_config.dtype), set_current_vllm_config(self.config):
+            yield
 
     def _trial(self, tokens: int) -> Any:
-        """A call on blank tokens that visit the experts in turn."""
-        device, top_k = engine.device(), self.model.top_k
-        x = torch.zeros(tokens, self.model.hidden, dtype=self.config.model_config.dtype, device=device)
-        ids = (torch.arange(tokens * top_k, dtype=torch.int32, device=device) % self.model.experts).view(tokens, top_k)
-        weights = torch.full((tokens, top_k), 1 / top_k, dtype=torch.float32, device=device)
+        x = torch.zeros(tokens, self.model.hidden, dtype=self.config.model_config.dtype, device=engine.device())
         with self.calling(tokens):
-            return self(*self.arguments(Draw(x, weights, ids, ids)))
+            return self(*self.arguments(calls.blank_draw(x, self.model.experts, self.model.top_k)))
 
 
 class VllmBlock(VllmLayer):
@@ -275,13 +268,3 @@ class VllmBlock(VllmLayer):
         generator = torch.Generator(device).manual_seed(0)
         with self.calling(tokens):
             return self(torch.randn(tokens, self._width, generator=generator, dtype=dtype, device=device))
-
-
-def router_logits(draw: Draw, experts: int) -> Tensor:
-    """fp32 [M, E] from which softmax, top-k and renormalizing give the draw's ids and weights."""
-    weights = draw.topk_weights
-    if (draw.global_ids < 0).any() or (weights < 0).any() or ((weights.sum(1) - 1).abs() > 1e-3).any():
-        raise NotImplementedError("this kernel does its own routing, which has no padding and weights that sum to 1")
-    # The largest logit is 0, where 16 bits round least.
-    chosen = (weights / weights.amax(1, keepdim=True)).log().clamp_min(UNCHOSEN_LOGIT / 2)
-    return weights.new_full((len(weights), experts), UNCHOSEN_LOGIT).scatter_(1, draw.global_ids.long(), chosen)

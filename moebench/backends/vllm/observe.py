@@ -1,7 +1,5 @@
 """Watches one call to learn which kernel, tile sizes and tuned file vLLM uses. No code of vLLM's is replaced."""
 
-import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
@@ -11,18 +9,15 @@ from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
 
 from moebench.backends.base import Choice
+from moebench.backends.engines.calls import tuned_file_read_in, watching
 
 
 def observe(call: Callable[[], object], method_name: str) -> Choice:
     """`method_name` stands for the kernel where vLLM's quantization method calls one without an experts class."""
     seen = _Seen()
     get_moe_configs.cache_clear()  # otherwise only the first layer of a process would read its file
-    previous = sys.getprofile()
-    sys.setprofile(seen.note)
-    try:
+    with watching(seen.note):
         call()
-    finally:
-        sys.setprofile(previous)
     kernel = seen.experts or method_name
     if seen.uses_cuda_int4:
         kernel += " (CUDA moe_wna16_gemm)"
@@ -44,9 +39,9 @@ class _Seen:
     def note(self, frame: FrameType, event: str, result: Any) -> None:
         if event != "return":
             return
-        name, caller = frame.f_code.co_name, frame.f_back
-        if frame.f_code is json.load.__code__ and caller and caller.f_code.co_name == "get_moe_configs":
-            self.files.append(str(frame.f_locals["fp"].name))
+        name = frame.f_code.co_name
+        if file := tuned_file_read_in(frame):
+            self.files.append(file)
         elif name == "try_get_optimal_moe_config" and isinstance(result, dict):
             self.looked_up.append(dict(result))
         elif name.startswith("invoke_") and isinstance(config := frame.f_locals.get("config"), dict):

@@ -3,42 +3,17 @@
 import importlib.util
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import Enum
 from typing import Any
 
-from pydantic import ValidationError
 from vllm.model_executor.layers.fused_moe.oracle import int_wna16
 from vllm.platforms import current_platform
 
-from moebench.backends.vllm.checkpoint import in_act_order, is_gpt_oss
+from moebench.backends.engines.checkpoint import in_act_order, is_gpt_oss
 from moebench.formats.weights import Experts
 
 # These have no backend to select: they call the functional `fused_experts`.
 TRITON_METHODS = ("MoeWNA16Method", "CompressedTensorsWNA16MoEMethod")
-_REFUSAL = re.compile(
-    r"\bnot support|\bunsupported\b|\bonly\b.*\bsupport|disabled for this configuration|unknown moe_backend"
-    r"|\bno supported\b|\bno \w+ MoE backends available|\bno longer support|\bhas been removed"
-    r"|\bmust be divisible by",
-    re.I,
-)
-
-
-@contextmanager
-def refusals_skip() -> Iterator[None]:
-    """vLLM has no exception type for a configuration that it declines, so its words decide. For selection only."""
-    try:
-        yield
-    except NotImplementedError as error:
-        if not str(error):  # a method that someone forgot to write
-            raise RuntimeError("vLLM raised NotImplementedError without a reason") from error
-        raise
-    except (ValueError, AssertionError, RuntimeError) as error:
-        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-        if _REFUSAL.search(reason):
-            raise NotImplementedError(f"vLLM refuses this: {reason.removeprefix('Value error, ')}") from error
-        raise
 
 
 def route(experts: Experts, requested: str, producer: str | None) -> tuple[str | None, str | None]:

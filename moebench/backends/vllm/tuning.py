@@ -1,30 +1,20 @@
 """Asks vLLM which tuned file a layer looks for, and what it would launch at each batch size."""
 
 import inspect
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
 from moebench.backends.base import Survey
+from moebench.backends.engines.lookup import ConfigLookup, first_lookup
 from moebench.backends.tuned import Config, steps_of
 from moebench.backends.vllm import selection
 
 
-@dataclass
-class Lookup:
-    """One call of `try_get_optimal_moe_config`."""
-
-    arguments: dict[str, Any]  # all but the batch size
-    file: str
-    table_key: dict[str, Any]  # the arguments of `get_moe_configs`
-    functional: bool  # it came from `fused_experts`, which has a CUDA kernel for small int4 batches
-
+class Lookup(ConfigLookup):
     def config(self, tokens: int) -> Config:
         config = dict(fused_moe.try_get_optimal_moe_config(**self.arguments, M=tokens))
         # 0.24.0 leaves it out for the CUDA kernel, but in a file that entry may also reach the Triton one.
@@ -33,44 +23,17 @@ class Lookup:
 
     def uses_cuda_kernel(self, tokens: int) -> bool:
         dtype, block, experts = self.arguments["dtype"], self.arguments["block_shape"], self.arguments["w2_shape"][0]
-        if not (self.functional and dtype == "int4_w4a16" and block):
+        functional = self.caller == "fused_experts_impl"  # which has a CUDA kernel for small int4 batches
+        if not (functional and dtype == "int4_w4a16" and block):
             return False
         return bool(fused_moe.should_moe_wna16_use_cuda(tokens * self.arguments["top_k"], block[1], experts, 4))
 
 
-class _LookedUp(Exception):
-    """Ends the watched call before it launches with the config, which may be one that cannot run."""
-
-
 def watch_lookup(call: Callable[[], object]) -> Lookup:
-    seen: dict[str, Any] = {}
-
-    def arguments(frame: FrameType) -> dict[str, Any]:
-        return {name: frame.f_locals[name] for name in inspect.getargs(frame.f_code).args}
-
-    def note(frame: FrameType, event: str, result: Any) -> None:
-        name = frame.f_code.co_name
-        if (event, name) == ("call", "get_moe_configs"):
-            seen["table_key"] = arguments(frame)
-        elif (event, name) == ("return", "get_config_file_name"):
-            seen["file"] = result
-        elif (event, name) == ("return", "try_get_optimal_moe_config"):
-            seen["arguments"] = {key: value for key, value in arguments(frame).items() if key != "M"}
-            seen["functional"] = bool(frame.f_back and frame.f_back.f_code.co_name == "fused_experts_impl")
-            raise _LookedUp
-
     forget_tables()
-    previous = sys.getprofile()
-    sys.setprofile(note)
-    try:
-        call()
-    except _LookedUp:
-        pass
-    finally:
-        sys.setprofile(previous)
-    if "file" not in seen:
+    if (seen := first_lookup(call)) is None:
         raise NotImplementedError("vLLM looks for no tuned file in this call, as when VLLM_BATCH_INVARIANT is set")
-    return Lookup(**seen)
+    return Lookup(**vars(seen))
 
 
 def forget_tables() -> None:

@@ -1,9 +1,8 @@
-"""A layer's weights as vLLM would find them in a checkpoint. This module needs no vLLM."""
+"""A layer's weights as an engine would find them in a checkpoint."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,29 +13,6 @@ from moebench.formats.detect import Config
 from moebench.formats.weights import Experts
 
 RUN_BYTES = 2**28  # a whole unsharded layer can take tens of GB, in each of several workers on one GPU
-GPT_OSS_SWIGLU = (7.0, 1.702)  # the limit and alpha that vLLM's `swigluoai` has built in
-STEP_LIMIT = 7.0  # and the limit of its `swiglustep`
-
-
-def activation_arguments(experts: Experts) -> dict[str, Any]:
-    """Of vLLM's layer, as its own models pass them. Raises NotImplementedError for an activation that it lacks."""
-    activation = experts.activation
-    limit = {"swiglu_limit": float(activation.limit)}
-    caps = {"activation_situ_beta": activation.beta, "activation_situ_linear_beta": activation.linear_beta or None}
-    known: dict[str, dict[str, Any]] = {
-        "swiglu": {"activation": "silu"},
-        "geglu": {"activation": "gelu"},
-        "geglu-tanh": {"activation": "gelu_tanh"},
-        "relu2": {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)},
-        "swiglu-clamp": {"activation": "silu", **limit},
-        "swiglu-step": {"activation": "swiglustep", **({} if activation.limit == STEP_LIMIT else limit)},
-        "swigluoai": {"activation": "swigluoai_uninterleave", "swiglu_alpha": activation.alpha, "swiglu_beta": 1.0}
-        | limit,
-        **({"situ": {"activation": "situ", **caps}} if activation.beta else {}),
-    }
-    if activation.name not in known:
-        raise NotImplementedError(f"vLLM's MoE layer lacks the activation {activation.name}")
-    return {"activation": "swigluoai"} if is_gpt_oss(experts) else known[activation.name]
 
 
 def is_gpt_oss(experts: Experts) -> bool:
@@ -47,34 +23,32 @@ def in_act_order(experts: Experts) -> bool:
     return experts.w1.groups is not None or experts.w2.groups is not None
 
 
-def producer_for(experts: Experts, wanted: str | None) -> str:
-    """Raises NotImplementedError for weights that cannot be handed to vLLM."""
+def producer_for(engine: str, experts: Experts, wanted: str | None) -> str:
+    """Raises NotImplementedError for weights that cannot be handed to the engine."""
     format = experts.format
     if wanted and (reason := producer_misfit(format, wanted)):
         raise NotImplementedError(reason)
     if is_gpt_oss(experts):
-        return _gpt_oss_producer(experts, wanted)
+        return _gpt_oss_producer(engine, experts, wanted)
     if experts.has_biases:
-        raise NotImplementedError("the vllm backend takes biases only with gpt-oss's clamped SwiGLU")
+        raise NotImplementedError(f"the {engine.lower()} backend takes biases only with gpt-oss's clamped SwiGLU")
     if wanted == "gpt-oss":
-        raise NotImplementedError("vLLM runs gpt-oss's layout with its clamped SwiGLU: set variant to gpt-oss")
+        raise NotImplementedError(f"{engine} runs gpt-oss's layout with its clamped SwiGLU: set variant to gpt-oss")
     if wanted == "deepseek":
-        raise NotImplementedError("vLLM reads DeepSeek's layout only in that model's own file: use compressed-tensors")
+        raise NotImplementedError(f"{engine} reads DeepSeek's layout only in that model's file: use compressed-tensors")
     if wanted == "awq" and in_act_order(experts):
         raise NotImplementedError("awq cannot store weights in act-order")
     return wanted or producers_of(format)[0]
 
 
-def _gpt_oss_producer(experts: Experts, wanted: str | None) -> str:
+def _gpt_oss_producer(engine: str, experts: Experts, wanted: str | None) -> str:
     format = experts.format
-    if (experts.swiglu_limit, experts.swiglu_alpha) != GPT_OSS_SWIGLU:
-        raise NotImplementedError("vLLM's gpt-oss has a SwiGLU limit of {} and an alpha of {}".format(*GPT_OSS_SWIGLU))
     stacking = ("gpt-oss", "transformers") if format.bits == 16 else ("gpt-oss", "quark") * (format.scaling == "mx")
     able = [name for name in stacking if name in producers_of(format) and wanted in (None, name)]
     if not able:
         raise NotImplementedError(
-            "the vllm backend takes gpt-oss's experts in 16 bits, and in MXFP4 or MXFP6 from gpt-oss or quark; "
-            f"not in {format.name}" + (f" from {wanted}" if wanted else "")
+            f"the {engine.lower()} backend takes gpt-oss's experts in 16 bits, and in MXFP4 or MXFP6 from gpt-oss "
+            f"or quark; not in {format.name}" + (f" from {wanted}" if wanted else "")
         )
     return able[0]
 
@@ -105,7 +79,7 @@ def named_tensors(
 
 
 def gpt_oss_parameters(experts: Experts) -> Iterator[tuple[str, Tensor]]:
-    """This rank's part of each stacked parameter, as vLLM's gpt-oss model cuts it: gate and up rows alternate."""
+    """This rank's part of each stacked parameter, as an engine's gpt-oss model cuts it: gate and up rows alternate."""
     for stack, matrix, bias in (("w13", experts.w1, experts.w1_bias), ("w2", experts.w2, experts.w2_bias)):
         if bias is None:
             bias = torch.zeros(matrix.shape[:2], device=experts.device)

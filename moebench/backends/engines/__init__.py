@@ -1,0 +1,1 @@
+"""What the backends of vLLM and SGLang share. Nothing here imports either."""
