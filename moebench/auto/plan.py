@@ -103,7 +103,8 @@ class Planner:
         backend = "triton" if file.is_builtin and "backend" not in self.overrides else self._backends
         if "backend" not in self.overrides and isinstance(backend, list):  # only an engine's Triton kernel reads it
             backend = next((name for name in backend if name.endswith("-triton")), backend[0])
-        add_tuned(plan, file, backend, self.base.root, self.pr.root)
+        triton = self._machine.first.triton if self._has_gpu else None
+        add_tuned(plan, file, backend, self.base.root, self.pr.root, triton)
 
     def _add_code(self, plan: Plan, paths: list[str]) -> None:
         sources = [path for path in paths if path.endswith(".py")]

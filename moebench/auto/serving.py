@@ -4,11 +4,11 @@ from typing import Any
 
 from moebench.auto.choice import Choice, Plan
 from moebench.backends import locate
-from moebench.serving.launchers import MODULES
 from moebench.serving.weightless import FORMATS, SHAPES
 
 LAYERS = 8
 _MOST_AT_ONCE = 32  # a larger batch of tokens is a prompt
+_FLAGS = {"vllm": ("--max-model-len", "--moe-backend"), "sglang": ("--context-length", "--moe-runner-backend")}
 
 
 def add_serving(plan: Plan, gpu: bool) -> None:
@@ -33,9 +33,10 @@ def _server(keys: dict[str, Any]) -> dict[str, Any] | None:
     if str(keys.get("model")) not in SHAPES or keys.keys() & {"tp", "ep"} or not isinstance(backend, str):
         return None
     engine, variant = backend.partition("-")[0], locate(backend)[1]
-    if ":" in backend or engine not in MODULES:
+    if ":" in backend or engine not in _FLAGS:
         return {"server": "builtin", "backend": backend}
-    if keys["format"] not in FORMATS or (variant and engine != "vllm"):
+    if keys["format"] not in FORMATS:
         return None
-    forced = ["--moe-backend", variant.replace("-", "_")] if variant else []
-    return {"server": engine, "server_args": ["--max-model-len", 8192, *forced]}
+    length_flag, kernel_flag = _FLAGS[engine]
+    forced = [kernel_flag, variant.replace("-", "_")] if variant else []
+    return {"server": engine, "server_args": [length_flag, 8192, *forced]}

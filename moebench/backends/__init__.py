@@ -6,6 +6,7 @@ It holds all that the controller knows about a backend.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from moebench.backends.tuned import Table, file_per_projection, one_file
 from moebench.errors import InputError, suggest
 from moebench.formats.facts import format_named
 from moebench.specs import KernelSpec
@@ -18,6 +19,7 @@ class TuningInfo:
     file_key: Callable[[KernelSpec], tuple[object, ...]]  # equal for layers that are sure to share a tuned file
     variant: str | None = None  # the only one that can be tuned
     names_triton: bool = False  # its files say which Triton they were tuned with
+    files: Callable[[str, Table], dict[str, Table]] = one_file  # that hold the table of that name, by their paths
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class BackendInfo:
     autotuned_variables: tuple[str, ...] = ()  # those of them whose caches also remember an autotuner's choices
     config_variables: tuple[str, ...] = ()  # if set, they hide a checkout's own tuned configs
     download_variables: tuple[str, ...] = ()  # if set, its build fetches binaries in place of compiling
+    jit_folders: tuple[str, ...] = ()  # of its checkout, whose native sources are compiled on first use, by no build
     tuning: TuningInfo | None = None
     library: LibraryInfo | None = None
     format: str | None = None  # one that it runs, if bf16 is none
@@ -55,6 +58,11 @@ def _vllm_file(spec: KernelSpec) -> tuple[object, ...]:
     format = format_named(spec.format)
     element = "16 bits" if format.bits == 16 else format.element
     return spec.experts, spec.intermediate, element, bool(format.activations), format.scaling == "block"
+
+
+def _sglang_file(spec: KernelSpec) -> tuple[object, ...]:
+    format = format_named(spec.format)
+    return *_vllm_file(spec), format.scaling == "channel"
 
 
 BACKENDS = {
@@ -76,6 +84,23 @@ BACKENDS = {
         download_variables=("VLLM_USE_PRECOMPILED", "VLLM_PRECOMPILED_WHEEL_LOCATION"),
         tuning=TuningInfo(
             "VLLM_TUNED_CONFIG_FOLDER", "moebench.tuning.vllm_space:VllmSpace", _vllm_file, "triton", True
+        ),
+    ),
+    "sglang": BackendInfo(
+        "moebench.backends.sglang",
+        packages=("sglang", "sgl_kernel"),
+        variants=("triton", "marlin"),
+        checkout_marker="python/sglang/__init__.py",
+        cache_variables=("SGLANG_CACHE_DIR",),
+        autotuned_variables=("SGLANG_CACHE_DIR",),
+        config_variables=("SGLANG_MOE_CONFIG_DIR",),
+        jit_folders=tuple(f"python/sglang/kernels/{name}/" for name in ("jit", "ops", "kda_kernels")),
+        tuning=TuningInfo(
+            "SGLANG_MOE_CONFIG_DIR",
+            "moebench.tuning.sglang_space:SglangSpace",
+            _sglang_file,
+            "triton",
+            files=file_per_projection,
         ),
     ),
     "deepgemm": BackendInfo(
@@ -102,7 +127,6 @@ USER = BackendInfo(  # FILE.py:NAME or MODULE:NAME, which may import anything
     "moebench.backends.user",
     cache_variables=("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"),
     autotuned_variables=("TORCHINDUCTOR_CACHE_DIR",),
-    config_variables=("SGLANG_MOE_CONFIG_DIR",),
 )
 EVERY_BACKEND = (*BACKENDS.values(), USER)
 TUNABLE = {

@@ -17,7 +17,7 @@ from moebench.specs import ServingSpec
 
 LARGEST_SENT_BYTES = 2**33
 SMALL_FILES, SMALL_BYTES = 1000, 2**24  # what a variable names is sent if it is this small, as tuned configs are
-ENGINES = (*(name for info in EVERY_BACKEND for name in info.packages), "sglang", "triton", "moebench")
+ENGINES = (*(name for info in EVERY_BACKEND for name in info.packages), "triton", "moebench")
 _BESIDE_CODE = {
     *(".py", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".hip", ".h", ".hpp", ".inc", ".inl", ".jinja"),
     *(".so", ".ptx", ".cubin", ".fatbin", ".hsaco", ".co"),

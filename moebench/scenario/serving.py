@@ -187,8 +187,8 @@ def _build(values: Mapping[str, Given], gpu: bool) -> SideCase:
     settings["data"] = _data_digest(keys, requests, values)
     folders = {key: given.folder for key, given in values.items()}
     chosen = {key: value for key in BUILTIN_KEYS if (value := getattr(keys, key))}
-    if keys.backend == "vllm" and keys.server not in MODULES.keys() - {"vllm"}:
-        del chosen["backend"]  # the default in a vLLM checkout, and what that checkout's server runs
+    if keys.backend in ("vllm", "sglang") and keys.server not in MODULES.keys() - {keys.backend}:
+        del chosen["backend"]  # the default in an engine's checkout, and what that checkout's server runs
     # Other servers keep these keys too, so that the row can say that they had no effect.
     speculation = Speculation(**settings["speculative"]) if keys.speculative else None
     spec = replace(ServingSpec(**settings, **chosen), speculative=speculation, server_args=tuple(keys.server_args))

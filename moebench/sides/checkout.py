@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from moebench.backends import BACKENDS
 from moebench.common import some
 from moebench.errors import InputError, JobError
 from moebench.host.cache import cached, digest
@@ -34,10 +35,22 @@ def native_sources(snapshot: Snapshot) -> dict[str, str]:
     return {path: content for path, content in snapshot.files.items() if is_native(PurePosixPath(path))}
 
 
+def jit_folders(snapshot: Snapshot) -> tuple[str, ...]:
+    own = (info for info in BACKENDS.values() if info.checkout_marker in snapshot.files)
+    return tuple(folder for info in own for folder in info.jit_folders)
+
+
+def built_sources(snapshot: Snapshot) -> dict[str, str]:
+    """The native sources that only a build compiles."""
+    folders = jit_folders(snapshot)
+    return {path: content for path, content in native_sources(snapshot).items() if not path.startswith(folders)}
+
+
 def build_inputs(snapshot: Snapshot) -> dict[str, str]:
     """A build may read templates and settings of any name, so only Python, data and prose are taken to be unread."""
     others = {path: content for path, content in snapshot.files.items() if Path(path).suffix not in _NEVER_BUILT}
-    return others | native_sources(snapshot)
+    folders = jit_folders(snapshot)
+    return {path: content for path, content in others.items() if not path.startswith(folders)} | built_sources(snapshot)
 
 
 @dataclass(frozen=True)
@@ -64,7 +77,7 @@ class Checkouts:
 
     def _reuse(self, side: str, snapshot: Snapshot) -> Path:
         root, files = self.working.repository.root, self._ignored_built_files
-        ours, theirs = native_sources(self.working), native_sources(snapshot)
+        ours, theirs = built_sources(self.working), built_sources(snapshot)
         changed = sorted(path for path in ours.keys() | theirs.keys() if ours.get(path) != theirs.get(path))
         binaries = [path for path in files if _BINARY.fullmatch(path)]
         if changed and binaries:

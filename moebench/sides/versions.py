@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path, PurePosixPath
 
 from moebench.backends import BACKENDS, EVERY_BACKEND
-from moebench.common import changes
+from moebench.common import changes, some
 from moebench.errors import InputError
 from moebench.host.cache import cached, digest, reserved_folder
 from moebench.host.scratch import scratch_folder
@@ -18,9 +18,17 @@ from moebench.privacy import REDACTED, is_secret, scrub
 from moebench.results.records import BASE, ONLY, PR, SideRecord
 from moebench.scenario.reader import Given
 from moebench.scenario.sweep import Values
-from moebench.sides.checkout import Checkouts, native_sources, same_binaries
+from moebench.sides.checkout import Checkouts, built_sources, jit_folders, native_sources, same_binaries
 from moebench.sides.git import GitError, Repository, Snapshot
-from moebench.sides.side import HARNESS, Side, find_interpreter, own_caches, process_environment, sources_in
+from moebench.sides.side import (
+    HARNESS,
+    Side,
+    find_interpreter,
+    own_caches,
+    process_environment,
+    sglang_caches,
+    sources_in,
+)
 
 MOST_NAMED = 1000  # files that differ between the sides
 
@@ -131,7 +139,8 @@ def check_out(
 ) -> list[Side]:
     if working is None and build:
         raise InputError("--build needs a git repository, to build each side in a copy. Build by hand instead.")
-    if build and len({version.record.native for version in versions}) > 1:
+    to_build = _changed_built_sources(versions[0].snapshot, versions[1].snapshot)
+    if build and to_build:
         _require_compiling(build, versions)
     checkouts = Checkouts(working, build, exit_stack, say) if working else None
     place = working.repository.root if working else folder
@@ -144,19 +153,25 @@ def check_out(
             environment = process_environment(request.python, request.variables)
             root, variables = checkouts.make(name, version.snapshot, request.python, environment), {}
         caches = reserved_folder("compiled", f"{name}-{digest(root, request.python, request.variables)}", exit_stack)
-        variables |= own_caches(name, place, request.python, caches, exit_stack) | request.variables
+        variables |= own_caches(name, place, request.python, caches, exit_stack)
+        variables |= sglang_caches(root, Path(variables["TRITON_CACHE_DIR"])) | request.variables
         repository = place if working else None
-        own_natives = bool(working and version.snapshot and native_sources(working) != native_sources(version.snapshot))
+        own_natives = bool(working and version.snapshot and built_sources(working) != built_sources(version.snapshot))
         settings = sorted(item for item in request.variables.items() if not is_secret(*item))
         version.record.setup = digest(root.name, build, settings)  # a checkout's name covers its built files
         sides.append(
             Side(version.record, request.python, root, variables, repository, (), caches, harness, own_natives)
         )
     base, pr = sides[:2]
-    if build and base.record.native != pr.record.native and same_binaries(base.root, pr.root):
+    if build and to_build and same_binaries(base.root, pr.root):
         pr.record.notes.append(
             "The sides' native sources differ, but --build gave both the same binaries, so that change did not run. "
             "Check that the build compiles, and does not download or reuse them."
+        )
+    if to_build and not build and working and jit_folders(working):  # its extension is then a package of its own
+        pr.record.notes.append(
+            f"The PR changes {scrub(some(to_build, 3))}, which only a build compiles, so that change did not run. "
+            "Say how to build a side with --build CMD."
         )
     changed = _changed_packages(versions[0].snapshot, versions[1].snapshot)
     return [
@@ -179,6 +194,10 @@ def _require_compiling(build: str, versions: list[Version]) -> None:
                 f"{names[0]} is set, so --build would download binaries, but the sides' native sources differ. "
                 "Unset it, so that each side compiles its own."
             )
+
+
+def _changed_built_sources(base: Snapshot | None, pr: Snapshot | None) -> list[str]:
+    return sorted(path for path, *_ in changes(built_sources(base), built_sources(pr))) if base and pr else []
 
 
 def _changed_packages(base: Snapshot | None, pr: Snapshot | None) -> tuple[str, ...]:

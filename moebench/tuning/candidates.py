@@ -155,7 +155,7 @@ class CandidateRunner:
 
     def _load(self, worker: WorkerClient) -> None:
         """Only the worker that times needs enough copies of the weights to keep the cache cold."""
-        for candidate in self._folders[worker].iterdir():  # or a new load of the weights would read it
+        for candidate in list(self._folders[worker].rglob("*.json")):  # or a new load of the weights would read it
             candidate.unlink()
         largest = self._spec(self._target.sizes[-1])
         try:
@@ -169,11 +169,14 @@ class CandidateRunner:
 
     def _use(self, worker: WorkerClient, config: Config | None) -> None:
         """An empty table hides the one in force."""
-        variable = TUNABLE[self._target.spec.backend].folder_variable
+        tuning = TUNABLE[self._target.spec.backend]
+        variable = tuning.folder_variable
         if config is None and not self._target.from_scratch:
             worker.use_tables(variable, process_environment(self._side.python, self._side.variables).get(variable))
         else:
-            (self._folders[worker] / self._file).write_text(json.dumps({"1": config} if config else {}))
+            for name, table in tuning.files(self._file, {1: config} if config else {}).items():
+                (self._folders[worker] / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._folders[worker] / name).write_text(json.dumps(table))
             worker.use_tables(variable, str(self._folders[worker]))
 
     def _spec(self, tokens: int) -> TrialSpec:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moebench.backends import TUNABLE
-from moebench.backends.tuned import content_hash
+from moebench.backends.tuned import Table, content_hash
 from moebench.cluster.placement import open_executor
 from moebench.errors import JobError
 from moebench.host.cache import digest
@@ -63,9 +63,10 @@ def tune_all(
         found |= search_all(executor, open_targets, journal, deadline - asked, progress)
     results = list(_without_clashes(found[target.name] for target in targets))
     texts = {
-        tuned.file: _text(tuned, target, environment)
+        file: text
         for target, tuned in zip(targets, results, strict=True)
         if tuned.file
+        for file, text in _texts(tuned.file, tuned.table, target, environment)
     }
     if not texts:
         reasons = " ".join(warning for tuned in results for warning in tuned.warnings) or "No case has anything to run."
@@ -132,7 +133,9 @@ def _without_clashes(results: Iterable[Tuned]) -> Iterator[Tuned]:
         yield tuned
 
 
-def _text(tuned: Tuned, target: Target, environment: Environment) -> str:
-    named = TUNABLE[target.spec.backend].names_triton and environment.triton
-    version = {"triton_version": environment.triton} if named else {}
-    return json.dumps(version | {str(size): entry for size, entry in tuned.table.items()}, indent=4) + "\n"
+def _texts(name: str, table: Table, target: Target, environment: Environment) -> Iterator[tuple[str, str]]:
+    """Of each file that holds the table, with its path."""
+    tuning = TUNABLE[target.spec.backend]
+    version = {"triton_version": environment.triton} if tuning.names_triton and environment.triton else {}
+    for file, own in tuning.files(name, table).items():
+        yield file, json.dumps(version | {str(size): entry for size, entry in own.items()}, indent=4) + "\n"

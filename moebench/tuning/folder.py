@@ -81,8 +81,8 @@ def write_tables(folder: Path, texts: Mapping[str, str]) -> Path | None:
         for file in present:
             (kept / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
             file.rename(kept / file.relative_to(folder))
-    (folder / TABLES).mkdir(exist_ok=True)
     for file in changed:
+        file.parent.mkdir(parents=True, exist_ok=True)
         write_whole(file, files[file])
     return kept
 

@@ -32,7 +32,7 @@ def targets_of(cases: Iterable[Case], from_scratch: bool) -> list[Target]:
             raise InputError(f"'{case.name}' is a {case.kind} case, and only kernels can be tuned. Remove it.")
         if own.kernel.backend not in TUNABLE:
             raise InputError(
-                f"'{case.name}' has the backend {own.kernel.backend}, and only {' and '.join(TUNABLE)} "
+                f"'{case.name}' has the backend {own.kernel.backend}, and only {', '.join(TUNABLE)} "
                 "can be tuned. Choose one with --backend."
             )
         if own.kernel.scope != "experts":

@@ -8,7 +8,9 @@ import pytest
 import yaml
 from commands import commit, kernel, moebench, write
 
-from moebench.auto.tuned import tuned_file
+from moebench.auto.choice import Choice, Plan
+from moebench.auto.serving import add_serving
+from moebench.auto.tuned import add_tuned, tuned_file
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -147,3 +149,41 @@ def test_what_cannot_be_planned_is_explained(tmp_path, files, words, status, cau
     commit(tmp_path, {"a.py": ""})
     done = moebench(write(tmp_path, files), "ab", *words)
     assert (done.status, cause in done.stderr) == (status, True)
+
+
+SGLANG_CONFIGS = "python/sglang/srt/layers/moe/moe_runner/triton_utils/configs"
+FUSED = "E=257,N=256,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128, 128]"
+TILES = {str(size): {"BLOCK_SIZE_M": 16, "num_stages": 3} for size in (1, 8, 64)}
+
+
+def sglang_file(folder, end="", **changes):
+    table = TILES | {size[1:]: TILES[size[1:]] | entry for size, entry in changes.items()}
+    return {f"{SGLANG_CONFIGS}/{folder}/{FUSED}{end}.json": json.dumps(table)}
+
+
+def test_sglangs_two_files_give_one_case_for_the_sizes_that_they_change(tmp_path):
+    commit(tmp_path, {"python/sglang/__init__.py": ""} | sglang_file("triton_3_2_0"))
+    write(tmp_path, sglang_file("triton_3_6_0", _1={"num_stages": 2}))
+    write(tmp_path, sglang_file("triton_3_6_0", "_down", _64={"USE_TMA": True}))
+    text, done = plan(tmp_path)
+    layer = {"model": "deepseek-v3", "tp": 8, "experts": 257, "top_k": 9, "format": "fp8-block"}
+    assert entries(text, "Changed") == [layer | {"backend": "sglang-triton", "tokens": [1, 64]}]
+    assert [entry["tokens"] for entry in entries(text, "Control")] == [[8]]
+    assert (done.rows[0]["hidden"], done.rows[0]["intermediate"], done.rows[0]["experts"]) == (7168, 256, 257)
+
+
+@pytest.mark.parametrize(("triton", "is_read"), [("3.9.0", True), ("3.10.0", False), ("3.1.0", False)])
+def test_sglang_reads_the_file_of_its_own_triton_or_else_the_newest(tmp_path, triton, is_read):
+    for side, changes in (("base", {}), ("pr", {"_8": {"num_stages": 2}})):
+        write(tmp_path / side, sglang_file("triton_3_9_0", **changes) | sglang_file("triton_3_10_0"))
+    (path,), found = sglang_file("triton_3_9_0"), Plan()
+    add_tuned(found, tuned_file(path), "sglang-triton", tmp_path / "base", tmp_path / "pr", triton)
+    assert [choice.tokens for choice in found.changed] == [[8]] * is_read
+    assert ["SGLang takes the one in triton_3_10_0" in note for note in found.notes] == [True] * (not is_read)
+
+
+def test_a_serving_case_gets_sglangs_own_flags():
+    keys = {"model": "qwen3-30b-a3b", "format": "bf16", "backend": "sglang-triton"}
+    found = Plan([Choice("changed", keys, [8], 8)])
+    add_serving(found, gpu=True)
+    assert found.changed[-1].keys["server_args"] == ["--context-length", 8192, "--moe-runner-backend", "triton"]

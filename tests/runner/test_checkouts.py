@@ -16,7 +16,7 @@ from moebench.errors import InputError, JobError
 from moebench.host import cache
 from moebench.scenario.case import SideCase
 from moebench.sides.origins import name_loaded, origin
-from moebench.sides.versions import SideRequest, check_out, resolve_versions
+from moebench.sides.versions import SideRequest, check_out, default_settings, resolve_versions
 from moebench.specs import TrialSpec
 
 ENGINE = {
@@ -316,3 +316,49 @@ def test_a_table_that_a_variable_names_is_not_called_borrowed(repo):
     pr = replace(pr, variables={"TUNED": str(repo / "results/configs")})
     names = [origin(pr, str(repo / name)) for name in ("results/configs/a.json", "results/configs/a.py", "b.json")]
     assert [name.partition(":")[0] for name in names] == ["given", "working-tree", "working-tree"]
+
+
+KERNELS = "python/sglang/kernels"
+SGLANG = {
+    ".gitignore": "*.so\n",
+    "python/sglang/__init__.py": "",
+    f"{KERNELS}/ops/activation.py": "load_jit('activation', extra_cuda_cflags=[])",
+    f"{KERNELS}/jit/csrc/activation.cuh": "// 1",
+    f"{KERNELS}/aot/csrc/align.cu": "// 1",
+}
+
+
+@pytest.fixture
+def sglang(tmp_path):
+    commit(tmp_path, SGLANG)
+    git(tmp_path, "checkout", "-qb", "feature")
+    return tmp_path
+
+
+def jit_caches(repo):
+    return [[side.variables[name] for name in ("SGLANG_JIT_CACHE_DIR", "TVM_FFI_CACHE_DIR")] for side in sides(repo)]
+
+
+def test_sglangs_sides_keep_their_own_jit_caches_across_edits_and_need_no_build(sglang):
+    write(sglang, {"python/sglang/_core.so": "built", f"{KERNELS}/jit/csrc/activation.cuh": "// 2"})
+    base, pr = jit_caches(sglang)
+    assert len({*base, *pr}) == 4
+    write(sglang, {f"{KERNELS}/jit/csrc/activation.cuh": "// 3", "python/sglang/layer.py": "new"})
+    assert jit_caches(sglang) == [base, pr]
+    assert [side.record.notes for side in sides(sglang)] == [[], []]
+    assert default_settings(resolve_versions(sglang, {}, True)[1])["backend"].plain == "sglang"
+    write(sglang, {f"{KERNELS}/ops/activation.py": "load_jit('activation', extra_cuda_cflags=['--use_fast_math'])"})
+    same_base, (newer, older) = jit_caches(sglang)
+    assert (same_base, newer == pr[0], older == pr[1]) == (base, True, False)  # only the older key lacks the flags
+
+
+def test_sglangs_build_is_shared_until_a_source_changes_that_it_compiles(sglang):
+    def builds():
+        return {(side.root / "pid.so").read_text() for side in sides(sglang, "echo $$ >pid.so")}
+
+    write(sglang, {f"{KERNELS}/jit/csrc/activation.cuh": "// 2"})
+    assert len(builds()) == 1
+    write(sglang, {f"{KERNELS}/aot/csrc/align.cu": "// 2"})
+    assert len(builds()) == 2
+    (note,) = sides(sglang)[1].record.notes
+    assert f"changes {KERNELS}/aot/csrc/align.cu, which only a build compiles, so that change did not run" in note

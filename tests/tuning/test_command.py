@@ -148,7 +148,7 @@ def test_nothing_to_tune_says_why(python, monkeypatch, arguments, variables, rea
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--set", "backend=vllm"], "only triton and vllm-triton can be tuned. Choose one with --backend"),
+        (["--set", "backend=vllm"], "only triton, vllm-triton, sglang-triton can be tuned. Choose one with --backend"),
         (["--set", "routing=[uniform, balanced]"], "would share one tuned file, but differ in routing"),
         (["--backend", "vllm-triton", "--set", "format=[bf16, fp16]"], "differ in format"),
         (["--backend", "vllm-triton", "--set", "hidden=[64, 128]"], "differ in hidden"),
