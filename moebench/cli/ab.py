@@ -22,9 +22,14 @@ from moebench.errors import InputError, JobError
 if TYPE_CHECKING:
     from moebench.github.gh import PullRequest
     from moebench.report.render import Report
+    from moebench.runner.request import RunRequest
     from moebench.sides.versions import SideRequest, Version
 
 SIDES = ("base", "pr")
+_OWN_KERNELS = (
+    "Note: every case runs moebench's own kernels, and none your repository's. "
+    "Name yours with --set backend=FILE.py:NAME, or let `moebench ab auto` find it."
+)
 _PER_SIDE = tuple(f"{side}_{what}" for side in SIDES for what in ("set", "env", "python"))
 
 
@@ -105,11 +110,13 @@ def ab(**options: Any) -> None:
     pull_request = PullRequest.find(folder, None) if options["post"] and not dry_run else None  # before time is spent
     with ExitStack() as exit_stack:
         if plans or not dry_run:
-            progress = exit_stack.enter_context(ProgressDisplay())
+            progress = exit_stack.enter_context(ProgressDisplay(has_budget=options["budget"] is not None))
             checked_out = sides.check_out(versions, working, folder, options["build"], exit_stack, progress.say)
         if run_request is None:
             asked = with_plan(asked, options, versions, checked_out, progress.say)
             say_time(run_request := request_of(asked), progress.say)
+        elif not (dry_run or same_code) and _measures_only_moebench(run_request, versions):
+            progress.say(_OWN_KERNELS)
         report = None if dry_run else measure(asked, run_request, checked_out, progress)
     if report is None:
         show_plan(run_request, sides.in_place(versions, folder), options["to"])
@@ -120,6 +127,21 @@ def ab(**options: Any) -> None:
         if pull_request and not _posted(report, pull_request) and outcome.exit_code != 3:
             raise click.exceptions.Exit(1) from None
         raise
+
+
+def _measures_only_moebench(request: "RunRequest", versions: list["Version"]) -> bool:
+    """The report would say so too, but only after all the time is spent."""
+    from moebench.backends import BACKENDS
+
+    base, pr = versions[:2]
+    if base.record.tree == pr.record.tree or not pr.snapshot or "moebench/__init__.py" in pr.snapshot.files:
+        return False
+    own = {name for name, info in BACKENDS.items() if not info.packages}
+    return all(
+        case.kind == "kernel" and side.spec.backend in own
+        for case in request.possible_cases()
+        for side in case.sides.values()
+    )
 
 
 def _posted(report: "Report", pull_request: "PullRequest") -> bool:

@@ -26,10 +26,11 @@ def doctor(backends: tuple[str, ...], python: str | None, self_test: bool) -> No
         backend: "ok" if outcome.status == "ok" else f"{outcome.status} ({outcome.phase}): {outcome.reason}"
         for backend, outcome in outcomes.items()
     }
+    width = max(12, *map(len, verdicts))
     for title, entries in (("Machine", facts), ("Backends", verdicts)):
         click.echo(title)
         for name, text in entries.items():
-            click.echo(f"  {name:<14}{'' if len(name) < 14 else ' '}{text}")
+            click.echo(f"  {name:<{width}}  {text}")
 
 
 def _self_test(python: str | None) -> int:

@@ -41,7 +41,8 @@ def conclude(report: Report, to: str, strict: bool = False, gates: Collection[st
     click.echo(report.text(to), nl=False)
     status = exit_status(report.document, strict, gates)
     if report.document.missed_the_repository:
-        click.echo(f"Error: {report.document.headline}. {reach.REMEDY}", err=True)
+        cause = "" if to == "table" else f"{report.document.headline}. "  # a table has just ended with it
+        click.echo(f"Error: {cause}{reach.REMEDY}", err=True)
     elif status == 1 and (lack := _lacks_accuracy(report.document, gates)):
         click.echo(f"Error: --gate accuracy cannot pass, since {line(lack)}.", err=True)
     elif status == 1:

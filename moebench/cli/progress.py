@@ -12,14 +12,15 @@ LOG_EVERY_SECONDS = 10.0
 
 
 class ProgressDisplay:
-    def __init__(self) -> None:
+    def __init__(self, has_budget: bool = False) -> None:
+        self._left = "left, or less with the budget" if has_budget else "left"  # the estimate is for all planned pairs
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = Progress(
             BarColumn(bar_width=20),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
             TimeRemainingColumn(),
-            TextColumn("left  {task.description}", markup=False, table_column=Column(no_wrap=True)),
+            TextColumn(self._left + "  {task.description}", markup=False, table_column=Column(no_wrap=True)),
             console=self._console,
             transient=True,
             refresh_per_second=2,  # drawing takes a core from CPU timings
@@ -59,7 +60,7 @@ class ProgressDisplay:
         task = self._bar.tasks[0]
         if not self._console.is_terminal and time.monotonic() - self._logged > LOG_EVERY_SECONDS:
             self._logged = time.monotonic()
-            left = f", about {task.time_remaining:.0f} s left" if task.time_remaining else ""
+            left = f", about {task.time_remaining:.0f} s {self._left}" if task.time_remaining else ""
             self.say(f"{task.completed:.0f} of {task.total:.0f} measured{left}")
 
 

@@ -146,6 +146,13 @@ def test_a_pr_whose_code_was_never_loaded_is_not_passed(repo, tmp_path, changed,
     assert "Name your kernel with the key backend" in done.json["warnings"][0]
 
 
+def test_measuring_only_moebenchs_own_kernels_is_pointed_out_before_the_run(repo):
+    write(repo, {"k.py": kernel(top="# changed")})
+    own, mine = (moebench(repo, "ab", "s.yaml", *more, *CHECK_ONLY) for more in (["--set", "backend=torch"], []))
+    assert own.stderr.index("moebench's own kernels") < own.stderr.index("Recording to")
+    assert (own.status, mine.status, "own kernels" in mine.stderr) == (1, 0, False)
+
+
 def test_an_installed_copy_of_the_changed_package_is_named(repo, tmp_path):
     source = kernel(top="import engine.scale", after="out *= engine.scale.BY")
     package = {"engine/__init__.py": "", "engine/scale.py": "BY = 1"}
