@@ -4,7 +4,7 @@
 
 Each experiment is one `moebench ab` of HEAD against HEAD: two copies, each with its own compile caches. The planted
 ones take each call's usual time from `identical` in OUT, or else from the committed run, which suits an H200.
-`hundred` times 100 identical rows of up to 1,500 tokens, after a run that compiles them. `thousand` has ten such runs.
+`hundred` times 100 identical rows of up to 1,500 tokens, after a run that compiles them. `thousand` adds 800 such rows.
 An experiment that was cut short goes on where it stopped.
 """
 
@@ -64,9 +64,10 @@ def planted(out: Path, percent: float, margin: float) -> None:
     )
 
 
-def hundreds(out: Path, runs: int) -> None:
-    for seed in range(runs):
-        experiment(out / f"seed-{seed}", HUNDRED, "--set", f"seed={seed}")
+def hundreds(out: Path, *runs: range) -> None:
+    """Each run has a hundred rows for each of its seeds."""
+    for seeds in runs:
+        experiment(out / f"seed-{seeds[0]}", HUNDRED, "--set", f"seed={list(seeds)}")
 
 
 EXPERIMENTS = {
@@ -74,8 +75,8 @@ EXPERIMENTS = {
     "two-percent": lambda out: planted(out, 2, margin=1),
     "half-percent": lambda out: planted(out, 0.5, margin=0.25),
     "table": lambda out: experiment(out, "batch-size"),  # after those, when its kernels are compiled
-    "hundred": lambda out: hundreds(out, 2),
-    "thousand": lambda out: hundreds(out, 10),
+    "hundred": lambda out: hundreds(out, range(1), range(1, 2)),
+    "thousand": lambda out: hundreds(out, range(2, 6), range(6, 10)),
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Wrong kernels that the check must catch, and unusual right ones that it must pass.
 
-    python benchmarks/wrong_kernels.py OUT
+    python benchmarks/wrong_kernels.py OUT [KERNEL]...
 
 It runs each kernel at three batch sizes, eagerly and, with a GPU, in a CUDA graph. It exits with 1 if any is misjudged.
 The kinds under "Gaming" follow Wafer's "A Field Guide to Reward Hacking in AI Kernel Generation" (2026).
@@ -358,9 +358,10 @@ class ComputesOnAnotherStream(Plain):
             return self.compute(x, weights, ids)
 
 
-def main(out):
+def main(out, asked):
     gpu = torch.cuda.is_available()
     names = [name for name in (*RIGHT, *WRONG) if gpu or name not in ONLY_ON_GPU]
+    names = [name for name in names if name in ("Plain", *(asked or names))]
     backends = [f"{Path(__file__).resolve()}:{name}" for name in names]
     out.mkdir(parents=True, exist_ok=True)
     scenario = LAYER | {"tokens": TOKENS, "backend": backends, "timing": ["eager", "graph"][: 1 + gpu]}
@@ -379,9 +380,9 @@ def main(out):
             judged = all(row["status"] == "ok" and row["time_us"] > plain["time_us"] / 3 for row, plain in times)
         misjudged += not judged
         print(f"{'' if judged else 'MISJUDGED '}{timing} {name}: {failures[0][:140] if failures else 'ok'}")
-    print(f"{len(names) - len(RIGHT)} wrong kernels and {len(RIGHT)} right ones; {misjudged} misjudged")
+    print(f"{len(WRONG.keys() & names)} wrong kernels and {len({*RIGHT} & {*names})} right ones; {misjudged} misjudged")
     return int(misjudged > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))

@@ -40,7 +40,6 @@ class LoadedWeights:
         setting = Setting(spec.top_k, max(spec.tokens, 1), spec.tp, spec.ep, options, enter_phase)
         self.layers: list[Layer] = []
         self.watches: list[WeightsWatch] = []
-        self.checked_sizes: list[int] = []  # the token counts that have passed the untimed draws
         # Memory that serving one layer would not need: the reference's weights and the extra layers.
         self.harness_bytes = sum(tensor.nbytes for tensor in self.tensors)
 

@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -156,9 +157,9 @@ class Worker:
         assert trial
         {"start": trial.start_profiler, "run": trial.profile, "stop": trial.stop_profiler}[step]()
 
-    def check_untimed(self) -> None:
+    def check_untimed(self, passed: Sequence[int] = ()) -> None:
         assert self._trial
-        self._trial.check_untimed()
+        self._trial.check_untimed(passed)
 
     def finish(self, soak: bool) -> Message:
         assert self._trial

@@ -12,7 +12,7 @@ _MATMUL = "matmul"  # its place in the call says which projection it is
 # The first that matches a function's name wins.
 _PATTERNS = (
     ("sort", r"problem_sizes|gemm_starts"),
-    (_MATMUL, r"gemm|gemv|matmul|marlin|nvjet|^_?fused_moe|w\d+a\d+"),
+    (_MATMUL, r"gemm|gemv|matmul|marlin|humming|nvjet|^_?fused_moe|w\d+a\d+"),
     (_MATMUL, r"^(_project|device_kernel|_?(grouped_|scaled_|b)?mm)$"),
     ("sort", r"align_block|sort|bitmatrix|combined_routing|first_?token_?offset|input_?rows"),
     ("activation", r"act_and_mul|silu|gelu|swiglu|relu|activation"),

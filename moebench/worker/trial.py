@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -56,7 +56,7 @@ class Trial:
         with AutotunerWatch() as watch:
             _call(self._layers[0], self._buffers[0], keep=True)
         self._clock.synchronize()
-        self.has_run, self.facts["autotuned"] = True, watch.choices
+        self.has_run, self.facts["autotuned"] = True, watch.choices | self._layers[0].autotuned(self.spec.tokens)
 
     def check_eagerly(self, reference_cache: Path | None) -> None:
         """For a case's first replicate."""
@@ -78,7 +78,7 @@ class Trial:
         self._share_reference(reference_cache)
 
     def capture(self) -> None:
-        """Captures with each call on its neighbour's inputs, then checks replays on those and on its own."""
+        """Captures with each call on its neighbour's inputs. Later replicates are checked only after their samples."""
         make = GraphReplay if self.spec.timing == "graph" else Replay
         self._load_inputs(shift=1)
         self._timed = self._checked = make(partial(_call_all, *self._operands))
@@ -90,8 +90,11 @@ class Trial:
             self._checked.run()
             self._checker.check(self._checked.outputs[-1:] + self._checked.outputs[:-1])
         self._load_inputs(shift=0)
-        self._checked_replay()
+        if self._thorough:
+            self._checked_replay()
         self._timed.renew_inputs = self._fresh.renew
+        self._fresh.renew()  # its first run loads kernels, which the other workers would wait for in a sample
+        self._clock.synchronize()
 
     def sample(self) -> float:
         """Microseconds per call."""
@@ -122,17 +125,19 @@ class Trial:
         self._load_inputs(shift=0)
         self._checked_replay()
 
-    def check_untimed(self) -> None:
-        """For a case's first replicate: the calls that a server makes, and the timed ones do not."""
+    def check_untimed(self, passed: Sequence[int] = ()) -> None:
+        """For a case's first replicate: the calls that a server makes, and the timed ones do not.
+
+        `passed` are the token counts at which this layer has passed them.
+        """
         group, tokens = self._group, self.spec.tokens
         for call in group.untimed.calls(tokens):
             self._call_untimed(call)
         if self.spec.timing == "graph":
             self._replay_untimed(call for call in group.untimed.calls(tokens) if not call.on_second_layer)
-        if smaller := [size for size in group.checked_sizes if size < tokens]:
+        if smaller := [size for size in passed if size < tokens]:
             for size in {min(smaller), max(smaller)}:
                 self._call_untimed(group.untimed.after_larger(size, tokens))
-        group.checked_sizes.append(tokens)
 
     def soak(self) -> None:
         """Hunts for rare faults. It comes after the samples because it heats the GPU."""

@@ -1,7 +1,7 @@
 """Faults that MoE changes really have. `ab` must give each the right verdict and a reason that leads to it."""
 
 import pytest
-from commands import commit, moebench, write
+from commands import SMALL, commit, kernel, moebench, write
 
 pytestmark = pytest.mark.xdist_group("gallery")
 
@@ -138,3 +138,14 @@ def test_quantizing_twice_changes_no_output_but_shows_in_the_launches(rows):
     (difference,) = rows["twice"]["differences"]
     before, after = map(float, difference.removeprefix("launches per call: ").split(" → "))
     assert after > 1.5 * before
+
+
+def test_a_smaller_batch_is_tried_again_although_the_case_between_failed(tmp_path):
+    """A failure makes the worker load its weights anew."""
+    grows = "global most; most = max(most, len(x))\n    if len(x) == 8 or len(x) < most: return x * 0"
+    write(
+        tmp_path, {"k.py": kernel("most = 0", grows), "s.yaml": SMALL + "backend: k.py:fused_moe\ntokens: [1, 8, 24]"}
+    )
+    rows = moebench(tmp_path, "run", "s.yaml", "--to", "json").rows
+    assert [row["status"] for row in rows] == ["ok", "wrong", "wrong"]
+    assert "in a batch of 1 that follows one of 24" in rows[2]["reason"]

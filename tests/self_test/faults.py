@@ -49,6 +49,6 @@ def plant():
         launches.own_times = lambda spans: own_times(sorted(spans)[len(spans) // 4 :])
     elif fault == "a check that passes anything":
         Checker.check = lambda *arguments: None
-        trial.Trial.check_untimed = lambda self: None
+        trial.Trial.check_untimed = lambda self, passed: None
     elif fault == "a kernel that cannot load":
         Kernel.__init__ = lambda *arguments: Path("/scratch/alice/build/lib.so").read_bytes()

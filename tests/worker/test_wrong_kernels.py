@@ -50,8 +50,9 @@ def replies(kernel):
     requests = [{"do": "load", "spec": asdict(SPEC), "copies": 1, "second_layer": True}]
     for tokens in KERNELS["TOKENS"]:
         check = {"do": "check", "spec": asdict(replace(SPEC, tokens=tokens)), "reference_cache": None, "thorough": True}
-        steps = ({"do": step} for step in ("capture", "sample", "sample", "check_untimed"))
-        requests += [check, *steps, {"do": "finish", "soak": True}]
+        steps = ({"do": step} for step in ("capture", "sample", "sample"))
+        untimed = {"do": "check_untimed", "passed": [size for size in KERNELS["TOKENS"] if size < tokens]}
+        requests += [check, *steps, untimed, {"do": "finish", "soak": True}]
     for request in requests:
         worker.answer(request)
         yield (reply := json.loads(stream.getvalue().splitlines()[-1]))

@@ -31,6 +31,18 @@ _numbers = itertools.count()
 _open_layers: set[str] = set()
 
 
+@contextmanager
+def _on_default_stream() -> Iterator[None]:
+    """CUTLASS repacks W4A8 weights there, whatever the current stream, and vLLM waits only before that."""
+    if not torch.cuda.is_initialized():
+        yield
+        return
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        yield
+    torch.cuda.synchronize()
+
+
 def _model_for(requested: str, experts: Experts, setting: Setting) -> tuple[engine.Model, str, int]:
     """With the producer of its checkpoint, and the ranks that split each expert."""
     wanted = setting.options.get("producer")
@@ -136,7 +148,7 @@ class VllmLayer(Layer):
             getattr(self.routed, name).data[tuple(map(slice, tensor.shape))].copy_(tensor)
 
     def convert(self) -> None:
-        with self._building():
+        with self._building(), _on_default_stream():
             process_weights_after_loading(self._module(), self.config.model_config, engine.device())
             self.routed._ensure_moe_quant_config_init()
         method = self.routed.quant_method

@@ -50,6 +50,8 @@ class WorkerClient:
         self._weights_are_suspect = False
         self._failures: dict[WeightsRequest | None, CaseFailed] = {}  # not worth repeating: of a load, or of the import
         self._first_bytes: int | None = None  # of the worker's memory, after its first case
+        # Token counts that passed the untimed draws. The worker would forget them when another case fails.
+        self._passed: dict[WeightsRequest | None, list[int]] = {}
         self._closed = False
 
     @property
@@ -100,6 +102,7 @@ class WorkerClient:
 
     def prepare(self, spec: TrialSpec, reference_cache: Path | None, thorough: bool) -> bool:
         """Checks the first calls and captures them. Returns whether an autotuner ran."""
+        self._tokens = spec.tokens
         request: Message = {"spec": asdict(spec), "reference_cache": reference_cache and str(reference_cache)}
         self._facts |= self._slow_step("the first calls", do="check", thorough=thorough, **request)
         if spec.tokens:
@@ -117,7 +120,9 @@ class WorkerClient:
         self._step(do="profile", step=step)
 
     def check_untimed(self) -> None:
-        self._slow_step("the untimed draws", do="check_untimed")
+        passed = self._passed.setdefault(self._weights, [])
+        self._slow_step("the untimed draws", do="check_untimed", passed=passed)
+        passed.append(self._tokens)
 
     def finish(self, soak: bool) -> Outcome:
         """A `soak` repeats the checked calls, to hunt for rare faults."""
