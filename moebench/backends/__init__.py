@@ -3,8 +3,8 @@
 It holds all that the controller knows about a backend.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from moebench.backends.tuned import Table, file_per_projection, one_file
 from moebench.errors import InputError, suggest
@@ -31,6 +31,20 @@ class LibraryInfo:
     versions: str  # whose interface the adapter knows
     own_launches: str | None = None  # if built-in kernels supply the rest of the layer, part of its launches' names
     untested: str | None = None  # what `doctor` adds to its outcome
+    doctor_variables: Mapping[str, str] = field(default_factory=dict)  # that keep `doctor` from a long build
+
+
+@dataclass(frozen=True)
+class JitInfo:
+    """Of the checkout of a library that compiles its sources on first use. Paths are relative to its root."""
+
+    links: Mapping[str, str] = field(default_factory=dict)  # through which its package finds those sources
+    stale: tuple[str, ...] = ()  # patterns of ignored files that were made from them, and so suit no other side
+    cache_variables: tuple[str, ...] = ()  # that are left alone in any other repository
+    modules_variable: str | None = None  # names a folder of modules, which it reuses by their names alone
+    module_sources: tuple[str, ...] = ()  # the starts of all paths that those are made from
+    module_settings: tuple[str, ...] = ()  # and of the variables that change them
+    timeout: int | None = None  # of a case, by default; a first call gets several times that
 
 
 @dataclass(frozen=True)
@@ -47,6 +61,7 @@ class BackendInfo:
     jit_folders: tuple[str, ...] = ()  # of its checkout, whose native sources are compiled on first use, by no build
     tuning: TuningInfo | None = None
     library: LibraryInfo | None = None
+    jit: JitInfo = field(default_factory=JitInfo)
     format: str | None = None  # one that it runs, if bf16 is none
 
 
@@ -78,9 +93,9 @@ BACKENDS = {
         packages=("vllm",),
         variants=("triton", "marlin"),
         checkout_marker="vllm/__init__.py",
-        cache_variables=("VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE", "DG_JIT_CACHE_DIR", "AITER_JIT_DIR"),
+        cache_variables=("VLLM_CACHE_ROOT",),
         autotuned_variables=("VLLM_CACHE_ROOT",),
-        config_variables=("VLLM_TUNED_CONFIG_FOLDER", "AITER_CONFIG_FMOE"),
+        config_variables=("VLLM_TUNED_CONFIG_FOLDER",),
         download_variables=("VLLM_USE_PRECOMPILED", "VLLM_PRECOMPILED_WHEEL_LOCATION"),
         tuning=TuningInfo(
             "VLLM_TUNED_CONFIG_FOLDER", "moebench.tuning.vllm_space:VllmSpace", _vllm_file, "triton", True
@@ -109,8 +124,16 @@ BACKENDS = {
         variants=("contiguous", "psum", "masked"),
         checkout_marker="deep_gemm/__init__.py",
         cache_variables=("DG_JIT_CACHE_DIR",),
+        # Its extension includes the other headers too.
+        jit_folders=tuple(
+            f"deep_gemm/include/deep_gemm/{name}" for name in ("impls/", "mma/", "ptx/", "scheduler/gemm")
+        ),
         library=LibraryInfo(
             "DeepGEMM", "Clone deepseek-ai/DeepGEMM and run its install.sh.", "2.5.0 to 2.8.1", "deep_gemm"
+        ),
+        jit=JitInfo(
+            links={f"deep_gemm/include/{name}": f"third-party/cutlass/include/{name}" for name in ("cute", "cutlass")},
+            stale=("deep_gemm/include/*",),
         ),
     ),
     "humming": BackendInfo(
@@ -119,8 +142,56 @@ BACKENDS = {
         variants=("indexed", "grouped"),
         checkout_marker="humming/layer.py",
         cache_variables=("HUMMING_CACHE_DIR",),
+        jit_folders=("humming/include/", "humming/csrc/"),  # it drops a prebuilt helper whose source has changed
         library=LibraryInfo("Humming", "Run `pip install humming-kernels`.", "0.1.21", "humming"),
         format="int4-g128",
+    ),
+    "flashinfer": BackendInfo(
+        "moebench.backends.libraries.flashinfer",
+        packages=("flashinfer",),
+        checkout_marker="flashinfer/jit/core.py",
+        cache_variables=("FLASHINFER_WORKSPACE_BASE", "TRTLLM_DG_CACHE_DIR"),
+        jit_folders=("3rdparty/", "csrc/", "flashinfer/", "include/"),
+        library=LibraryInfo(
+            "FlashInfer",
+            "Run `pip install flashinfer-python`, and then `flashinfer download-kernels`.",
+            "0.6.12 to 0.7.8",
+            untested="has not run on a GPU",
+            doctor_variables={"FLASHINFER_DISABLE_JIT": "1"},
+        ),
+        jit=JitInfo(
+            links={
+                f"flashinfer/data/{path.rpartition('/')[2]}": path
+                for path in ("3rdparty/cccl", "3rdparty/cutlass", "3rdparty/spdlog", "csrc", "include")
+            },
+            stale=("flashinfer/data/*",),
+            modules_variable="MOEBENCH_FLASHINFER_MODULES",
+            module_sources=("3rdparty/", "csrc/", "flashinfer/compilation_context.py", "flashinfer/jit/", "include/"),
+            module_settings=("FLASHINFER_", "CUDA_HOME", "CXX"),
+            timeout=3600,
+        ),
+    ),
+    "aiter": BackendInfo(
+        "moebench.backends.libraries.aiter",
+        packages=("aiter",),
+        checkout_marker="aiter/fused_moe.py",
+        cache_variables=("AITER_JIT_DIR",),
+        config_variables=("AITER_CONFIG_FMOE",),
+        jit_folders=("3rdparty/", "aiter/", "csrc/", "hsa/"),
+        library=LibraryInfo(
+            "AITER",
+            "Clone ROCm/aiter with its submodules, and run `python setup.py develop` there.",
+            "0.1.20",
+            untested="has not run on an AMD GPU",
+        ),
+        jit=JitInfo(
+            stale=("aiter/jit/*.so", "aiter/jit/build/*", "aiter/jit/flydsl_cache/*", "aiter/install_mode"),
+            cache_variables=("FLYDSL_RUNTIME_CACHE_DIR",),
+            modules_variable="AITER_JIT_DIR",
+            module_sources=("3rdparty/", "aiter/jit/", "csrc/", "hsa/"),
+            module_settings=("AITER_", "CK_", "ENABLE_CK", "GPU_ARCHS", "ROCM_"),
+            timeout=900,
+        ),
     ),
 }
 USER = BackendInfo(  # FILE.py:NAME or MODULE:NAME, which may import anything

@@ -14,6 +14,7 @@ def doctor(backends: tuple[str, ...], python: str | None, self_test: bool) -> No
 
     Each backend is imported in a process of its own, and checked on a small layer. Name your own to try it too.
     """
+    from moebench.backends import BACKENDS
     from moebench.runner.kernel.checkup import examine
     from moebench.sides.versions import only_side
 
@@ -26,6 +27,9 @@ def doctor(backends: tuple[str, ...], python: str | None, self_test: bool) -> No
         backend: "ok" if outcome.status == "ok" else f"{outcome.status} ({outcome.phase}): {outcome.reason}"
         for backend, outcome in outcomes.items()
     }
+    for backend, info in BACKENDS.items():
+        if info.library and info.library.untested:
+            verdicts[backend] += f" (This backend {info.library.untested}.)"
     width = max(12, *map(len, verdicts))
     for title, entries in (("Machine", facts), ("Backends", verdicts)):
         click.echo(title)

@@ -18,6 +18,7 @@ from moebench.errors import InputError, JobError
 from moebench.host.cache import cached, digest
 from moebench.host.process import ManagedProcess
 from moebench.sides.git import Snapshot
+from moebench.sides.libraries import link_sources, without_stale
 
 _NATIVE_SUFFIXES = {
     *(".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".rs", ".pyx", ".pxd", ".ptx", ".s"),
@@ -67,7 +68,8 @@ class Checkouts:
 
         def fill(folder: Path) -> None:
             snapshot.export(folder)
-            for path in _files_under(built):
+            link_sources(snapshot, folder)
+            for path in without_stale(snapshot, list(_files_under(built))):
                 target = folder / path
                 if not target.exists():
                     target.parent.mkdir(parents=True, exist_ok=True)
@@ -106,6 +108,7 @@ class Checkouts:
             path = PurePosixPath(listed)
             if packages.intersection(path.parents) or path.suffix == ".egg-info" or _BINARY.fullmatch(listed):
                 found += [f"{path}/{inner}" for inner in _files_under(root / path)] if listed[-1] == "/" else [listed]
+        found = without_stale(self.working, found)
         return sorted({path for path in found if (root / path).is_file() and not path.endswith(".pyc")})
 
     def _build(self, side: str, snapshot: Snapshot, python: str, environment: dict[str, str]) -> Path:

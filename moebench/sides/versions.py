@@ -20,6 +20,7 @@ from moebench.scenario.reader import Given
 from moebench.scenario.sweep import Values
 from moebench.sides.checkout import Checkouts, built_sources, jit_folders, native_sources, same_binaries
 from moebench.sides.git import GitError, Repository, Snapshot
+from moebench.sides.libraries import jit_caches
 from moebench.sides.side import (
     HARNESS,
     Side,
@@ -120,7 +121,8 @@ def default_settings(working: Snapshot | None) -> Values:
     """In an engine's checkout, the kernel under test is that engine's unless the scenario names another."""
     for name, info in BACKENDS.items():
         if working and info.checkout_marker in working.files:
-            return {"backend": Given(name, "the default backend", working.repository.root)}
+            values, root = {"backend": name, "timeout": info.jit.timeout}, working.repository.root
+            return {key: Given(str(value), f"the default {key}", root) for key, value in values.items() if value}
     return {}
 
 
@@ -154,6 +156,7 @@ def check_out(
             root, variables = checkouts.make(name, version.snapshot, request.python, environment), {}
         caches = reserved_folder("compiled", f"{name}-{digest(root, request.python, request.variables)}", exit_stack)
         variables |= own_caches(name, place, request.python, caches, exit_stack)
+        variables |= jit_caches(version.snapshot, request.python, request.variables, caches, exit_stack)
         variables |= sglang_caches(root, Path(variables["TRITON_CACHE_DIR"])) | request.variables
         repository = place if working else None
         own_natives = bool(working and version.snapshot and built_sources(working) != built_sources(version.snapshot))

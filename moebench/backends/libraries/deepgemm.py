@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from moebench.backends.base import Builder, Setting
-from moebench.backends.libraries.gemms import GemmLayer, nvidia_architecture
-from moebench.backends.libraries.package import Package, read_sources
+from moebench.backends.libraries.gemms import GemmLayer
+from moebench.backends.libraries.package import Package, nvidia_architecture, read_sources
 from moebench.formats.weights import Experts, Matrix
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class DeepGemmLayer(GemmLayer[Plan]):
         self._library, self._kind = deep_gemm, "fp8" if self.rows.rule else "bf16"
         self._w1, self._w2 = (matrix.map(Tensor.contiguous) for matrix in (experts.w1, experts.w2))
         include = package.folder / "include"
-        read_sources([include / "deep_gemm" / "impls" / f"{header}.cuh"], [include], leave_out=("cute", "cutlass"))
+        read_sources([include / "deep_gemm" / "impls" / f"{header}.cuh"], [include])
 
     def plans(self, tokens: int) -> list[Plan]:
         expected = self._expected_rows(tokens)

@@ -19,17 +19,6 @@ Plan = TypeVar("Plan")  # a frozen dataclass with a `layout`, whose text names i
 SEARCH_MILLISECONDS = 8  # for each plan
 
 
-def nvidia_architecture(package: Package) -> int:
-    """Such as 90."""
-    from moebench.kernels import find_target, start_triton
-
-    target = find_target()
-    if not isinstance(target.arch, int):
-        raise NotImplementedError(f"{package.facts.title} needs an NVIDIA GPU")
-    start_triton()
-    return target.arch
-
-
 class GemmLayer(Layer, Generic[Plan]):
     _chosen: ClassVar[dict[Hashable, Any]] = {}  # shared, so that all copies of a layer run the same plan
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from moebench.backends.base import Builder, Setting
-from moebench.backends.libraries.gemms import GemmLayer, nvidia_architecture
-from moebench.backends.libraries.package import Package, read_sources
+from moebench.backends.libraries.gemms import GemmLayer
+from moebench.backends.libraries.package import Package, nvidia_architecture, read_sources
 from moebench.formats import elements
 from moebench.formats.facts import RULES, Format
 from moebench.formats.weights import Experts, Matrix
@@ -43,7 +43,9 @@ def load(variant: str | None) -> Builder:
     architecture = nvidia_architecture(package)
     package.load("humming.layer", "humming.tune")
     include = package.folder / "include"
-    read_sources(include.glob("humming/kernel/humming*.cuh"), [include])
+    kernels = include / "humming" / "kernel"
+    # The last one repacks the weights.
+    read_sources([*kernels.glob("humming*.cuh"), kernels / "common.cuh", kernels / "process.cuh"], [include])
     return partial(HummingLayer, package, architecture, variant)
 
 

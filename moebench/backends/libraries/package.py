@@ -1,9 +1,11 @@
 """A library as it is installed: whether it is there, what its errors may mean, and the sources that it compiles."""
 
+import fcntl
 import importlib
+import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +13,7 @@ from pathlib import Path
 from moebench.backends import BACKENDS
 
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
+_OTHER_PROJECTS = ("cute", "cutlass")  # hundreds of headers, which a library only vendors
 
 
 class Package:
@@ -43,11 +46,32 @@ class Package:
             ) from error
 
 
-def read_sources(files: Iterable[Path], include_folders: Iterable[Path], leave_out: Collection[str] = ()) -> None:
+def nvidia_architecture(package: Package) -> int:
+    """Such as 90."""
+    from moebench.kernels import find_target, start_triton
+
+    target = find_target()
+    if not isinstance(target.arch, int):
+        raise NotImplementedError(f"{package.facts.title} needs an NVIDIA GPU")
+    start_triton()
+    return target.arch
+
+
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """Among the workers of this machine. `path` is a file or a folder that exists."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def read_sources(files: Iterable[Path], include_folders: Iterable[Path]) -> None:
     """Opens these files and all that they include from those folders, so that the run records their hashes.
 
     A library's compiler reads them where the worker cannot see it, and not at all once they are in its cache.
-    `leave_out` names other projects by the first part of an include, such as cutlass.
     """
     folders, waiting, seen = list(include_folders), list(files), set[Path]()
     while waiting:
@@ -55,5 +79,5 @@ def read_sources(files: Iterable[Path], include_folders: Iterable[Path], leave_o
         if file not in seen and file.is_file():
             seen.add(file)
             names = (name.decode(errors="replace") for name in _INCLUDE.findall(file.read_bytes()))
-            own = (name for name in names if name.partition("/")[0] not in leave_out)
+            own = (name for name in names if name.partition("/")[0] not in _OTHER_PROJECTS)
             waiting += [folder / name for name in own for folder in (file.parent, *folders)]

@@ -4,6 +4,7 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from moebench.backends import BACKENDS, locate
@@ -58,10 +59,12 @@ def measure_spin_rate(side: Side, say: Callable[[str], None]) -> float | None:
 def _try_backends(side: Side, own_backends: Sequence[str], machine: Machine) -> dict[str, Outcome]:
     cases: dict[WorkerClient, SideCase] = {}
     for backend in dict.fromkeys([*BACKENDS, *own_backends]):
-        keys = {"model": "tiny", "backend": backend, "format": locate(backend)[0].format}
+        info, _ = locate(backend)
+        keys = {"model": "tiny", "backend": backend, "format": info.format}
         values = {key: Given(text, "doctor", Path.cwd()) for key, text in keys.items() if text}
         case = KERNEL.build(values, machine.first.gpu)
-        cases[WorkerClient(side, side.backend_of(case), machine, describes=True)] = case
+        own = replace(side, variables={**side.variables, **info.library.doctor_variables}) if info.library else side
+        cases[WorkerClient(own, side.backend_of(case), machine, describes=True)] = case
     outcomes = dict.fromkeys(cases, Outcome(status="ok"))
 
     def try_out(worker: WorkerClient) -> None:

@@ -1,0 +1,3 @@
+def e8m0_shuffle(scales):
+    assert scales.ndim == 2
+    return scales.flip(1)
