@@ -21,7 +21,7 @@ from moebench.report.sweeps import CHANGED, Sweep, rivals
 from moebench.report.text import known
 
 _MOST_PANELS = 6
-_LEFT, _PANEL_WIDTH = 0.95, 5.1
+_LEFT, _PANEL_WIDTH = 0.95, 5.0
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _draw(
             pen = names.index(line.name) if len(names) <= len(COLOURS) else index
             paint(axes, line, [places[tokens] + step * (index - (len(panel) - 1) / 2) for tokens in line.tokens], pen)
             handle = Line2D([], [], color=COLOURS[pen], marker=MARKERS[pen])
-            entries.append((handle, label(line.name, 21, 2 if len(panel) > 3 else 3)))
+            entries.append((handle, label(line.name, 22, 2 if len(panel) > 3 else 3)))
         sheet.legend(_LEFT + _PANEL_WIDTH + 0.1, top, entries)
         all_axes.append(axes)
     all_axes[-1].set_xlabel("Tokens")

@@ -10,12 +10,13 @@ from moebench.report.ratios import LogChange
 
 _NEARLY_LINEAR = math.log(2)  # over a shorter axis, round percentages are spaced almost evenly
 _FACTORS = ((1.2, 1.5, 2, 3, 5), (1.5, 2, 3, 5, 10), (2, 5, 10, 20, 50, 100), (3, 10, 30, 100, 300, 1000))
-_LONGEST_REACH = 6  # times the largest estimate
+_LONGEST_REACH = 6  # times the largest estimate, but no more than a factor of ten beyond it
 
 
 def limits(changes: Sequence[LogChange], margin: float) -> tuple[float, float]:
     """They hold every estimate and the margin. An interval that would flatten those is cut, and needs an arrow."""
-    reach = _LONGEST_REACH * max(2 * margin, 0.01, *(abs(change.estimate) for change in changes))
+    largest = max(2 * margin, 0.01, *(abs(change.estimate) for change in changes))
+    reach = min(_LONGEST_REACH * largest, largest + math.log(10))
     least = 1.5 * math.log1p(margin) or 0.005
     low = max(min([-least, *(change.low for change in changes)]), -reach)
     high = min(max([least, *(change.high for change in changes)]), reach)
