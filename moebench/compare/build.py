@@ -106,7 +106,7 @@ def _two_sides(matches: Matches) -> Document:
         headline=reach.NOTHING_COMPARED if missed else headline,
         missed_the_repository=missed,
         rows=rows,
-        warnings=[reach.REMEDY] * missed + warnings,
+        warnings=reach.with_remedy(warnings) if missed else warnings,
         notes=notes,
         geomean=geomean,
         details=details_of(served, stages),

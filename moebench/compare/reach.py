@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from moebench.compare.differences import CodeSeen, changed_files, other_copies
-from moebench.compare.document import Document
 from moebench.compare.findings import NOTHING_LOADED
 from moebench.compare.matching import Match, sides_of
 from moebench.results.records import SideRecord
@@ -32,10 +31,9 @@ def missed_the_repository(
     return bool(ran) and all(_same_and_from_elsewhere(*pair, pr.changed_files) for pair in ran)
 
 
-def warnings_said_once(document: Document) -> list[str]:
-    """Where the headline and the remedy say that the repository was missed, no other warning does."""
-    repeated = f" {NOTHING_LOADED}" if document.missed_the_repository else ""
-    return [warning.removesuffix(repeated) for warning in document.warnings]
+def with_remedy(warnings: Sequence[str]) -> list[str]:
+    """For a comparison that missed the repository. Its headline says so, and no other warning need."""
+    return [REMEDY, *(warning.removesuffix(f" {NOTHING_LOADED}") for warning in warnings)]
 
 
 def _same_and_from_elsewhere(before: CodeSeen, after: CodeSeen, changed: Sequence[str]) -> bool:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from moebench.common import counted, grouped
 from moebench.compare.document import Document, Row
 from moebench.compare.findings import ON_A_CPU
-from moebench.compare.reach import warnings_said_once
 from moebench.report.blocks import Block, Bullets, Code, Column, Image, Part, Rank, Table
 from moebench.report.cases import in_sweep_order, in_turn, named_once, others
 from moebench.report.sections import section_parts
@@ -32,7 +31,7 @@ def outline(document: Document, terminal: bool = False) -> list[Part]:
         notes = [note for note in notes if note != ON_A_CPU]
     elif len(layers) <= _MOST_LAYERS:
         context, layers = [*context, *(f"Layer: {layer}" for layer in layers)], []
-    warnings: list[Block] = [Bullets(warnings_said_once(document), warning=True)] if document.warnings else []
+    warnings: list[Block] = [Bullets(document.warnings, warning=True)] if document.warnings else []
     scenarios: list[Block] = [Code(text.rstrip(), name) for name, text in document.scenarios.items()]
     parts = [
         Part("Environment", Rank.CONTEXT, _listed(context), titled=False),

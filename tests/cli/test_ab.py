@@ -144,6 +144,7 @@ def test_a_pr_whose_code_was_never_loaded_is_not_passed(repo, tmp_path, changed,
     assert done.status == 1
     assert done.json["headline"].startswith("Nothing compared: the sides differ in git")
     assert "Name your kernel with the key backend" in done.json["warnings"][0]
+    assert not any("loaded from the repository" in warning for warning in done.json["warnings"])
 
 
 def test_measuring_only_moebenchs_own_kernels_is_pointed_out_before_the_run(repo):

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from report.documents import SHAPES, TIMES, broken, compared, comparison_of, render
 from report.reading import above_the_fold, rows, sentences
 
-from moebench.compare.findings import NOTHING_LOADED, ON_A_CPU
-from moebench.compare.reach import NOTHING_COMPARED, REMEDY
+from moebench.compare.findings import ON_A_CPU
 from moebench.report.blocks import Image
 from moebench.report.render import Report
 from moebench.report.sources import read_document
@@ -138,14 +137,3 @@ def test_the_chart_has_no_estimate_without_its_interval():
 def test_names_in_the_chart_are_only_words_and_stay_apart():
     text = markdown([compared(delta, model=model) for delta, model in ((0.1, 'a"]\n%%{'), (0.2, "a<@>"))])
     assert 'x-axis ["1. a", "2. a"]' in text
-
-
-@pytest.mark.parametrize("to", ["table", "markdown"])
-def test_a_missed_repository_is_said_once(to):
-    warning = f"Both sides ran identical code. {NOTHING_LOADED}"
-    missed = comparison_of(
-        [compared()], headline=NOTHING_COMPARED, warnings=[REMEDY, warning], missed_the_repository=True
-    )
-    text = render(missed, to)
-    assert [text.count(words) for words in ("loaded from the repository", "backend", "Both sides ran")] == [1, 1, 1]
-    assert warning in render(comparison_of([compared()], warnings=[warning]), to)

@@ -116,7 +116,7 @@ def test_a_task_that_cannot_run_is_refused_before_any_server(desk, lm_eval, name
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        ("gsm8k", "pip install 'moebench[evaluate]'"),
+        ("gsm8k", "pip install '/path/to/moebench[evaluate]'"),
         ("gone.yaml", "the task file 'gone.yaml' does not exist"),
         ("gsm8k:0", "asks no question"),
         ("gsm8k,ifeval", "Give one name"),

@@ -19,7 +19,7 @@ from moebench.serving.lm_eval_main import FACTS, PROGRESS, Job
 from moebench.serving.log import find_cause
 from moebench.sides.side import process_environment
 
-INSTALL = "Install it beside moebench: pip install 'moebench[evaluate]'"
+INSTALL = "Install it beside moebench: pip install '/path/to/moebench[evaluate]'"
 _NOT_INSTALLED = ("ImportError", "ModuleNotFoundError")
 _WATCH_SECONDS = 0.25
 _LONGEST_ERROR = 500
