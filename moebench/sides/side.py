@@ -102,18 +102,6 @@ def own_caches(side: str, place: Path, python: str, per_checkout: Path, exit_sta
     }
 
 
-def sglang_caches(root: Path, lasting: Path) -> dict[str, str]:
-    """In its checkout. SGLang keys a CUDA module by its sources, so these lie in a folder that outlasts edits.
-
-    The key of 0.5.17 leaves out the flags and exports that its Python code gives, so the folder's name has those.
-    """
-    kernels = root / "python" / "sglang" / "kernels"
-    texts = ((file.relative_to(kernels), file.read_bytes()) for file in sorted(kernels.rglob("*.py")) if file.is_file())
-    callers = [(str(path), text) for path, text in texts if b"load_jit" in text or path.is_relative_to("jit/utils")]
-    folders = {"SGLANG_JIT_CACHE_DIR": "sglang", "TVM_FFI_CACHE_DIR": f"tvm-ffi-{digest(callers)}"}
-    return {name: str(lasting / folder) for name, folder in folders.items() if callers}
-
-
 def _may_differ_in_aiter(place: Path) -> bool:
     """Given a folder, AITER ignores its prebuilt modules. Without one, each installation keeps its own apart."""
     in_repository = any(any(place.glob(f"{'*/' * depth}aiter/jit/core.py")) for depth in range(3))

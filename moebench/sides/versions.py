@@ -20,16 +20,8 @@ from moebench.scenario.reader import Given
 from moebench.scenario.sweep import Values
 from moebench.sides.checkout import Checkouts, built_sources, jit_folders, native_sources, same_binaries
 from moebench.sides.git import GitError, Repository, Snapshot
-from moebench.sides.libraries import jit_caches
-from moebench.sides.side import (
-    HARNESS,
-    Side,
-    find_interpreter,
-    own_caches,
-    process_environment,
-    sglang_caches,
-    sources_in,
-)
+from moebench.sides.libraries import jit_caches, sglang_caches
+from moebench.sides.side import HARNESS, Side, find_interpreter, own_caches, process_environment, sources_in
 
 MOST_NAMED = 1000  # files that differ between the sides
 
