@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, Protocol, Self, TypeVar
 
+from moebench.host.driver import with_driver_remedy
 from moebench.results.records import TIMED_SIDES, Outcome, Sample, Telemetry
 from moebench.results.serving import Profile
 from moebench.scenario.case import Case
@@ -17,7 +18,7 @@ class CaseFailed(Exception):
     def __init__(self, outcome: Outcome, out_of_memory: bool = False) -> None:
         """`out_of_memory` also covers whatever else other sessions may have taken, such as a port."""
         super().__init__(f"{outcome.status}: {outcome.reason}")
-        self.outcome, self.out_of_memory = outcome, out_of_memory
+        self.outcome, self.out_of_memory = with_driver_remedy(outcome), out_of_memory
 
 
 class Session(Protocol):
