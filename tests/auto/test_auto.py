@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from backends.vllm_matrix import NEW
 from commands import commit, kernel, moebench, write
 
 from moebench.auto.choice import Choice, Plan
@@ -46,7 +47,7 @@ def entries(text, label):
 @pytest.fixture
 def vllm(need, tmp_path):
     """A checkout with one of vLLM's own tuned files."""
-    file = Path(os.environ.get("MOEBENCH_TEST_VLLM", "missing"), "0.24.0", CONFIGS, QWEN)
+    file = Path(os.environ.get("MOEBENCH_TEST_VLLM", "missing"), NEW, CONFIGS, QWEN)
     need(file.exists(), "vLLM's source (.ci/install-vllm, MOEBENCH_TEST_VLLM)")
     commit(tmp_path, {"vllm/__init__.py": "", f"{CONFIGS}/{QWEN}": file.read_text()})
     return json.loads(file.read_text())
@@ -96,10 +97,15 @@ def test_a_file_that_was_only_reformatted_leaves_nothing_to_measure(tmp_path, vl
 
 
 def test_the_names_of_tuned_files_give_their_layers(need):
-    folder = Path(os.environ.get("MOEBENCH_TEST_VLLM", "missing"), "0.35.0", CONFIGS)
+    folder = Path(os.environ.get("MOEBENCH_TEST_VLLM", "missing"), NEW, CONFIGS)
     need(folder.exists(), "vLLM's source (.ci/install-vllm, MOEBENCH_TEST_VLLM)")
     files = {file.name: tuned_file(file.name) for file in folder.glob("*.json")}
-    assert sum(bool(file.keys) for file in files.values()) > 0.95 * len(files) > 300
+    assert len(files) > 300
+    assert {name.split(",", 3)[-1].removesuffix(".json") for name, file in files.items() if not file.keys} == {
+        *("dtype=bf16", "dtype=float8", "block_shape=[128,128]", "dtype=int8_w8a8,block_shape=[128,128]"),
+        *("dtype=fp8_w8a8,block_shape=[32,32]", "dtype=fp8_w8a8,block_shape=[64,64]"),
+        *("dtype=int4_w4a16,backend=flydsl", "dtype=nvfp4_emulation"),
+    }
     assert files[QWEN].is_read_on("NVIDIA H200 NVL", folder)
     assert not files[QWEN].is_read_on("NVIDIA H100 80GB HBM3", folder)
     name = "hopper,H=4096,I=7168,E=8,top_k=2,format=fp8-block,device_name=NVIDIA_H200.json"

@@ -20,7 +20,7 @@ def workers(need, tmp_path_factory):
     path = os.pathsep.join([str(folder / "common"), str(Path(__file__).parents[1])])
     with mock.patch.dict(os.environ, vllm_standin.VARIABLES, PYTHONPATH=path):
         multiprocessing.forkserver.ensure_running()
-    for version in (OLD, NEW):
+    for version in (NEW, OLD):
         setup = ([str(folder / version), str(folder / "common")], str(tmp_path_factory.mktemp("vllm")))
         pools[version] = ProcessPoolExecutor(1, context, vllm_standin.install, setup)
         pools[version].submit(probes.start)
@@ -30,7 +30,7 @@ def workers(need, tmp_path_factory):
         pool.shutdown()
 
 
-@pytest.fixture(params=[OLD, NEW])
+@pytest.fixture(params=[NEW, OLD])
 def version(request):
     return request.param
 

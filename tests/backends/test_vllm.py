@@ -8,6 +8,9 @@ from backends import vllm_probes as probes
 from backends.vllm_matrix import CT, NEW, OLD, Case, cases
 
 from moebench.formats.facts import NAMES
+from moebench.serving.launchers.base import Limits, Place, ServerSpec
+from moebench.serving.launchers.vllm import flags
+from moebench.specs import Speculation
 
 MOE = "vllm.model_executor.layers.fused_moe"
 UNQUANTIZED = f"{MOE}.unquantized_fused_moe_method.UnquantizedFusedMoEMethod"
@@ -93,14 +96,14 @@ def test_each_activation_is_the_one_that_vllm_computes(workers, name):
     assert_right(workers[NEW].submit(probes.run, None, "bf16", 2, (2, 64, 32), name).result())
 
 
-@pytest.mark.parametrize("name", ["relu", "situ"])
-def test_an_activation_that_vllm_lacks_is_skipped(workers, name):
+@pytest.mark.parametrize(("version", "name"), [(NEW, "relu"), (OLD, "situ")])
+def test_an_activation_that_vllm_lacks_is_skipped(ask, name):
     with pytest.raises(NotImplementedError, match=f"lacks the activation {name}"):
-        workers[OLD].submit(probes.run, None, "bf16", 2, (2, 64, 32), name).result()
+        ask(probes.run, None, "bf16", 2, (2, 64, 32), name)
 
 
 def test_a_fault_in_a_declared_step_is_wrong(workers):
-    facts = workers[OLD].submit(probes.run_with_smallest_input_scales).result()
+    facts = workers[NEW].submit(probes.run_with_smallest_input_scales).result()
     assert LARGEST in facts["declared"]
     assert facts["wrong"]
 
@@ -116,6 +119,7 @@ def test_a_fault_in_a_declared_step_is_wrong(workers):
         Case(None, "fp8-channel", "modelopt"),
         Case(None, "nvfp4", extra="llama4"),
         Case(None, "mxfp4-mxfp8", extra="swiglu-clamp"),
+        Case(None, "mxfp4-a16", extra="relu2"),
     ],
     ids=str,
 )
@@ -285,3 +289,17 @@ def test_a_fault_in_vllms_router_makes_the_block_wrong(ask):
 
 def test_aiter_declares_its_range_only_where_fp8_is_fnuz(ask):
     assert [ask(probes.declared_for_aiter, is_fnuz) for is_fnuz in (True, False)] == ["fp8-token-fnuz240", None]
+
+
+@pytest.mark.parametrize("version", [NEW])
+def test_vllm_serve_takes_the_launchers_flags(ask, tmp_path):
+    speculation = Speculation(method="ngram", tokens=3, acceptance=2.5)
+    spec = ServerSpec("vllm", "m/n", dummy=True, speculation=speculation, tp=2)
+    place = Place("python", tmp_path, {}, 1234, Limits(512, 4, 2048, 2**30), tmp_path, sleeps=True)
+    assert ask(probes.parsed_by_vllm_serve, flags(spec, place)) == {
+        "deprecated": [],
+        "prefix_cache": False,
+        "kv_bytes": 2**29,
+        "traces": str(tmp_path),
+        "accepted_drafts": 1.5,
+    }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from moebench.formats.checkpoints.producers import SCALE_SHAPES, producers_of
 from moebench.formats.facts import NAMES, format_named
 
-OLD, NEW = "0.24.0", "0.35.0"
+OLD, NEW = "0.24.0", "0.36.0"
 CT = "compressed-tensors"
 
 # The versions, a pattern for the case's name, and one for its outcome. docs/backends.md explains each.
@@ -29,7 +29,7 @@ FAULTS = (
     ([OLD], r"auto (fp8-\S+|int4\S+|mxfp4-mxfp8) swiglu-clamp", "wrong: relative error 0.[1-9]"),
     ([OLD], r"auto (fp8-tensor|nvfp4) swigluoai", "wrong: relative error 0.[1-9]"),
     ([OLD], r"auto (int4\S+|mxfp4-mxfp8) swigluoai", "crashed: AssertionError.*requires clamp_limit"),
-    ([OLD, NEW], r"auto mxfp4\S+ relu2", "crashed: "),
+    ([OLD], r"auto mxfp4\S+ relu2", "crashed: "),
     ([NEW], r"auto (int8-a16|int4\S+) llama4", "wrong: relative error 0.[2-9]"),
 )
 

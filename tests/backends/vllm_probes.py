@@ -293,3 +293,28 @@ def live_after_close(variant, format):
         return len(storages), sum(not storage.expired() for storage in storages)
     finally:
         gc.enable()
+
+
+def parsed_by_vllm_serve(words):
+    """Some of what its own parser and configs make of them."""
+    from vllm.config import ParallelConfig, SpeculativeConfig
+    from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from moebench.backends.vllm import engine
+
+    parser = make_arg_parser(FlexibleArgumentParser())
+    parsed = parser.parse_args(words)
+    validate_parsed_serve_args(parsed)
+    target = engine.config_for(engine.Model(128, 128, 2, 1, "float16")).model_config
+    speculation = SpeculativeConfig(
+        **parsed.speculative_config, target_model_config=target, target_parallel_config=ParallelConfig()
+    )
+    actions = (parser._option_string_actions[word] for word in words if word.startswith("--"))
+    return {
+        "deprecated": [each.dest for each in actions if each in parser._deprecated or getattr(each, "deprecated", 0)],
+        "prefix_cache": parsed.enable_prefix_caching,
+        "kv_bytes": parsed.kv_cache_memory_bytes,
+        "traces": parsed.profiler_config.torch_profiler_dir,
+        "accepted_drafts": sum(speculation.synthetic_acceptance_rates),
+    }
