@@ -140,6 +140,10 @@ def test_act_order_runs_where_vllm_has_it(ask, version, producer):
     assert re.match("ok" if version == OLD else "skipped: vLLM refuses this", outcome)
 
 
+def test_mxfp6_from_compressed_tensors_is_skipped(ask):
+    assert ask(probes.outcome, Case(None, "mxfp6-e2m3", CT))[0].startswith("skipped: ")
+
+
 def test_sizes_that_the_kernel_pads(ask):
     assert_right(ask(probes.run, "marlin", "mxfp4-a16", 5, (2, 320, 160), "gpt-oss"))
     assert_right(ask(probes.run, "marlin", "mxfp4-a16", 5, (2, 320, 160), tp=2))
