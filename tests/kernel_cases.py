@@ -335,4 +335,5 @@ def compiled(format, shape, tokens, target, extras="plain", plan=None):
     """Each launch's name, shared memory and assembly."""
     kernels = compile_layer(blank(format, shape, target, extras), tokens, plan)
     language = "ptx" if target.backend == "cuda" else "amdgcn"
+    assert all(kernel.metadata.enable_fp_fusion for kernel in kernels)
     return [(kernel.name, kernel.metadata.shared, kernel.asm[language]) for kernel in kernels]

@@ -10,6 +10,7 @@ from moebench.engine.architecture import ELSEWHERE
 from moebench.engine.kernels import attention, head, rowwise
 from moebench.engine.ops import Cache, Ops, Projection, Rows
 from moebench.formats.weights import Matrix
+from moebench.kernels.overlap import launch_options
 
 SPLITS = 16  # of the keys, when the queries alone would give fewer programs than FEW_PROGRAMS
 FEW_PROGRAMS = 64
@@ -19,8 +20,7 @@ HEAD_ROWS = 32  # fewer than Hopper's asynchronous product needs, which has race
 
 class FusedOps(Ops):
     def __init__(self, overlap: bool) -> None:
-        # AMD's compiler rejects the launch option even when it is off.
-        self._overlap = {"OVERLAP": overlap} | ({"launch_pdl": True} if overlap else {})
+        self._overlap = {"OVERLAP": overlap} | launch_options(overlap)
 
     def add_norm(
         self, update: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float, scale: float = 1.0
@@ -87,7 +87,7 @@ class FusedOps(Ops):
         scores, tokens = (logits.new_empty(*positions.shape, blocks, dtype=of) for of in (torch.float32, torch.int64))
         rowwise.sample_blocks[(len(logits), blocks)](
             logits, temperatures, seeds, positions.contiguous(), scores, tokens, positions.shape[1], logits.shape[1],
-            SAMPLED_BLOCK,
+            SAMPLED_BLOCK, **launch_options(),
         )  # fmt: skip
         best, block = scores.max(2)
         return best, tokens.gather(2, block[..., None])[..., 0]
@@ -99,7 +99,7 @@ class FusedOps(Ops):
             out = x.new_empty(len(x), rows)
             head.int8_projection[(cdiv(len(x), 16), cdiv(rows, HEAD_ROWS))](
                 x.contiguous(), matrix.data, matrix.scales, out, len(x), rows, columns, 16, HEAD_ROWS,
-                gcd(columns, 128), num_warps=2,
+                gcd(columns, 128), num_warps=2, **launch_options(),
             )  # fmt: skip
             return out
 

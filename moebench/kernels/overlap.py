@@ -14,9 +14,12 @@ import triton
 import triton.language as tl
 
 
-def launch_options(overlap: bool) -> dict[str, bool]:
-    """AMD's compiler rejects the option even when it is off."""
-    return {"launch_pdl": True} if overlap else {}
+def launch_options(overlap: bool = False) -> dict[str, bool]:
+    """For every launch. Triton 3.10 stops fusing multiplies and adds unless it is asked to.
+
+    AMD's compiler rejects `launch_pdl` even when it is off.
+    """
+    return {"enable_fp_fusion": True} | ({"launch_pdl": True} if overlap else {})
 
 
 @triton.jit

@@ -43,6 +43,7 @@ def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool, extra: int =
         BLOCK=block,
         OVERLAP=overlap,
         num_warps=min(max(block // 32, 4), 16),
+        **launch_options(),
     )
     return tiles
 

@@ -119,4 +119,5 @@ def compiled_for_hopper():
     decoder = Decoder(model, parts, 2048, Speculation(Ngram(), 3))
     like = SimpleNamespace(target=Target("cuda", 90), top_k=1, up=None, down=SimpleNamespace(element="", shape=(1, 1)))
     kernels = compile_layer(like, 1, lambda *unused: (decoder._prefill(128), decoder._step(1)))
+    assert all(kernel.metadata.enable_fp_fusion for kernel in kernels)
     return [(kernel.name, kernel.metadata.shared, kernel.asm["ptx"]) for kernel in kernels]

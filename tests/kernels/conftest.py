@@ -11,6 +11,7 @@ def _process(interpret):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", interpret)
             patch.setenv("OMP_NUM_THREADS", "1")
+            patch.setenv("TRITON_DEFAULT_FP_FUSION", "0")  # as from Triton 3.10 on
             patch.delenv("MOEBENCH_PORTABLE", raising=False)
             pool.submit(load_for_good).result()
         yield lambda function, *args: pool.submit(function, *args).result()

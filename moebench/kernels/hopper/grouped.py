@@ -14,6 +14,7 @@ from torch import Tensor
 from ..activation import activate
 from ..overlap import (
     finishes_last,
+    launch_options,
     lower_flag_and_start_next,
     raise_flag,
     start_next,
@@ -129,7 +130,7 @@ class Grouped:
                 MASKED=tile.masked,
                 num_warps=tile.warps,
                 maxnreg=tile.registers,
-                launch_pdl=self.sort or not gated or weights.quantizer is not None,
+                **launch_options(self.sort or not gated or weights.quantizer is not None),
             )
 
         if not down.quantizer:

@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..activation import activate
 from ..overlap import (
     finishes_last,
+    launch_options,
     lower_flag_and_start_next,
     raise_flag,
     show_to_tma,
@@ -147,7 +148,7 @@ class Prefill:
                 num_warps=block.warps,
                 num_stages=block.stages,
                 maxnreg=block.registers,
-                launch_pdl=True,
+                **launch_options(True),
             )
 
         source = quantize(x, up, "beside", ids=ids) if up.quantizer else Rows(x)
@@ -470,7 +471,13 @@ def _expanded(weights: Weights) -> Tensor:
     out = weights.data.new_empty(weights.shape, dtype=torch.bfloat16)
     experts, rows, columns = weights.shape
     _expand[(experts * rows // 64 * triton.cdiv(columns, 128),)](
-        weights=weights.data, scales=weights.scales, out=out, N=rows, K=columns, PACKING=weights.packing
+        weights=weights.data,
+        scales=weights.scales,
+        out=out,
+        N=rows,
+        K=columns,
+        PACKING=weights.packing,
+        **launch_options(),
     )
     return out
 

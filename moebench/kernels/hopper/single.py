@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activation import activate
-from ..overlap import start_next, wait_for_previous
+from ..overlap import launch_options, start_next, wait_for_previous
 from ..quantize import Rows, empty_quantized, fit_codes, has_token_scales, quantize, scale_of_row, to_codes
 from ..weights import Packing, Weights
 from .decode import e2m1_pairs, int4_scales, int8_pairs
@@ -82,7 +82,7 @@ class Single:
                 STEPS=steps,
                 AHEAD=part.ahead,
                 num_warps=part.warps,
-                launch_pdl=apart or not gated,
+                **launch_options(apart or not gated),
             )
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..overlap import launch_options
 from ..weights import Quantizer
 from .elements import largest_of, mantissa_of, nearest, power_of_two
 
@@ -48,6 +49,7 @@ def quantize_input(
             GROUP=group,
             BLOCK=ELEMENTS // width,
             WIDTH=width,
+            **launch_options(),
         )
 
     given = expert_scales

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activation import activate
+from ..overlap import launch_options
 from ..routing import Tiles, pairs_of, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
 from .activations import quantize_input
@@ -103,6 +104,7 @@ class Tiled:
             DEPTH=self.depth,
             num_warps=self.warps,
             num_stages=self.stages,
+            **launch_options(),
         )
 
 
