@@ -89,9 +89,9 @@ def test_pairs_are_fresh_take_turns_in_balance_and_nothing_else_runs_meanwhile(m
     assert [step.tokens for step in log if step.do == "check"] == [1] * 16 + [64] * 16
     for tokens in (1, 64):
         places = [place for place, step in enumerate(log) if step.do == "sample" and step.tokens == tokens]
-        assert places == list(range(places[0], places[0] + 64))
-        pairs = [[log[place] for place in places[start : start + 8]] for start in range(0, 64, 8)]
-        assert ["".join(step.side[0] for step in pair) for pair in pairs] == ["bppbbppb", "pbbppbbp"] * 4
+        assert places == list(range(places[0], places[0] + 32))
+        pairs = [[log[place] for place in places[start : start + 4]] for start in range(0, 32, 4)]
+        assert ["".join(step.side[0] for step in pair) for pair in pairs] == ["bppb", "pbbp"] * 4
         assert all(len({step.pid for step in pair}) == 2 for pair in pairs)
         assert len({step.pid for pair in pairs for step in pair}) == 16
 
