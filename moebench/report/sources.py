@@ -9,7 +9,7 @@ from pathlib import Path
 from moebench.compare.build import document_of
 from moebench.compare.document import Document
 from moebench.compare.joined import joined
-from moebench.compare.ranking import ranked
+from moebench.compare.ranking import UNRANKED, differ_in_backends, ranked
 from moebench.compare.separate import Results
 from moebench.errors import InputError
 from moebench.files import user_path
@@ -60,9 +60,12 @@ def read_joined(paths: Sequence[str]) -> Document:
         raise InputError(f"{peer} is no stored run, and only those can be joined. Report it on its own.")
     runs = {path: store.read_run(run_folder(path)) for path in paths}
     of_one_side = not any(run.header.rule for run in runs.values())
-    if of_one_side and (ranking := ranked({scrub(path): document_of(run) for path, run in runs.items()})):
+    documents = {scrub(path): document_of(run) for path, run in runs.items() if of_one_side}
+    if documents and (ranking := ranked(documents)):
         return ranking
+    try:
+        whole = joined(runs)
+    except InputError as error:
+        raise InputError(f"{error} {UNRANKED}") if differ_in_backends(documents.values()) else error from None
     lines = (run.header.shell_line for run in runs.values())
-    return replace(
-        document_of(joined(runs)), command="\n".join(f"({line})" if "&&" in line else line for line in lines)
-    )
+    return replace(document_of(whole), command="\n".join(f"({line})" if "&&" in line else line for line in lines))

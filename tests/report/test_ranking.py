@@ -1,6 +1,7 @@
 """Backends ranked by their speed over triton, in one run and across runs."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from report.documents import H200, measured, unmeasured
@@ -10,6 +11,7 @@ from moebench.compare.ranking import ranked
 from moebench.errors import InputError
 from moebench.report.render import Report
 from moebench.report.sections import section_plots
+from moebench.report.sources import read_joined
 
 
 def run(environment=H200, **times):
@@ -77,3 +79,31 @@ def test_the_plot_lists_the_fastest_first():
         assert [text for text, _ in texts if text[1:3] == ". "] == ["1. sglang", "2. triton", "3. vllm"]
         assert [text for text, weight in texts if weight == "bold" and "×" in text] == ["2.00×", "2.00×", "1.00×"]
     assert "ranking" not in [plot.name for plot in section_plots(replace(three, rows=three.rows[:4]))]
+
+
+def test_a_triton_that_is_slower_in_one_format_of_many_is_a_warning():
+    first, second = run(triton=(10, 100), vllm=(5, 50)), run(H200.model_copy(update={"torch": "9.9"}), triton=(10, 100))
+    for own, time in ((first, 10), (second, 13)):
+        own.rows.extend(measured(time if n == 3 else 10, backend="triton", format=f"f{n}") for n in range(9))
+    document = ranked({"a": first, "b": second})
+    assert "1.30 times as long in b as in a for qwen3-30b-a3b f3. " in document.warnings[0]
+    context = Report(document).text("markdown").splitlines()[2]
+    assert (H200.device in context, "torch" in context) == (True, False)
+
+
+def test_a_backend_without_a_speed_is_explained():
+    document = ranked({"a": run(triton=(10, "crashed"), vllm=(5, 50)), "b": run(triton=(10, 100))})
+    assert table(document)[0] == ["vllm", "2.00×", "2.00×", "–", "(1)"]
+    assert "(1) where it has no speed, it ran but triton did not" in Report(document).text("markdown")
+
+
+def test_runs_that_cannot_be_ranked_are_told_what_a_ranking_needs():
+    tests = Path(__file__).parents[1]
+    with pytest.raises(InputError, match=r"in two of the runs.*To rank their backends"):
+        read_joined(
+            [
+                str(tests / "released/runs/base-1"),
+                str(tests / "released/runs/base-2"),
+                str(tests / "results/frozen/1-serving-run"),
+            ]
+        )

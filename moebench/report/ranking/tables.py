@@ -37,4 +37,5 @@ def _table(ranking: Ranking, footnotes: Footnotes) -> Table:
 
 
 def _notes(row: Row) -> list[str]:
-    return [f"declares {row.get('declared')}"] * bool(row.get("declared")) + (row.get("notes") or [])
+    unranked = ["where it has no speed, it ran but triton did not"] * bool(row.get("time_us") and not row["speed"])
+    return unranked + [f"declares {row.get('declared')}"] * bool(row.get("declared")) + (row.get("notes") or [])
