@@ -111,8 +111,11 @@ def method_notes(rows: Sequence[Row], environment: Environment | None) -> Iterat
     how = (
         "in a CUDA graph" if "eager" not in modes else "eagerly, host time included" if len(modes) == 1 else "as marked"
     )
+    blocks = [row.get("scope") == "block" for row in rows]
+    span = "hidden states to hidden states" if all(blocks) else "expert ids to summed output"
+    span += " (with scope=block, the whole block)" * (any(blocks) and not all(blocks))
     yield (
-        f"Times are per call, from expert ids to summed output, {how}, over several routing draws with weights cold in "
+        f"Times are per call, from {span}, {how}, over several routing draws with weights cold in "
         "the cache. Weights are seeded unless the model is a checkpoint. Every timed case matched an fp32 reference."
     )
 

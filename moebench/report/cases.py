@@ -9,7 +9,7 @@ from moebench.common import grouped
 from moebench.compare.document import Row
 from moebench.report.blocks import Column, Table
 from moebench.report.sweeps import without
-from moebench.report.text import MISSING, line
+from moebench.report.text import MISSING, known, line
 
 T = TypeVar("T")
 MOST_SHOWN = 10  # rows of a table above the fold
@@ -18,6 +18,11 @@ MOST_SHOWN = 10  # rows of a table above the fold
 def in_turn(groups: Iterable[Sequence[T]], most: int) -> list[T]:
     """The first of each group, then the second of each, and so on, so that a long group hides no other."""
     return [item for item in chain.from_iterable(zip_longest(*groups)) if item is not None][:most]
+
+
+def may_be_slower(row: Row, margin: float | None) -> bool:
+    """Folded below a table of gains, such a row would leave a reviewer sure of too much."""
+    return row.get("verdict") == "unresolved" and known(delta := row.get("delta")) and delta > (margin or 0)
 
 
 def others(rows: list[Row], taken: Iterable[Row]) -> list[Row]:

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from report.documents import SHAPES, TIMES, broken, compared, comparison_of, render
+from report.documents import H200, SHAPES, TIMES, broken, compared, comparison_of, render
 from report.reading import above_the_fold, rows, sentences
 
-from moebench.compare.findings import ON_A_CPU
+from moebench.compare.findings import ON_A_CPU, method_notes
 from moebench.report.blocks import Image
 from moebench.report.render import Report
 from moebench.report.sources import read_document
@@ -137,3 +137,41 @@ def test_the_chart_has_no_estimate_without_its_interval():
 def test_names_in_the_chart_are_only_words_and_stay_apart():
     text = markdown([compared(delta, model=model) for delta, model in ((0.1, 'a"]\n%%{'), (0.2, "a<@>"))])
     assert 'x-axis ["1. a", "2. a"]' in text
+
+
+@pytest.mark.parametrize(("gains", "said"), [(3, "the cases that changed."), (30, "9 of 30 changed cases")])
+def test_gains_do_not_hide_a_row_that_may_be_slower(gains, said):
+    cases = [compared(-0.2 * (tokens <= gains), tokens=tokens) for tokens in range(1, 40)]
+    cases += [compared(delta, half_width=0.6, tokens=tokens) for delta, tokens in ((0.4, 40), (-0.4, 41))]
+    screen = above_the_fold(markdown(cases))
+    assert [row["Change"] for row in rows(screen) if row["Verdict"] != "faster"] == ["+40.00%"]
+    assert (said in screen, "It also has 1 that may be slower." in screen) == (True, True)
+
+
+def test_serving_gains_do_not_hide_a_case_that_may_be_slower():
+    gain = {"verdict": "faster", "delta": -0.2, "low": -0.21, "high": -0.19}
+    served = [row | gain | {"case": f"c{n}"} for n in range(14) for row in MIXED.rows if row["kind"] == "serving"]
+    served[-1] |= {"verdict": "unresolved", "delta": 0.1, "low": -0.01, "high": 0.2}
+    assert rows(above_the_fold(render(replace(MIXED, rows=served), "markdown")))[-1]["name"] == ["c13"]
+
+
+@pytest.mark.parametrize(("delta", "open_rows"), [(-0.004, 10), (-0.1, 0)])
+def test_stages_are_open_if_they_are_all_that_changed_and_gains_hide_no_slower_one(delta, open_rows):
+    cases = [compared(delta, tokens=tokens) for tokens in range(1, 31)]
+    stages = [case | compared(-0.3) | {"case": case["case"], "name": "sort", "share": -0.004} for case in cases]
+    stages += [compared(0.05) | {"name": "sum", "share": 0.001}]
+    text = markdown(cases, details=[stage | {"metric": "stage_us"} for stage in stages])
+    assert sum("Stage" in row for row in rows(above_the_fold(text))) == open_rows
+    assert [row["Change"] for row in rows(text) if row.get("Verdict") == "slower"] == ["+5.00%"]
+
+
+@pytest.mark.parametrize(
+    ("scopes", "span"),
+    [
+        ([None], "expert ids to summed output, in"),
+        (["block"], "hidden states to hidden states, in"),
+        ([None, "block"], "expert ids to summed output (with scope=block, the whole block), in"),
+    ],
+)
+def test_the_method_says_what_a_call_spans(scopes, span):
+    assert f"from {span}" in next(method_notes([{"scope": scope} for scope in scopes], H200))

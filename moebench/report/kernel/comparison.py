@@ -5,7 +5,7 @@ from dataclasses import replace
 from moebench.common import counted, grouped
 from moebench.compare.document import Document, Row
 from moebench.report.blocks import Block, Bullets, Column, Footnotes, Paragraph, Part, Rank, Table
-from moebench.report.cases import MOST_SHOWN, in_sweep_order, in_turn, named_once, others, tally
+from moebench.report.cases import MOST_SHOWN, in_sweep_order, in_turn, may_be_slower, named_once, others, tally
 from moebench.report.kernel.charts import change_chart
 from moebench.report.kernel.correctness import correctness
 from moebench.report.kernel.launches import launch_changes
@@ -29,7 +29,7 @@ def _for_page(document: Document) -> list[Part]:
     refs, footnotes = also_refs(document.rows), Footnotes()
     rows = in_sweep_order([row for row in document.rows if row.get("verdict") not in _LISTED_ABOVE])
     changed = [row for row in rows if row.get("verdict") in _LEADING]
-    folded = others(rows, _above_the_fold(rows))
+    folded = others(rows, _above_the_fold(rows, document.margin))
     shown, rest = others(rows, folded), others(folded, changed)
     more = others(folded, rest)
     if len(more) > _MOST_IN_SWEEP_ORDER:
@@ -65,23 +65,28 @@ def _for_page(document: Document) -> list[Part]:
     ]
 
 
-def _above_the_fold(rows: list[Row]) -> list[Row]:
+def _above_the_fold(rows: list[Row], margin: float | None) -> list[Row]:
     """All of a short table. Of a long one, the largest changes of each kind, or else what comes nearest to one."""
     if len(rows) <= MOST_SHOWN:
         return rows
     ranked = sorted(rows, key=size_of_change, reverse=True)
-    changed = in_turn(([row for row in ranked if row.get("verdict") == verdict] for verdict in _LEADING), MOST_SHOWN)
-    return changed or sorted(ranked, key=lambda row: row.get("verdict") != "unresolved")[:_MOST_UNCHANGED]
+    changed = [[row for row in ranked if row.get("verdict") == verdict] for verdict in _LEADING]
+    if any(changed):
+        return in_turn([*changed, [row for row in ranked if may_be_slower(row, margin)]], MOST_SHOWN)
+    ranked.sort(key=lambda row: (row.get("verdict") != "unresolved", not may_be_slower(row, margin)))
+    return ranked[:_MOST_UNCHANGED]
 
 
 def _choice(shown: list[Row], more: list[Row], rest: list[Row]) -> str:
     """Says which rows the table has, if not all."""
+    changed = sum(row.get("verdict") in _LEADING for row in shown)
+    doubts = f" It also has {len(shown) - changed} that may be slower." * (changed < len(shown))
     if more:
-        return f"The table has {len(shown)} of {len(shown) + len(more):,} changed cases: the largest of each verdict."
+        return f"The table has {changed} of {changed + len(more):,} changed cases: the largest of each verdict.{doubts}"
     if not rest:
         return ""
-    if shown[0].get("verdict") in _LEADING:
-        return "The table has the cases that changed."
+    if changed:
+        return f"The table has the cases that changed.{doubts}"
     return f"The table has {len(shown)} of the cases: unresolved ones first, and then the largest estimates."
 
 

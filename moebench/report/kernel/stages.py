@@ -1,10 +1,10 @@
 """The stages of a call that changed."""
 
-from moebench.common import counted
+from moebench.common import counted, grouped
 from moebench.compare.document import Document, Row
 from moebench.compare.stages import STAGE_US
 from moebench.report.blocks import Column, Paragraph, Part, Rank, Table
-from moebench.report.cases import named_once, tally
+from moebench.report.cases import MOST_SHOWN, in_turn, named_once, tally
 from moebench.report.kernel.launches import short_names
 from moebench.report.sweeps import CHANGED, Sweep
 from moebench.report.text import change, duration, interval
@@ -14,11 +14,14 @@ _TITLE = "Stages that changed"
 
 
 def stage_part(document: Document, terminal: bool) -> Part:
-    """Empty unless some stage changed. On a page it is folded, so its title counts the verdicts."""
+    """Empty unless some stage changed. A page folds it if a call changed too, so its title counts the verdicts."""
     stages = [detail for detail in document.details if detail["metric"] == STAGE_US]
     if not (changed := [stage for stage in stages if stage["verdict"] in CHANGED]):
         return Part(_TITLE, Rank.RESULTS, [])
-    largest = sorted(changed, key=lambda stage: -abs(stage["share"]))[:MOST_ROWS]
+    folded = any(row["verdict"] in CHANGED for row in document.rows)
+    most = MOST_ROWS if terminal or folded else MOST_SHOWN
+    ranked = sorted(changed, key=lambda stage: -abs(stage["share"]))
+    largest = in_turn(grouped(ranked, lambda stage: stage["verdict"]).values(), most)
     shown, names = [stage for stage in changed if stage in largest], _names(largest)
     columns = [
         *(Column("Case", numeric=False), Column("Stage", numeric=False, code=True)),
@@ -34,7 +37,7 @@ def stage_part(document: Document, terminal: bool) -> Part:
     ]
     unresolved = sum(stage["verdict"] == "unresolved" for stage in stages)
     text = f"Of {counted(len(stages), 'stage')}, {len(changed):,} changed and {unresolved:,} are unresolved."
-    text += f" The {MOST_ROWS} that matter most are shown." * (len(changed) > MOST_ROWS)
+    text += f" The table has {most}: those of each verdict that matter most." * (len(changed) > most)
     table, closing = (
         Table(columns, cells),
         Paragraph(f"{text} These intervals hold together at 95%, apart from the table's."),
@@ -43,7 +46,7 @@ def stage_part(document: Document, terminal: bool) -> Part:
         return Part(_TITLE, Rank.RESULTS, [table, closing])
     cases = {row["case"]: row for row in document.rows}
     table = named_once(table, [cases[stage["case"]] for stage in shown])
-    return Part(f"{_TITLE}: {tally(changed)}", Rank.RESULTS, [table, closing], folded=True)
+    return Part(f"{_TITLE}: {tally(changed)}", Rank.RESULTS, [table, closing], folded=folded)
 
 
 def stage_sweeps(document: Document, sweeps: list[Sweep]) -> list[Sweep]:

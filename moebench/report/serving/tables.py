@@ -8,12 +8,12 @@ from moebench.common import counted, grouped
 from moebench.compare.document import Document, Row
 from moebench.compare.serving_findings import RUNNING_SERVERS
 from moebench.report.blocks import Block, Bullets, Column, Footnotes, Paragraph, Part, Rank, Table
-from moebench.report.cases import MOST_SHOWN, in_turn, tally
+from moebench.report.cases import MOST_SHOWN, in_turn, may_be_slower, tally
 from moebench.report.outline import also_refs, also_status
 from moebench.report.ratios import chartable, interval_chart
 from moebench.report.serving.accuracy import compared_accuracy, run_accuracy
 from moebench.report.serving.details import detail_parts, host_waits, is_detailed, is_too_wide, method_facts
-from moebench.report.sweeps import CHANGED, interest
+from moebench.report.sweeps import CHANGED, interest, size_of_change
 from moebench.report.text import MISSING, change, duration, interval, known, number, share
 
 _METRICS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
@@ -59,7 +59,7 @@ def comparison_parts(document: Document, terminal: bool) -> list[Part]:
     if all(row.get("untimed") for row in document.rows):
         return [compared_accuracy(document, footnotes)]
     firsts = [rows[0] for rows in cases]
-    shown, folded = (cases, []) if terminal else _split(cases)
+    shown, folded = (cases, []) if terminal else _split(cases, document.margin)
     blocks: list[Block] = [_table(shown, footnotes), *footnotes.blocks()]
     launches, *checks = list(_checks(firsts, RUNNING_SERVERS in document.warnings)) or [""]
     facts, method, waits = _case_facts(shown), list(method_facts(firsts)), list(host_waits(firsts))
@@ -96,10 +96,14 @@ def comparison_parts(document: Document, terminal: bool) -> list[Part]:
     ]
 
 
-def _split(cases: list[list[Row]]) -> tuple[list[list[Row]], list[list[Row]]]:
-    """The cases above the fold, which are those that changed most, and the others."""
-    ranked = sorted(cases, key=lambda rows: min(interest(row)[1] for row in rows))
-    kinds = grouped(ranked, lambda rows: frozenset(row["verdict"] for row in rows).intersection(CHANGED))
+def _split(cases: list[list[Row]], margin: float | None) -> tuple[list[list[Row]], list[list[Row]]]:
+    """The cases above the fold, which are those that changed most or may be slower, and the others."""
+
+    def notable(rows: list[Row]) -> list[Row]:
+        return [row for row in rows if row["verdict"] in CHANGED or may_be_slower(row, margin)]
+
+    ranked = sorted(cases, key=lambda rows: -max(map(size_of_change, notable(rows)), default=0))
+    kinds = grouped(ranked, lambda rows: frozenset(row["verdict"] for row in notable(rows)))
     unchanged = kinds.pop(frozenset(), [])
     names = {rows[0]["case"] for rows in [*in_turn(kinds.values(), MOST_SHOWN), *unchanged][:MOST_SHOWN]}
     parted = grouped(cases, lambda rows: rows[0]["case"] in names)
