@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
@@ -107,13 +107,23 @@ class Planner:
         add_tuned(plan, file, backend, self.base.root, self.pr.root, triton)
 
     def _add_code(self, plan: Plan, paths: list[str]) -> None:
+        paths = [path for path in paths if path not in self.base.former_paths.values()]  # the new name stands for it
         sources = [path for path in paths if path.endswith(".py")]
         native = {path for snapshot in self.snapshots for path in native_sources(snapshot)}.intersection(paths)
         edits = {path: edited_spans(*(_read(side.root / path) for side in (self.base, self.pr))) for path in sources}
         watched, others = {path: spans for path, spans in edits.items() if spans}, native | (set(paths) - set(sources))
         if not (watched or others):
             return
-        backends, machine = self._backends, self._machine
+        backends = self._backends
+        for path in sorted(self._borrowed_kernels().intersection(watched)):
+            del watched[path]
+            plan.notes.append(
+                f"{path} is new, so both sides would run the PR's copy. To compare it with another kernel, "
+                "give `ab` a scenario with --base-set backend=OLD and --pr-set backend=NEW."
+            )
+        if not (watched or others):
+            return
+        machine = self._machine
         model, tokens = LAYERS[machine.first.gpu]
         layer = {"model": self.overrides["model"].plain if "model" in self.overrides else model}
         text = yaml.safe_dump(layer | {"backend": backends, "format": list(FORMATS), "tokens": tokens})
@@ -125,6 +135,12 @@ class Planner:
         self._executor.stop_idle_workers()
         results = probe(self._side, [case.sides[PR] for case in cases if not case.sides[PR].skip], watched, machine)
         add_code(plan, results, watched, others, native, layer)
+
+    def _borrowed_kernels(self) -> set[str]:
+        """The backends' files that the base lacks under any name."""
+        names = self._backends if isinstance(self._backends, list) else [self._backends]
+        files = {str(PurePosixPath(str(name).rpartition(":")[0])) for name in names}
+        return files - self.snapshots[0].files.keys() - self.base.former_paths.keys()
 
     def _other_controls(self, changed: list[Choice], only_tuned: bool) -> list[Choice]:
         """For a change that reaches all its backend's cases, as a new tuned file does."""

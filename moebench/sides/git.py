@@ -51,6 +51,10 @@ class Snapshot:
         inner = ((folder, item) for folder, each in self.submodules.items() for item in each.missing.items())
         return own | {f"{folder}/{path}": name for folder, (path, name) in inner}
 
+    def former_paths(self, older: "Snapshot") -> dict[str, str]:
+        """Each Python file that git takes for renamed since then, to its path there."""
+        return self.repository.renames(older.tree, self.tree, "*.py")
+
     def export(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.repository.export(self.tree, folder)
@@ -167,6 +171,12 @@ class Repository:
         """Each path, to its mode and hash."""
         lines = (line.split("\t", 1) for line in self._git("ls-tree", "-r", "-z", tree).split("\0") if line)
         return {path: (head.split()[0], head.split()[2]) for head, path in lines}
+
+    def renames(self, old_tree: str, new_tree: str, pattern: str) -> dict[str, str]:
+        """Each new path, to the old one."""
+        options = ("-r", "-z", "--find-renames", "--diff-filter=R", "--name-status")
+        fields = self._git("diff-tree", *options, old_tree, new_tree, "--", pattern).split("\0")  # status, old, new
+        return dict(zip(fields[2::3], fields[1::3], strict=True))
 
     def export(self, tree: str, folder: Path) -> None:
         index = self._scratch / "export-index"

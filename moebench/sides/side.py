@@ -31,6 +31,7 @@ class Side:
     own_natives: bool = False  # its native sources are not those that the user's binaries were built from
     changed_packages: tuple[str, ...] = ()  # that the PR touches; their files are hashed wherever they come from
     mirror: Path | None = None  # on a cluster's node: the folder that stands for the controller's "/"
+    former_paths: dict[str, str] = field(default_factory=dict)  # of the base: its paths of files that the PR renames
 
     @property
     def name(self) -> str:
@@ -60,7 +61,8 @@ class Side:
         path = user_path(source)
         here, beside = ((start / path).resolve() for start in (Path.cwd(), folder or Path.cwd()))
         copies = [self.own(here), None if path.is_absolute() else self.root / path, self.own(beside)]
-        if found := next((file for file in copies if file and file.is_file()), None):
+        renamed = {self.root / new: self.root / old for new, old in self.former_paths.items()}
+        if found := next((own for file in copies if file and (own := renamed.get(file, file)).is_file()), None):
             return f"{found}:{name}"
         # The base may borrow an adapter that the PR adds. A PR that removes the base's kernel has none.
         for lost in (file for file in copies if file and self.name != BASE):

@@ -168,12 +168,14 @@ def check_out(
             f"The PR changes {scrub(some(to_build, 3))}, which only a build compiles, so that change did not run. "
             "Say how to build a side with --build CMD."
         )
-    changed = _changed_packages(versions[0].snapshot, versions[1].snapshot)
+    old, new = (version.snapshot for version in versions[:2])
+    changed = _changed_packages(old, new)
     return [
         replace(
             side,
             foreign=tuple(other.root for other in sides if other.record.tree != side.record.tree),
             changed_packages=changed,
+            former_paths=new.former_paths(old) if side is base and old and new else {},
         )
         for side in sides
     ]

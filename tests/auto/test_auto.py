@@ -141,9 +141,19 @@ def test_a_changed_constant_is_measured_and_resumed_without_a_scenario(tmp_path)
     assert (again.status, "Probing" in again.stderr, list(again.by("case"))) == (3, False, list(done.by("case")))
 
 
+def test_the_base_runs_a_renamed_kernel_under_its_former_name(tmp_path):
+    commit(tmp_path, {"old.py": kernel()})
+    (tmp_path / "old.py").unlink()
+    write(tmp_path, {"new name.py": kernel(after="out *= 2")})
+    done = moebench(tmp_path, "ab", "auto", "--set", "tokens=1", "--budget", "0.001", "--to", "json")
+    row = done.by("backend")["new name.py:fused_moe"]
+    assert (row["base_status"], row["pr_status"], done.status, "old.py" in done.stderr) == ("ok", "wrong", 3, False)
+
+
 @pytest.mark.parametrize(
     ("files", "words", "status", "cause"),
     [
+        ({"k.py": kernel()}, ["auto"], 1, "k.py is new, so both sides would run the PR's copy"),
         ({}, ["auto"], 1, "the same files"),
         ({"a.py": "# why"}, ["auto"], 1, "No code differs in a.py"),
         ({"a.py": "print(1)"}, ["auto"], 2, "--set backend="),
