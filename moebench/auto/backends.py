@@ -11,9 +11,21 @@ _SOURCE_FOLDERS = ("", "src/", "python/")
 _MOST_KERNEL_FILES = 4
 
 
-def backends_in(root: Path, files: Collection[str]) -> list[str]:
-    """An engine with each of its kernels, or else the files that define `fused_moe`."""
-    return list(_registered(files)) or list(_kernel_files(root, files))[:_MOST_KERNEL_FILES]
+def backends_in(root: Path, files: Collection[str], changed: Collection[str]) -> list[str]:
+    """An engine with each of its kernels, or else the files that define `fused_moe`.
+
+    Of those, every changed one counts. The others fill the room that is left, the nearest to a change first.
+    """
+    if registered := list(_registered(files)):
+        return registered
+    folders = {folder for path in changed for folder in PurePosixPath(path).parents}
+
+    def remoteness(path: str) -> tuple[bool, int]:
+        return path not in changed, -len(folders.intersection(PurePosixPath(path).parents))
+
+    found = sorted(_kernel_files(root, files), key=remoteness)
+    most = max(_MOST_KERNEL_FILES, sum(path in changed for path in found))
+    return [f"{path}:fused_moe" for path in found[:most]]
 
 
 def _registered(files: Collection[str]) -> Iterator[str]:
@@ -26,7 +38,7 @@ def _registered(files: Collection[str]) -> Iterator[str]:
 def _kernel_files(root: Path, files: Collection[str]) -> Iterator[str]:
     for path in sorted(path for path in files if path.endswith(".py") and not is_test(path)):
         if (root / path).is_file() and _KERNEL.search((root / path).read_bytes()):
-            yield f"{path}:fused_moe"
+            yield path
 
 
 def is_test(path: str) -> bool:

@@ -50,7 +50,7 @@ class Planner:
     say: Callable[[str], None]
 
     def plan(self, with_serving: bool) -> Plan:
-        plan, paths = Plan(), sorted(path for path, *_ in changes(*(each.files for each in self.snapshots)))
+        plan, paths = Plan(), self._paths
         tuned = {path: file for path in paths if (file := tuned_file(path)) and not is_test(path)}
         with ExitStack() as self._exit_stack:
             for file in tuned.values():
@@ -64,6 +64,11 @@ class Planner:
         if not (plan.changed or plan.notes):
             plan.notes.append(f"No code differs in {some(paths)}." if paths else "The sides have the same files.")
         return plan
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        """Those that differ between the sides."""
+        return sorted(path for path, *_ in changes(*(each.files for each in self.snapshots)))
 
     @cached_property
     def _side(self) -> Side:
@@ -87,7 +92,8 @@ class Planner:
         if "backend" in self.overrides:
             return self.overrides["backend"].plain
         sides = zip((self.pr, self.base), reversed(self.snapshots), strict=True)
-        if found := next(filter(None, (backends_in(side.root, snapshot.files) for side, snapshot in sides)), None):
+        of_sides = (backends_in(side.root, snapshot.files, self._paths) for side, snapshot in sides)
+        if found := next(filter(None, of_sides), None):
             return found
         raise InputError(
             "`auto` found no kernel in this repository: it holds no engine that moebench knows, and no file defines "

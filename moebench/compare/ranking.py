@@ -27,7 +27,7 @@ UNRANKED = (
 METHOD = (
     "A speed is triton's time over the backend's, both from one run. The mean is geometric, over the batch sizes "
     "that all of a table's backends ran. Each time comes from one process and has no interval: settle a close pair "
-    "with `moebench ab --base-set backend=A --pr-set backend=B`."
+    "with moebench ab --base-set backend=A --pr-set backend=B."
 )
 
 

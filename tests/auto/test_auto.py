@@ -9,6 +9,7 @@ import yaml
 from backends.vllm_matrix import NEW
 from commands import commit, kernel, moebench, write
 
+from moebench.auto.backends import backends_in
 from moebench.auto.choice import Choice, Plan
 from moebench.auto.serving import add_serving
 from moebench.auto.tuned import add_tuned, tuned_file
@@ -139,6 +140,20 @@ def test_a_changed_constant_is_measured_and_resumed_without_a_scenario(tmp_path)
     assert "it loads limits.py" in done.json["scenarios"]["kept/auto.yaml"]
     again = moebench(tmp_path, *words, "--resume")
     assert (again.status, "Probing" in again.stderr, list(again.by("case"))) == (3, False, list(done.by("case")))
+
+
+@pytest.mark.parametrize(
+    ("changed", "expected"),
+    [
+        (["z/k.py"], ["z/k.py", "a.py", "b.py", "c.py"]),
+        (["z/helper.py"], ["z/k.py", "a.py", "b.py", "c.py"]),
+        (["a.py", "b.py", "d.py", "e.py", "z/k.py"], ["a.py", "b.py", "d.py", "e.py", "z/k.py"]),
+    ],
+)
+def test_among_many_kernels_those_nearest_to_the_change_are_probed(tmp_path, changed, expected):
+    files = dict.fromkeys(["a.py", "b.py", "c.py", "d.py", "e.py", "z/k.py"], kernel())
+    found = backends_in(write(tmp_path, files), files, changed)
+    assert (found[0], sorted(found)) == ("z/k.py:fused_moe", sorted(f"{path}:fused_moe" for path in expected))
 
 
 def test_the_base_runs_a_renamed_kernel_under_its_former_name(tmp_path):
