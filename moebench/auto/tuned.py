@@ -1,5 +1,6 @@
 """The cases of a changed tuned file: its name gives the layer, and its entries give the batch sizes."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Any
 from moebench.auto.choice import Choice, Plan
 from moebench.backends.tuned import file_per_projection, nearest, triton_folder
 from moebench.errors import InputError
-from moebench.files import read_json
+from moebench.files import read_bytes
 from moebench.formats.facts import format_named
 from moebench.scenario.models import PRESETS
 
@@ -55,6 +56,11 @@ class TunedFile:
     @property
     def is_sglangs(self) -> bool:
         return not self.is_builtin and _has_triton_folder(self.path)
+
+    @property
+    def name_looked_for(self) -> str:
+        """SGLang has a space in the block's shape, and vLLM has none."""
+        return re.sub(r"(block_shape=\[\d+,) *", r"\1" + " " * self.is_sglangs, self.name)
 
     def files_in_force(self, root: Path, triton: str | None) -> list[Path]:
         """SGLang has one for each projection: that of its own Triton, or else of the newest that has one."""
@@ -121,6 +127,9 @@ def add_tuned(plan: Plan, file: TunedFile, backend: Any, base: Path, pr: Path, t
     if file.keys is None:
         plan.notes.append(f"{file.name} is for a format that moebench lacks.")
         return
+    if file.name != file.name_looked_for:
+        plan.notes.append(f"{file.name} is never read: its engine looks for {file.name_looked_for}.")
+        return
     in_force = {root: file.files_in_force(root, triton) for root in (base, pr)}
     if not any(root / file.path in files for root, files in in_force.items()):
         other = next(each for each in in_force[pr] if each.name == file.name).parent.name
@@ -158,12 +167,13 @@ def _joint_table(files: list[Path]) -> Table | None:
 
 
 def _table(file: Path) -> Table | None:
-    """Empty if there is no such file, and None if it cannot be understood."""
+    """Empty if there is no such file, and None if its backend cannot read it, as with a byte order mark."""
     if not file.exists():
         return {}
-    with suppress(InputError, ValueError, AttributeError):
-        entries = read_json(file, limit_mib=4).items()
-        return {int(size): entry for size, entry in entries if size != "triton_version"}
+    ignored = None if _has_triton_folder(file.as_posix()) else "triton_version"  # SGLang fails on that key
+    with suppress(InputError, ValueError, AttributeError, RecursionError):
+        entries = json.loads(read_bytes(file, limit_mib=4).decode()).items()
+        return {int(size): entry for size, entry in entries if size != ignored}
     return None
 
 

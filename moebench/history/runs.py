@@ -96,7 +96,7 @@ def _summary(name: str, run: store.Run, rows: dict[Row, Row]) -> RunSummary:
     """`rows` lets a thousand runs share one copy of each."""
     header, side = run.header, run.header.sides[0]
     if header.rule:
-        raise InputError("It compares two sides, and a history is made of runs of `moebench run`.")
+        raise InputError("It compares two sides, and a history is made of runs of moebench run.")
     environment = header.environment or side.environment
     readings, unmeasured = {}, 0
     for case in cases_of(run):

@@ -213,6 +213,30 @@ def test_sglang_reads_the_file_of_its_own_triton_or_else_the_newest(tmp_path, tr
     assert ["SGLang takes the one in triton_3_10_0" in note for note in found.notes] == [True] * (not is_read)
 
 
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [
+        ("\ufeff" + json.dumps(TILES), [1, 8, 64]),
+        (json.dumps(TILES | {"triton_version": "3.6.0"}), [1, 8, 64]),
+        (json.dumps(TILES)[:-1] + ', "8": {"BLOCK_SIZE_M": 32}}', [8]),
+    ],
+)
+def test_a_tuned_file_is_read_as_its_engine_reads_it(tmp_path, text, tokens):
+    (path,), found = sglang_file("triton_3_6_0"), Plan()
+    sides = write(tmp_path / "base", sglang_file("triton_3_6_0")), write(tmp_path / "pr", {path: text})
+    add_tuned(found, tuned_file(path), "sglang-triton", *sides)
+    assert [choice.tokens for choice in found.changed] == [tokens]
+
+
+@pytest.mark.parametrize(
+    ("folder", "shape", "right"), [("triton_3_6_0", "128,128", "128, 128"), ("configs", "128, 128", "128,128")]
+)
+def test_a_file_named_as_the_other_engine_names_it_is_left_out(tmp_path, folder, shape, right):
+    path, found = f"{folder}/{FUSED.replace('128, 128', shape)}.json", Plan()
+    add_tuned(found, tuned_file(path), "any", tmp_path / "base", write(tmp_path / "pr", {path: json.dumps(TILES)}))
+    assert (found.changed, found.notes[0].endswith(f"looks for {FUSED.replace('128, 128', right)}.json.")) == ([], True)
+
+
 def test_a_serving_case_gets_sglangs_own_flags():
     keys = {"model": "qwen3-30b-a3b", "format": "bf16", "backend": "sglang-triton"}
     found = Plan([Choice("changed", keys, [8], 8)])
