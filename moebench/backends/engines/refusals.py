@@ -9,7 +9,8 @@ from pydantic import ValidationError
 _REFUSAL = re.compile(
     r"\bnot support|\bunsupported\b|\bonly\b.*\bsupport|disabled for this configuration|unknown moe_backend"
     r"|\bno supported\b|\bno \w+ MoE backends available|\bno longer support|\bhas been removed"
-    r"|\bmust be divisible by|\bweights require\b.*\bactivations\b",
+    r"|\bmust be divisible by|\bweights require\b.*\bactivations\b"
+    r"|\brequires group_size=|\bsupports --moe-runner-backend",
     re.I,
 )
 

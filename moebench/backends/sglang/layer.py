@@ -66,7 +66,7 @@ def _built(model: engine.Model, experts: Experts, setting: Setting) -> Iterator[
     with refusals_skip("SGLang"):
         quant_config = engine.serve(model)
     with engine.as_first_rank(setting.tp, setting.ep), calls.default_dtype(getattr(torch, model.dtype)):
-        with refusals_skip("SGLang"), experts.device:
+        with refusals_skip("SGLang"), selection.weights_alone_may_skip(experts), experts.device:
             module = _Module(model, quant_config, experts, setting.enter_phase)
         yield module
 

@@ -1,6 +1,8 @@
 """What to ask of SGLang for a layer, and which runner it then chose."""
 
 import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +35,17 @@ def route(experts: Experts, requested: str, producer: str | None) -> Route:
     if producer in ("awq", "gptq") and requested in ("triton", "marlin"):  # their Marlin methods take no request
         return Route(producer, "moe_wna16" if requested == "triton" else None, "auto")
     return Route(producer, None, requested)
+
+
+@contextmanager
+def weights_alone_may_skip(experts: Experts) -> Iterator[None]:
+    """Having found no scheme for weights alone, SGLang goes on to ask for the bits of activations that are None."""
+    try:
+        yield
+    except AttributeError as error:
+        if experts.format.activations or error.name != "num_bits" or error.obj is not None:
+            raise
+        raise NotImplementedError(f"SGLang has no MoE scheme for {experts.format.name}") from error
 
 
 def activation_arguments(experts: Experts) -> dict[str, Any]:
