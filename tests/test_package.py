@@ -19,7 +19,7 @@ from moebench.scenario.serving import ServingKeys
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMITTED_RUN = "results/h200-vllm-branch"
+COMMITTED_RUN = "results/h100-vllm-auto"
 FROZEN_RUN = ROOT / "tests/results/frozen/1-run"
 
 

@@ -36,7 +36,7 @@ from moebench.sides.side import Side
 FORMATS = ("bf16", "fp8-block", "fp8-channel", "fp8-tensor", "int8", "int4-g128", "nvfp4", "mxfp4")
 LAYERS = {True: ("qwen3-30b-a3b", [1, 32, 512, 2048]), False: ("tiny", [1, 8, 64])}  # by whether there is a GPU
 _NEVER_LOADED = (".md", ".rst", ".png", ".svg", ".jpg", ".html", ".ipynb")
-# From docs/performance.md: on an H200 with empty caches, 21 kernel cases took 107 s, and six pairs of servers 220 s.
+# From docs/performance.md: on Hopper with empty caches, 21 kernel cases took 107 s, and six pairs of servers 220 s.
 _SECONDS_A_CASE, _LEAST_SECONDS, _SECONDS_OF_SERVING = 5, 40, 220
 
 

@@ -17,7 +17,7 @@ from moebench.report.sources import read_document
 
 pytestmark = pytest.mark.slow
 RESULTS = Path(__file__).parents[2] / "results"
-RUN = RESULTS / "h200-vllm-branch"
+RUN = RESULTS / "h100-vllm-auto"
 ASSET = r"!\[[^]]+\]\(https://github.com/user-attachments/assets/\d+\)"
 
 
@@ -60,7 +60,7 @@ def test_the_report_goes_to_the_branchs_pr_with_its_plots(github, tmp_path, repo
     done = moebench(tmp_path, "post", RUN)
     (text,) = github.texts
     assert (done.status, done.stdout, github.body) == (0, f"{URL}#issuecomment-0\n", "")
-    assert len(re.findall(ASSET, text)) == len(github.uploads) == text.count("![") == 3
+    assert len(re.findall(ASSET, text)) == len(github.uploads) == text.count("![") == 4
     assert all(upload.startswith(b"\x89PNG") for upload in github.uploads)
     assert (text.startswith(START), text.endswith(END), "mermaid" in text) == (True, True, False)
     assert report.document.headline in text
@@ -106,7 +106,7 @@ def test_the_description_keeps_all_but_its_marked_part(github, send, monkeypatch
     assert ("could not be attached" in send(in_description=True)) == (token == "ghs_test")
     assert re.fullmatch(f"{re.escape(before)}\n\n{START}.*Shortened.*{END}{re.escape(after)}", github.body, re.DOTALL)
     assert (github.body.count(START), github.comments) == (1, [])
-    assert len(re.findall(ASSET, github.body)) == (3 if token == "gho_test" else 0)
+    assert len(re.findall(ASSET, github.body)) == (4 if token == "gho_test" else 0)
 
 
 @pytest.mark.parametrize("body", [f"{START}\nmine", f"{END}\nmine\n{START}", "x" * 65_000])
