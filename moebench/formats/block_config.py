@@ -1,16 +1,19 @@
 """The router, shared experts and latent projections around a model's routed experts, from its config. Needs no torch.
 
-A config leaves much of this to the model's code, so only the families below are read. Nothing is guessed: what cannot
-be read becomes a doubt about a scenario key. tests/formats/test_blocks.py holds the table to transformers' modules.
+A config leaves much of this to the model's code, so only the families of block_families.py are read. Nothing is
+guessed: what cannot be read becomes a doubt about a scenario key.
 """
 
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from moebench.formats.detect import Config
+from moebench.common import counted
+from moebench.formats.block_families import GEMMA_ROUTER as GEMMA_ROUTER
+from moebench.formats.block_families import GROUPS, SHARED, BlockFamily, block_family, why_inexpressible
+from moebench.formats.detect import Config, moe_layers_of
 from moebench.formats.model_layer import ModelLayer
 from moebench.specs import BlockConfig
 
@@ -31,19 +34,22 @@ _WORDS: dict[str, Mapping[object, object]] = {  # for the keys that are no numbe
     "renormalize": {True: True, False: False},
     "latent_norm": {True: True, False: False},
 }
-_SHARED_WIDTHS = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size")
-_SHARED_COUNTS = ("n_shared_experts", "num_shared_experts")
-_READ = {*(name for names in _FIELDS.values() for name in names), *_SHARED_WIDTHS, *_SHARED_COUNTS, "use_grouped_topk"}
+_FIELD_WORDS: dict[str, Mapping[object, object]] = {  # of fields with words of their own
+    "moe_router_use_sigmoid": {True: "sigmoid"},
+    "moe_normalize_expert_weights": {1: True},  # the order of a norm
+}
+_SHARED_FIELDS = {  # shared_intermediate follows from these two
+    "shared_count": ("n_shared_experts", "num_shared_experts"),
+    "shared_width": (
+        "shared_expert_intermediate_size",
+        "moe_shared_expert_intermediate_size",
+        "shared_intermediate_size",
+    ),
+}
+_READ = {*(name for names in (_FIELDS | _SHARED_FIELDS).values() for name in names), "use_grouped_topk"}
 _ABOUT_BLOCK = re.compile(r"router|routing|^route_|gating|scoring|score_func|expert_bias|shared?_(exp|inter|mlp|moe)")
 _HARMLESS = re.compile(r"loss|output_router|jitter|dtype|overlap|on_input")  # training, an engine's way, the variant
 _DESCRIBING = ("scoring", "router_bias", "expert_groups", "renormalize", "routed_scale", "shared_intermediate")
-
-
-class _Family(NamedTuple):
-    usual: BlockConfig  # what its code does, or the default of a field that its code reads
-    needs: tuple[str, ...] = ()  # keys that the config must give
-    takes: tuple[str, ...] = ()  # keys that it may give. Any other must agree with `usual`
-    shared_count: int | None = None  # where the code fixes how many experts' width the shared one has
 
 
 @dataclass(frozen=True)
@@ -53,30 +59,6 @@ class ModelBlock:
     notes: tuple[str, ...] = ()
 
 
-_BIASED = BlockConfig(scoring="sigmoid", router_bias="scores")
-_GROUPS, _SHARED = ("expert_groups", "top_groups"), ("shared_intermediate",)
-_DEEPSEEK = (*_GROUPS, "renormalize", "routed_scale", *_SHARED)
-_FAMILIES = {  # by a pattern for the whole model_type
-    "mixtral|minimax|granitemoe|qwen3_vl_moe": _Family(BlockConfig()),
-    "granitemoeshared|granitemoehybrid": _Family(BlockConfig(), _SHARED),
-    "gpt_oss": _Family(BlockConfig(router_bias="logits")),
-    "qwen3_moe|qwen3_omni_moe|olmoe|flex_olmo": _Family(BlockConfig(renormalize=False), takes=("renormalize",)),
-    "qwen2_moe|qwen3_next": _Family(BlockConfig(shared_gate=True), ("renormalize", *_SHARED)),
-    "qwen3_5_moe": _Family(BlockConfig(shared_gate=True), _SHARED),
-    "deepseek_v2": _Family(BlockConfig(renormalize=False), ("routed_scale", *_SHARED), _GROUPS),
-    "deepseek_v3|deepseek_v32|kimi_k2|glm4_moe|glm4_moe_lite|glm4v_moe|glm_moe_dsa|glm5_next|dots1|solar_open"
-    "|exaone_moe|nemotron_h": _Family(_BIASED, _DEEPSEEK),
-    "kimi_linear": _Family(_BIASED, _DEEPSEEK, ("latent_norm",)),
-    "deepseek_v4": _Family(
-        BlockConfig(scoring="sqrtsoftplus", router_bias="scores"), ("routed_scale",), ("scoring",), shared_count=1
-    ),
-    "minimax_m2": _Family(_BIASED),
-    "minimax_m3|minimax_m3_vl": _Family(_BIASED, ("routed_scale", *_SHARED)),
-    "llama4": _Family(BlockConfig(scoring="sigmoid", renormalize=False), shared_count=1),
-}
-GEMMA_ROUTER = "has a router with a norm and a learned scale for each expert, which no block has"
-
-
 def unknown_block(why: str, model_hidden: int | None = None) -> ModelBlock:
     """The user can still describe it."""
     return ModelBlock(BlockConfig(model_hidden=model_hidden or 0), dict.fromkeys(_DESCRIBING, why))
@@ -84,23 +66,27 @@ def unknown_block(why: str, model_hidden: int | None = None) -> ModelBlock:
 
 def block_of(layer: ModelLayer, chosen_layer: int | None = None) -> ModelBlock:
     """`chosen_layer` is the index of the layer, if the user asked for that very one."""
-    fields = layer.fields
-    name = str(fields.get("model_type", "")).removesuffix("_text")
-    family = next((family for pattern, family in _FAMILIES.items() if re.fullmatch(pattern, name)), None)
-    hashed = _hash_layers(fields)
-    if why := _why_unknown(fields, name, family is not None, chosen_layer in hashed):
+    name = str(layer.fields.get("model_type", "")).removesuffix("_text")
+    family, hashed = block_family(name), _hash_layers(layer.fields)
+    if why := why_inexpressible(name) or _why_unknown(layer.fields, family, chosen_layer in hashed):
         return unknown_block(why, layer.model_hidden)
     assert family
+    fields = {each: value for each, value in layer.fields.items() if each not in family.ignores}
+    layer = replace(layer, fields=fields)
     values: dict[str, Any] = vars(family.usual) | {"model_hidden": layer.model_hidden or 0}
+    notes = [f"{len(hashed)} layers route by token id, and this is the router of the others"] if hashed else []
     doubts = {}
-    for key in (*_FIELDS, *_SHARED):
+    for key in (*_FIELDS, *SHARED):
         try:
-            values[key] = _settled(key, name, family, _said(key, layer, family))
+            values[key] = _settled(key, name, family, layer)
+            if key in SHARED and values[key]:
+                notes += _shared_limit_notes(layer, family, chosen_layer)
         except _Unreadable as problem:
             doubts[key] = str(problem)
     if fields.get("topk_method") == "greedy" or fields.get("use_grouped_topk") is False:
-        values |= dict.fromkeys(_GROUPS, 1)
-    notes = [f"{len(hashed)} layers route by token id, and this is the router of the others"] if hashed else []
+        values |= dict.fromkeys(GROUPS, 1)
+    elif values["expert_groups"] > 1 and "topk_group" not in fields:
+        doubts["top_groups"] = "has no topk_group"
     return ModelBlock(BlockConfig(**values), doubts, tuple(notes))
 
 
@@ -115,31 +101,58 @@ def _hash_layers(fields: Config) -> list[int]:
     return list(range(min(count, 4096))) if type(count) is int else []
 
 
-def _why_unknown(fields: Config, name: str, known: bool, hashed: bool) -> str | None:
-    if re.match("gemma4|diffusion_gemma", name):
-        return GEMMA_ROUTER
-    if not known:
+def _why_unknown(fields: Config, family: BlockFamily | None, hashed: bool) -> str | None:
+    if family is None:
         return f"has model_type: {fields.get('model_type')!r:.60}, and that family's router is not known"
     if hashed:
         return "routes this layer by token id (num_hash_layers), which hidden states do not tell"
     if fields.get("mlp_bias"):
         return "has mlp_bias: true, and a block's shared expert has no biases"
+    if why := family.refusal(fields):
+        return why
+    known = _READ.union(*family.names.values(), family.ignores, family.shared_limits)
     for each, value in fields.items():
-        if value and each not in _READ and _ABOUT_BLOCK.search(each) and not _HARMLESS.search(each):
+        if value and each not in known and _ABOUT_BLOCK.search(each) and not _HARMLESS.search(each):
             return f"has {each}: {value!r:.60}, which is about the block and is not understood"
     return None
 
 
-def _said(key: str, layer: ModelLayer, family: _Family) -> dict[str, Any]:
+def _shared_limit_notes(layer: ModelLayer, family: BlockFamily, chosen_layer: int | None) -> list[str]:
+    """A block has one activation. Unless a layer was chosen, the first with experts must have one too."""
+    if not family.shared_limits:
+        return []
+    fields, routed = layer.fields, layer.variant.activation.limit
+    name = next((name for name in family.shared_limits if fields.get(name)), None)
+    indices = (moe_layers_of(fields) or (0,)) if chosen_layer is None else (chosen_layer,)
+    limits = fields[name] if name else [0] * (max(indices) + 1)
+    if not isinstance(limits, list) or len(limits) <= max(indices):
+        raise _Unreadable(f"has {name}: {limits!r:.60}, which is not one value for each layer")
+    others = [index for index in indices if (limits[index] or 0) != routed]
+    if indices[0] in others:
+        raise _Unreadable(
+            f"gives the shared expert another activation than the routed ones: its SwiGLU limit is "
+            f"{limits[indices[0]] or 'none'!s:.60}, and theirs is {routed or 'none'}"
+        )
+    return [f"the shared expert has another limit in {counted(len(others), 'layer')}"] if others else []
+
+
+def _names(key: str, family: BlockFamily) -> tuple[str, ...]:
+    return (*family.names.get(key, ()), *(_FIELDS | _SHARED_FIELDS)[key])
+
+
+def _said(key: str, layer: ModelLayer, family: BlockFamily) -> dict[str, Any]:
     """What each field of the config says of the key, by the field and its value as a message quotes them."""
     fields = layer.fields
 
-    def read(names: tuple[str, ...]) -> dict[str, Any]:
-        return {f"{name}: {fields[name]!r:.60}": _value(key, name, fields[name]) for name in names if name in fields}
+    def read(part: str) -> dict[str, Any]:
+        names = (name for name in _names(part, family) if name in fields)
+        return {f"{name}: {fields[name]!r:.60}": _value(key, name, fields[name]) for name in names}
 
-    if key not in _SHARED:
-        return read(_FIELDS[key])
-    widths, counts = read(_SHARED_WIDTHS), read(_SHARED_COUNTS)
+    if key not in SHARED:
+        return read(key)
+    widths, counts = read("shared_width"), read("shared_count")
+    if widths and counts and family.width_of_each:
+        return {f"{text} and {other}": width * counts[other] for text, width in widths.items() for other in counts}
     if widths:
         # Beside a width, engines and transformers disagree on what a count means.
         if odd := next((text for text, count in counts.items() if count != 1 and any(widths.values())), None):
@@ -153,26 +166,33 @@ def _said(key: str, layer: ModelLayer, family: _Family) -> dict[str, Any]:
 
 
 def _value(key: str, name: str, value: Any) -> object:
-    if key in _WORDS:
+    if name in _FIELD_WORDS:
+        if type(value) in (bool, int, float) and value in _FIELD_WORDS[name]:
+            return _FIELD_WORDS[name][value]
+    elif key in _WORDS:
         if type(value) in (str, bool) and value in _WORDS[key]:
             return _WORDS[key][value]
     elif key == "routed_scale":
         if type(value) in (int, float) and 0 < value < math.inf:
             return float(value)
-    elif type(value) in (int, float) and int(key in _GROUPS) <= value < 2**31 and not value % 1:
+    elif type(value) in (int, float) and int(key in GROUPS) <= value < 2**31 and not value % 1:
         return int(value)
     raise _Unreadable(f"has {name}: {value!r:.60}, which is not understood")
 
 
-def _settled(key: str, name: str, family: _Family, said: dict[str, Any]) -> object:
-    usual = getattr(family.usual, key)
+def _settled(key: str, name: str, family: BlockFamily, layer: ModelLayer) -> object:
+    usual, said, own = getattr(family.usual, key), _said(key, layer, family), family.names.get(key)
+    # A common field that the family's code does not read can only agree.
+    followed = any(each in layer.fields for each in own) if own else bool(said)
+    if key in family.needs and not followed:
+        shared = (_names("shared_count", family)[0], *_names("shared_width", family))
+        raise _Unreadable(f"has no {' or '.join(own or _FIELDS.get(key) or shared)}")
     if not said:
-        if key in family.needs:
-            raise _Unreadable(f"has no {' or '.join(_FIELDS.get(key) or (*_SHARED_COUNTS[:1], *_SHARED_WIDTHS))}")
         return usual
     (text, value), *others = said.items()
     if rival := next((other for other, its in others if its != value), None):
         raise _Unreadable(f"has {rival}, which disagrees with {text}")
-    if value != usual and key not in (*family.needs, *family.takes, *(_SHARED if family.shared_count else ())):
+    free = (*family.needs, *family.takes, *(SHARED if family.shared_count else ()))
+    if value != usual and not (followed and key in free):
         raise _Unreadable(f"has {text}, which not every implementation of {name} follows")
     return value
