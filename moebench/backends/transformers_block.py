@@ -113,6 +113,8 @@ def block_tensors(block: Block, names: list[str]) -> dict[str, Tensor]:
 
 
 def _computes(kind: BlockModule, config: BlockConfig, variant: str) -> bool:
+    if config.scoring == "softmax" and "scoring" in kind.free:  # it takes a function of each logit alone
+        return False
     own = replace(kind.computes, **{key: getattr(config, key) for key in (*kind.free, "shared_intermediate")})
     return own == config and (variant in kind.shared if config.shared_intermediate else not kind.shared)
 

@@ -68,6 +68,12 @@ FAMILIES = {  # by a pattern for the whole model_type
     "qwen3_5_moe": BlockFamily(BlockConfig(shared_gate=True), SHARED),
     "qwen4_exp|qwen4_moe": BlockFamily(BlockConfig(shared_gate=True), SHARED, _NORM),
     "aria": BlockFamily(BlockConfig(), SHARED, names={"shared_count": ("moe_num_shared_experts",)}),
+    "ernie4_5_moe|ernie4_5_vl_moe": BlockFamily(
+        BlockConfig(router_bias="scores"),
+        SHARED,
+        names={"scoring": ("moe_gate_act",), "shared_count": ("moe_num_shared_experts",)},
+        refusal=_only("use_bias", False, "and a block's shared expert has no biases"),
+    ),
     "dbrx": BlockFamily(
         BlockConfig(),
         _NORM,  # null means no norm, and a missing field means the sum
@@ -160,12 +166,11 @@ _GEMMA = "a router with a norm and a learned scale for each expert"
 _LACKING = {  # what the family has and no block has, by a pattern for the whole model_type
     "gemma4.*|diffusion_gemma.*": _GEMMA,
     "axk1": "a norm after the sum of its shared and routed experts",
-    "ernie4_5_moe|ernie4_5_vl_moe": "a bias on the scores of a softmax",
     "hy_v4|hy_v4_vl": "a shared expert without the routed experts' SwiGLU limit",
     "inkling": "a router that weighs the shared experts together with the chosen ones",
     "jetmoe": "a bias on the experts' summed output",
     "kolibri1|kolibri1_1": "a bias on the logits that moves the choice but not the weights",
-    "longcat_flash": "zero experts that return their input, and a bias on the scores of a softmax",
+    "longcat_flash": "zero experts that return their input",
     "phimoe": "a sparse mixer for a router",
     "switch_transformers": "a capacity for each expert, beyond which it drops tokens",
     "zaya": "an MLP for a router, with a state from the layer before",

@@ -52,8 +52,6 @@ def block_misfit(whole: Mapping[str, Any]) -> str | None:
     width, (size, rest) = block.model_hidden or whole["hidden"], divmod(experts, block.expert_groups)
     if whole["padding"]:
         return "a block's router chooses experts for every token, so it has no padding"
-    if block.scoring == "softmax" and block.router_bias == "scores":
-        return "a bias on the scores needs scoring sigmoid or sqrtsoftplus"
     if block.top_groups > block.expert_groups:
         return f"top_groups {block.top_groups} exceeds expert_groups {block.expert_groups}"
     if rest or (block.expert_groups > 1 and size < block.scoring_members):

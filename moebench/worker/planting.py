@@ -22,6 +22,9 @@ CHOSEN, PASSED_OVER, CLOSED = (0.60, 0.70), (0.51, 0.55), (0.20, 0.22)
 DECOY = 0.74  # where a group counts its best two: 0.74 + 0.22 is less than twice 0.51
 LEADER, FOLLOWER, DECOY_BETWEEN = (0.70, 0.74), (0.60, 0.62), 0.66  # where it counts its best alone
 SOFTMAX_SLOPE, SOFTMAX_CENTRE = 12.0, 0.65  # chosen logits lie near 0, where 16 bits round least
+# A biased softmax ranks by probabilities near 1 / experts, so its scores and bias are scaled by this over the experts.
+# No score is as much as 1 / 1.4 below their mean, so every probability is positive.
+BIASED_SOFTMAX_SPREAD = 1.4
 
 
 def seeded_router(config: BlockConfig, top_k: int, experts: int, width: int, seed: int, dtype: torch.dtype) -> Block:
@@ -35,7 +38,7 @@ def seeded_router(config: BlockConfig, top_k: int, experts: int, width: int, see
     bias = steps * LARGEST_BIAS[config.router_bias]
     if config.router_bias == "logits":
         return Block(config, top_k, router, logit_bias=bias.to(dtype))
-    return Block(config, top_k, router, score_bias=bias)
+    return Block(config, top_k, router, score_bias=bias * _score_unit(config, experts))
 
 
 def planted(block: Block, x: Tensor, ids: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
@@ -95,10 +98,17 @@ def _ranked(block: Block, ids: Tensor, generator: torch.Generator) -> Tensor:
     return ranked.masked_fill(decoy & (leaders.sum(1, keepdim=True) == config.top_groups), DECOY_BETWEEN)
 
 
+def _score_unit(config: BlockConfig, experts: int) -> float:
+    return BIASED_SOFTMAX_SPREAD / experts if (config.scoring, config.router_bias) == ("softmax", "scores") else 1
+
+
 def _logits(block: Block, ranked: Tensor) -> Tensor:
     """Without their bias."""
-    scores = ranked if block.score_bias is None else ranked - block.score_bias
-    if block.config.scoring == "softmax":
+    unit = _score_unit(block.config, len(block.router))
+    scores = ranked if block.score_bias is None else ranked - block.score_bias / unit
+    if block.config.scoring == "softmax" and block.score_bias is not None:
+        logits = (BIASED_SOFTMAX_SPREAD * (scores - scores.mean(1, keepdim=True))).log1p()
+    elif block.config.scoring == "softmax":
         logits = SOFTMAX_SLOPE * (scores - SOFTMAX_CENTRE)
     else:
         logits = scores.logit() if block.config.scoring == "sigmoid" else scores.square().expm1().log()

@@ -18,6 +18,7 @@ from formats.test_architectures import (
     written,
 )
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.ernie4_5_vl_moe.modeling_ernie4_5_vl_moe import Ernie4_5_VLMoeMoeBlock
 from transformers.models.granitemoeshared.modeling_granitemoeshared import GraniteMoeSharedMLP
 
 from moebench.backends.transformers_block import block_tensors
@@ -35,7 +36,7 @@ NOT_IN_TRANSFORMERS = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl"} 
 NOT_IN_TRANSFORMERS |= {"mimo_v2": "mimo_v2_flash", "bailing_moe": "bailing_hybrid"}
 SMALL = {
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 12),
-    **dict.fromkeys(("num_experts_per_tok", "num_experts_per_token", "moe_topk"), 3),
+    **dict.fromkeys(("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k"), 3),
     **dict.fromkeys(("n_group", "num_expert_group"), 4),
     **dict.fromkeys(("n_shared_experts", "num_shared_experts"), 1),
     **dict.fromkeys(("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"), 24),
@@ -54,13 +55,13 @@ CHANGED = {"n_shared_experts": 2, "num_shared_experts": 2, "topk_method": "group
 CHANGED |= {"expert_selection_fn": "sigmoid", "use_expert_bias": False, "moe_num_shared_experts": 3}
 EXPRESSIBLE = {  # where SMALL would be refused
     **{name: {"n_group": 1, "topk_group": 1} for name in ("mistral4", "mistral_large4")},
+    "ernie4_5_vl_moe": {"moe_intermediate_size": [8, 4]},
     "mimo_v2_flash": {"routed_scaling_factor": 1.0},
 }
 REFUSED = {  # by the start of model_type, with the cause that the refusal must give
     "axk1": "a norm after the sum",
     "bailing_hybrid": "its SwiGLU limit is none, and theirs is 1.5",
     "diffusion_gemma": "a learned scale",
-    "ernie4_5": "scores of a softmax",
     "gemma4": "a learned scale",
     "hy_v4": "a shared expert without the routed experts' SwiGLU limit",
     "inkling_": "weighs the shared experts",
@@ -102,6 +103,8 @@ def library_output(config, experts, x):
     tensors = {f"experts.{key}": own for key, own in plain.items()}
     tensors |= block_tensors(experts.block, list(block.state_dict()))
     tensors |= {key: getattr(experts.block, own) for key, own in LIBRARY_NAMES.items() if key in block.state_dict()}
+    if (key := "gate.moe_statics.e_score_correction_bias") in tensors:
+        tensors[key] = tensors[key][None]
     block.load_state_dict({key: tensor.float() for key, tensor in tensors.items()}, assign=True)
     if hasattr(module, "config"):
         module.config._experts_implementation = "eager"
@@ -116,6 +119,10 @@ def library_output(config, experts, x):
             own = {"input_linear.weight": experts.block.shared_w1, "output_linear.weight": experts.block.shared_w2}
             shared.load_state_dict(own)
             output += shared(x)
+        if config.model_type == "ernie4_5_vl_moe_text":  # the block around each modality's experts adds this
+            shared = Ernie4_5_VLMoeMoeBlock(config).shared_experts
+            shared.load_state_dict(block_tensors(experts.block, list(shared.state_dict())))
+            output = output[0] + shared(x).flatten()
     return (output[0] if isinstance(output, tuple) else output).view(x.shape)
 
 

@@ -88,7 +88,6 @@ def test_any_value_of_a_field_is_read_or_doubted(fields):
         ({"experts": 16, "top_groups": 2}, "leaves 4 experts, fewer than top_k 8"),
         ({"expert_groups": 2}, "top_groups 4 exceeds"),
         ({"hidden": 256}, "at least twice its 256 experts"),
-        ({"scoring": "softmax"}, "needs scoring sigmoid"),
         ({"shared_intermediate": 3, "tp": 2}, "tp 2 does not divide shared_intermediate 3"),
     ],
 )

@@ -95,6 +95,7 @@ class KeepsTheFirstSharedExpert(kernel_with()):
 WRONG = {
     "no bias on the scores": (small(DEEPSEEK), without("score_bias")),
     "no bias and no groups either": (small("glm-5"), without("score_bias")),
+    "no bias on a softmax's scores": (small("tiny", router_bias="scores"), without("score_bias")),
     "no bias on the logits": (small("gpt-oss-20b"), without("logit_bias")),
     "the bias in the weights": (small(DEEPSEEK), WeighsWithTheBias),
     "no groups": (small(DEEPSEEK), kernel_with(top_groups=4)),
@@ -133,6 +134,7 @@ def test_a_wrong_block_is_wrong(fault):
     [
         *map(small, (DEEPSEEK, "kimi-k3", "llama-4-scout")),
         small("tiny", **BY_BEST_EXPERT),
+        small("tiny", router_bias="scores", experts=64, top_k=6, tokens=64),
         small(LATENT, format="fp8-block"),
         small(QWEN, format="nvfp4", tokens=1),
         small(QWEN, format="fp16", tokens=0),
@@ -199,7 +201,9 @@ def test_transformers_skips_a_block_that_it_lacks(spec, cause):
 
 @settings(max_examples=25)
 @given(
-    st.sampled_from([*map(small, OF_TRANSFORMERS), small("tiny", **BY_BEST_EXPERT)]),
+    st.sampled_from(
+        [*map(small, OF_TRANSFORMERS), small("tiny", **BY_BEST_EXPERT), small("tiny", router_bias="scores")]
+    ),
     st.sampled_from(["uniform", "balanced", "zipf-1.2", "last"]),
     st.integers(0, 99),
 )
