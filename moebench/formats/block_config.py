@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moebench.common import counted
-from moebench.formats.block_families import GEMMA_ROUTER as GEMMA_ROUTER
 from moebench.formats.block_families import GROUPS, SHARED, BlockFamily, block_family, why_inexpressible
 from moebench.formats.detect import Config, moe_layers_of
 from moebench.formats.model_layer import ModelLayer

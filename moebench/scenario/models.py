@@ -10,7 +10,8 @@ from typing import Any
 
 from moebench.errors import InputError, suggest
 from moebench.files import user_path
-from moebench.formats.block_config import GEMMA_ROUTER, ModelBlock, block_of, unknown_block
+from moebench.formats.block_config import ModelBlock, block_of, unknown_block
+from moebench.formats.block_families import GEMMA_ROUTER
 from moebench.formats.checkpoints.locate import has_weights, open_checkpoint
 from moebench.formats.detect import SIZE_FIELDS, formats_by_layer, known_format, read_object, usual_layers
 from moebench.formats.facts import Format, format_named
