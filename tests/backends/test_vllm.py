@@ -274,7 +274,12 @@ def test_closing_frees_weights_and_workspace(ask, format):
 
 @pytest.mark.parametrize(
     ("preset", "keys"),
-    [("deepseek-v3", {"top_k": 3, "ep": 2, "experts": 6}), ("qwen3.5-35b-a3b", {"tp": 2}), ("nemotron-3-super", {})],
+    [
+        ("deepseek-v3", {"top_k": 3, "ep": 2, "experts": 6}),
+        ("qwen3.5-35b-a3b", {"tp": 2}),
+        ("nemotron-3-super", {}),
+        ("qwen3-30b-a3b", {"router_bias": "scores"}),
+    ],
 )
 def test_a_block_runs_through_vllms_runner(ask, preset, keys):
     assert ask(probes.run_block, preset, **keys) == ("ok", None)
