@@ -89,13 +89,13 @@ def placement_options(command: Command) -> Command:
         from moebench.runner.executor import Placement
 
         if ray is not None and (gpus or not ray):
-            raise click.UsageError("give either --gpus, for this machine's cards, or --ray with a cluster's address.")
+            raise click.UsageError("give either --gpus, for this machine's GPUs, or --ray with a cluster's address.")
         if ray_gpu and not ray:
-            raise click.UsageError("--ray-gpu chooses among a cluster's cards. Add --ray ADDRESS, or use --gpus.")
+            raise click.UsageError("--ray-gpu chooses among a cluster's GPUs. Add --ray ADDRESS, or use --gpus.")
         return command(placement=Placement(gpus, ray, ray_gpu), **options)
 
     for option in (
-        click.option("--ray-gpu", metavar="NAME", help="Use the cluster's cards that have this in their name."),
+        click.option("--ray-gpu", metavar="NAME", help="Use the cluster's GPUs that have this in their name."),
         click.option("--ray", metavar="ADDRESS", help="Spread the cases over the free GPUs of this Ray cluster."),
         click.option("--gpus", metavar="N,...", callback=_read_gpus, help="Spread the cases over these local GPUs."),
     ):

@@ -26,7 +26,7 @@ class GpuAgent:
         except (InputError, JobError, OSError) as error:
             self.send((RAISED, error))
         except Exception:
-            self.send((RAISED, RuntimeError(f"a card's process failed:\n{traceback.format_exc()}")))
+            self.send((RAISED, RuntimeError(f"a GPU's process failed:\n{traceback.format_exc()}")))
 
     def emit(self, result: object) -> None:
         """Hands the controller a record or an entry to store."""

@@ -56,7 +56,7 @@ class MultiGpuExecutor:
         most = max(free.values())
         for gpu in (gpu for gpu in free if free[gpu] < LEAST_FREE_SHARE * most):
             pool.leave_out(gpu, f"other work holds its memory ({free[gpu] / 1e9:.0f} of {most / 1e9:.0f} GB are free)")
-        say(f"Measuring on {len(pool.gpus)} card{'s' * (len(pool.gpus) > 1)}")
+        say(f"Measuring on {len(pool.gpus)} GPU{'s' * (len(pool.gpus) > 1)}")
 
     def roofline(self) -> Roofline | None:
         roofline: Roofline | None = self._pool.any(partial(_ask, LocalExecutor.roofline))

@@ -55,15 +55,15 @@ def _on_local_gpus(
     kinds = _survey(pool, disk, cases, drop_failing=False)
     if duplicates := _duplicates(pool):
         raise InputError(
-            f"--gpus: {numbers[duplicates[0]]} is the same card as another. Take CUDA_VISIBLE_DEVICES and "
-            "HIP_VISIBLE_DEVICES out of the sides' variables, and name each card once."
+            f"--gpus: {numbers[duplicates[0]]} is the same GPU as another. Take CUDA_VISIBLE_DEVICES and "
+            "HIP_VISIBLE_DEVICES out of the sides' variables, and name each GPU once."
         )
     for each, kind in kinds.items():
         _require_gpu(numbers[each], kind)
         if differences := _differences(kinds[pool.gpus[0]], kind):
             raise InputError(
-                f"--gpus: cards {numbers[pool.gpus[0]]} and {numbers[each]} differ ({differences}), and unlike "
-                "cards are never pooled. Make a run for each kind."
+                f"--gpus: GPUs {numbers[pool.gpus[0]]} and {numbers[each]} differ ({differences}), and unlike "
+                "GPUs are never pooled. Make a run for each kind."
             )
     return MultiGpuExecutor(sides, pool, disk, kinds[pool.gpus[0]], exit_stack, selecting(gpus))
 
@@ -72,7 +72,7 @@ def _on_cluster(
     placement: Placement, sides: list[Side], cases: list[Case], exit_stack: ExitStack, say: Callable[[str], None]
 ) -> MultiGpuExecutor:
     if not find_spec("ray"):
-        raise InputError("--ray needs Ray. Install moebench with its extra, as in: pip install '.[ray]'")
+        raise InputError("--ray needs Ray. Install it beside moebench: pip install '/path/to/moebench[ray]'")
     from moebench.cluster.ray_gpus import connect
 
     pool = AgentPool(list(connect(placement.ray or "", sides[0].harness, exit_stack, say)), say)
@@ -94,7 +94,7 @@ def choose_setup(kinds: list[Setup], placement: Placement) -> Setup:
     named = [kind for kind in kinds if all(name in own.device.lower() for own in kind.values())]
     if not named:
         devices = ", ".join(sorted({own.device for kind in kinds for own in kind.values()}))
-        raise InputError(f"--ray-gpu {placement.ray_gpu}: no free card has that in its name. There are: {devices}.")
+        raise InputError(f"--ray-gpu {placement.ray_gpu}: no free GPU has that in its name. There are: {devices}.")
     counts = Counter(map(repr, named))
     return max(named, key=lambda kind: (kind == placement.like, _is_gpu(kind), counts[repr(kind)]))
 

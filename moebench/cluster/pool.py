@@ -77,7 +77,7 @@ class AgentPool:
         return list({gpu.host: gpu for gpu in reversed(self.gpus)}.values())
 
     def leave_out(self, gpu: AgentClient, reason: str) -> None:
-        self._say(f"Leaving out {self.names.get(gpu, 'a card')}: {reason}")
+        self._say(f"Leaving out {self.names.get(gpu, 'a GPU')}: {reason}")
         self._drop(gpu)
 
     def has_given_up(self, case: str) -> bool:
@@ -85,8 +85,8 @@ class AgentPool:
 
     def giving_up(self, cases: Iterable[str], the_rest: str) -> JobError:
         return JobError(
-            f"gave up on what was under way on {MOST_LOSSES} cards when they were lost: {self._losses_during(cases)}. "
-            f"A kernel can end its card's process, as by using up the host's memory. {the_rest} "
+            f"gave up on what was under way on {MOST_LOSSES} GPUs when they were lost: {self._losses_during(cases)}. "
+            f"A kernel can end its GPU's process, as by using up the host's memory. {the_rest} "
             "Use --resume to try again."
         )
 
@@ -99,12 +99,12 @@ class AgentPool:
 
     def _lose(self, gpu: AgentClient, cause: str, under_way: list[str]) -> None:
         self._drop(gpu)
-        name = self.names.get(gpu, "a card")
+        name = self.names.get(gpu, "a GPU")
         for case in under_way:
             self.losses.setdefault(case, []).append(name)
         if not self.gpus:
             suspects = f" Cards were lost during {self._losses_during(self.losses)}." if self.losses else ""
-            raise JobError(f"lost {name}, the last card: {cause}.{suspects} Finished records are safe; use --resume.")
+            raise JobError(f"lost {name}, the last GPU: {cause}.{suspects} Finished records are safe; use --resume.")
         during = f" during {', '.join(map(repr, under_way))}" if under_way else ""
         self._say(f"Lost {name}{during}: {cause}. Its unfinished cases go to the others")
 

@@ -100,7 +100,7 @@ def connect(address: str, harness: Path, exit_stack: ExitStack, say: Callable[[s
             say("Waiting for a GPU: all of the cluster's are taken, by another moebench or other work")
         actors = [actor.options(num_gpus=1).remote() for _ in range(max(1, free))]
     else:
-        say("The cluster has no GPU, so each node's CPU counts as a card")
+        say("The cluster has no GPU, so each node's CPU takes the place of one")
         nodes = (node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU"))
         places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes)
         actors = [actor.options(scheduling_strategy=place).remote() for place in places]
@@ -114,10 +114,10 @@ def connect(address: str, harness: Path, exit_stack: ExitStack, say: Callable[[s
             exit_stack.callback(gpus[-1].close)
         except RayError as error:
             cause = str(error).strip().rpartition("\n")[2]
-            say(f"Leaving out a card that did not start: {cause}")
+            say(f"Leaving out a GPU that did not start: {cause}")
             ray.kill(each)
     if not gpus:
-        raise JobError(f"no card of the cluster started: {cause}. Every node needs moebench's dependencies.")
+        raise JobError(f"no GPU of the cluster started: {cause}. Every node needs moebench's dependencies.")
     return gpus
 
 
@@ -138,7 +138,7 @@ def _require_listener(address: str) -> None:
     with suppress(ValueError):
         port = url.port
     if not (url.hostname and port):
-        raise InputError(f"--ray {address}: give HOST:PORT, or auto. For local cards, use --gpus.")
+        raise InputError(f"--ray {address}: give HOST:PORT, or auto. For local GPUs, use --gpus.")
     hide_host(url.hostname)
     try:
         socket.create_connection((url.hostname, port), _CONNECT_SECONDS).close()

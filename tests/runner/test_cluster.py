@@ -148,7 +148,7 @@ def test_all_cards_get_work_and_cases_that_share_weights_share_a_card():
 
 
 def test_losing_the_last_card_keeps_what_arrived():
-    with pytest.raises(JobError, match=r"the last card: cut off.*--resume"):
+    with pytest.raises(JobError, match=r"the last GPU: cut off.*--resume"):
         measure([2, 5], run := empty_run())
     assert sum(map(len, run.records.values())) == 7
 
@@ -198,7 +198,7 @@ def test_a_card_that_fails_in_set_up_is_named_and_left_out_unless_all_fail():
     with pytest.raises(InputError, match="lacks the interpreter"):
         pool.each(dict.fromkeys(cards, partial(only_on, "3")), drop_failing=True)
     assert pool.each(dict.fromkeys(cards, partial(only_on, "2")), drop_failing=True) == {cards[1]: "ready"}
-    assert (pool.gpus, said) == (cards[1:], ["Leaving out a card: it lacks the interpreter"])
+    assert (pool.gpus, said) == (cards[1:], ["Leaving out a GPU: it lacks the interpreter"])
 
 
 def test_one_gpu_given_twice_is_refused(monkeypatch):
@@ -208,8 +208,14 @@ def test_one_gpu_given_twice_is_refused(monkeypatch):
     monkeypatch.setattr(placement, "LocalAgentClient", lambda variables: ThreadAgent(1, 0))
     monkeypatch.setattr(placement, "_survey", survey)
     monkeypatch.setattr(placement, "selecting", lambda gpus: {})
-    with pytest.raises(InputError, match="3 is the same card as another"):
+    with pytest.raises(InputError, match="3 is the same GPU as another"):
         placement.open_executor(Placement(gpus=(0, 3)), SIDES, [], ExitStack(), QUIET.say)
+
+
+def test_without_ray_the_remedy_does_not_install_the_users_own_repository(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(InputError, match=r"pip install '/path/to/moebench\[ray\]'"):
+        placement.open_executor(Placement(ray="auto"), SIDES, [], ExitStack(), QUIET.say)
 
 
 def test_another_version_of_a_package_is_not_pooled():

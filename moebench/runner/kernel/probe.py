@@ -25,7 +25,7 @@ def probe(workers: dict[str, WorkerProcess]) -> Machine:
         devices = ", ".join(f"{name}: {reply['device']}" for name, reply in replies.items())
         raise InputError(f"only some sides see a GPU ({devices}). Install a GPU build of torch for each interpreter.")
     if len({reply.get("uuid") for reply in replies.values()}) > 1:
-        raise InputError("the sides see different GPUs, and a pair must share one. Choose the card with --gpus.")
+        raise InputError("the sides see different GPUs, and a pair must share one. Choose the GPU with --gpus.")
     first, host_bytes = next(iter(replies.values())), psutil.virtual_memory().available
     environments = {name: Environment.model_validate(reply) for name, reply in replies.items()}
     return Machine(environments, host_bytes, host_bytes, usable_cores(), first.get("uuid"), first.get("bus_id"))
