@@ -138,7 +138,8 @@ class WorkerClient:
         return self._slow_step("the survey", do="survey", sizes=sizes, limit=limit)
 
     def end_process(self) -> None:
-        """The next case gets a fresh worker."""
+        """The next case gets a fresh worker. It calls no earlier batch size, whose memory may be what ran out."""
+        self._passed = {}
         self._failures = {key: failure for key, failure in self._failures.items() if key is None}
         if self._process:
             self._process.stop()
