@@ -20,21 +20,12 @@ from sglang.srt.model_loader.weight_utils import get_quant_config
 from sglang.srt.server_args import ServerArgs
 
 from moebench.backends.engines.calls import start_only_rank
+from moebench.backends.engines.model import ServedModel
 
 
 @dataclass(frozen=True)
-class Model:
-    """A checkpoint's config.json and the server's flags. Sizes are those before sharding."""
-
-    hidden: int
-    intermediate: int
-    experts: int
-    top_k: int
-    dtype: str
-    quantization_config: str = "null"  # as JSON, so that a model can be a cache key
-    quantization: str | None = None
+class Model(ServedModel):
     runner: str = "auto"
-    gpt_oss: bool = False  # biases, a clamped SwiGLU, and gate and up rows in turn
 
 
 @cache

@@ -18,25 +18,16 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
 from moebench.backends.engines.calls import start_only_rank
+from moebench.backends.engines.model import ServedModel
 
 SERVER_BATCH = 8192  # a server's default on large GPUs; some kernels are tuned up to this limit
 
 
 @dataclass(frozen=True)
-class Model:
-    """A checkpoint's config.json and the server's flags. Sizes are those before sharding."""
-
-    hidden: int
-    intermediate: int
-    experts: int
-    top_k: int
-    dtype: str
-    quantization_config: str = "null"  # as JSON, so that a model can be a cache key
-    quantization: str | None = None
+class Model(ServedModel):
     moe_backend: str = "auto"
     expert_parallel: bool = False
     max_tokens: int = SERVER_BATCH
-    gpt_oss: bool = False  # biases, a clamped SwiGLU, and gate and up rows in turn
     weight_on_input: bool = False
     activation: tuple[tuple[str, Any], ...] = (("activation", "silu"),)  # as arguments of the layer
 
