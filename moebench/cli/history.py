@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,7 +8,8 @@ from moebench.cli.options import margin_option, to_option
 from moebench.errors import InputError
 
 if TYPE_CHECKING:
-    from moebench.history.timeline import History
+    from moebench.history.timeline import Finding, History
+    from moebench.sides.commits import Commits
 
 
 @click.command(short_help="Line stored runs up by commit, and find where cases changed.")
@@ -34,16 +36,18 @@ def history(runs: tuple[str, ...], repo: Path | None, repo_url: str | None, marg
     from moebench.results.store import DEFAULT_PARENT
 
     found, left_out = read_runs(runs or [str(DEFAULT_PARENT)])
-    ancestry, origin = _ask_git(repo, {run.commit for run in found if run.commit})
-    whole = build_history(found, left_out, ancestry, margin / 100)
+    repository, ancestry = _ask_git(repo, {run.commit for run in found if run.commit})
+    whole, origin = build_history(found, left_out, ancestry, margin / 100), None
+    if repository and ancestry:
+        whole, origin = replace(whole, forks=_forks(whole, repository, set(ancestry))), repository.web_address()
     click.echo(_text(whole, to, repo_url.rstrip("/") if repo_url else origin), nl=False)
     for run, reason in left_out if to != "table" else ():  # the other forms go to a file
         click.echo(f"Warning: {run} is left out. {reason}", err=True)
     raise click.exceptions.Exit(3 if any(finding.verdict in REGRESSIONS for finding in whole.newest) else 0)
 
 
-def _ask_git(repo: Path | None, commits: set[str]) -> tuple[list[str], str | None]:
-    """The order of the commits that the repository has, and its address if it has any of them."""
+def _ask_git(repo: Path | None, commits: set[str]) -> tuple["Commits | None", list[str]]:
+    """The repository, and the order of the commits that it has."""
     from contextlib import suppress
 
     from moebench.host.scratch import scratch_folder
@@ -52,9 +56,16 @@ def _ask_git(repo: Path | None, commits: set[str]) -> tuple[list[str], str | Non
     with suppress(*([] if repo else [InputError])):  # a history needs no repository, unless one is named
         if not isinstance(repository := Commits.around(repo or Path.cwd(), scratch_folder()), Commits):
             raise InputError(f"--repo {repo} is not in a git repository. Name the one that the runs were made in.")
-        ancestry = repository.in_order(commits)
-        return ancestry, repository.web_address() if ancestry else None
-    return [], None
+        return repository, repository.in_order(commits)
+    return None, []
+
+
+def _forks(whole: "History", repository: "Commits", known: set[str]) -> list["Finding"]:
+    """One change for each such pair of commits."""
+    by_ends = {(c.previous.revision.commit, c.point.revision.commit): c for c in whole.changes if c.previous}
+    return [
+        c for (old, new), c in by_ends.items() if old in known and new in known and not repository.descends(new, old)
+    ]
 
 
 def _text(whole: "History", to: str, address: str | None) -> str:

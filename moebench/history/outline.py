@@ -18,7 +18,7 @@ _VERDICTS = ("broke", "slower", "failed", "fixed", "faster", "unresolved", "same
 def headline(history: History) -> str:
     head, counts = history.revisions[-1], Counter(finding.verdict for finding in history.newest)
     tally = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in _VERDICTS if counts[verdict])
-    earlier = [c for c in history.changes if c.verdict in REGRESSIONS and c.point.revision != head]
+    earlier = [c for c in history.changes if c.verdict in REGRESSIONS and not c.point.revision.is_newest]
     before = f" Before it: {counted(len(earlier), 'regression')}." if len(history.revisions) > 1 else ""
     return f"The newest {'commit' if head.commit else 'run'}, {head.label}: {tally}.{before}"
 
@@ -40,6 +40,10 @@ def warnings(history: History) -> Iterator[str]:
     alike = grouped(history.tracks, lambda track: track.row[:3])
     if redefined := list(dict.fromkeys(case for (case, *_), own in alike.items() if len(own) > 1)):
         yield f"These cases kept their name but not their keys, so each set of keys is judged apart: {some(redefined)}."
+    for old, new in dict.fromkeys(
+        (f.previous.revision.label, f.point.revision.label) for f in history.forks if f.previous
+    ):
+        yield f"git does not find {old} among the ancestors of {new}, so that change may only tell two branches apart."
 
 
 def outline(history: History) -> list[Part]:
@@ -67,6 +71,9 @@ def _context(history: History) -> Iterator[str]:
         yield f"Placed by date, for lack of a commit: {counted(undated, 'run')}."
     if dirty := sum(run.dirty for run in history.runs):
         yield f"Marked +dirty, for uncommitted changes: {counted(dirty, 'run')}. Each follows its commit."
+    if behind := grouped((track for track in history.tracks if not track.newest), lambda track: track.row.device):
+        counts = (f"{counted(len({each.row.case for each in own}), 'case')} on {name}" for name, own in behind.items())
+        yield f"Not measured at the newest commit, so without a verdict there: {', '.join(counts)}."
 
 
 def _by_commit(findings: list[Finding], names: dict[Row, str]) -> list[Block]:

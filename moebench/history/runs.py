@@ -49,6 +49,7 @@ class RunSummary:
     readings: dict[Row, Reading]
     unmeasured: int  # cases without a record
     cpu: str | None = None
+    folder: str | None = None  # where the command ran, if below the repository's root
 
 
 class LeftOut(NamedTuple):
@@ -86,7 +87,7 @@ def _folders(pattern: str) -> Iterator[Path]:
     pattern = os.path.expanduser(pattern)  # noqa: PTH111 - a pattern is no path
     matches = [] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH110, PTH207
     for folder in (
-        Path(path) if matches and Path(path).is_dir() else run_folder(path) for path in matches or [pattern]
+        Path(path) if matches and not Path(path).is_file() else run_folder(path) for path in matches or [pattern]
     ):
         names = () if store.is_run(folder) else (store.HEADER, store.RECORDS)
         yield from sorted({file.parent for name in names for file in folder.glob(f"**/{name}")}) or [folder]
@@ -114,7 +115,9 @@ def _summary(name: str, run: store.Run, rows: dict[Row, Row]) -> RunSummary:
     created = _date(header.created)
     date = _date(side.commit_date) if side.commit and side.commit_date else created
     code = side.commit, side.dirty, date
-    return RunSummary(name, *code, created, header.command, environment, readings, unmeasured, header.cpu)
+    return RunSummary(
+        name, *code, created, header.command, environment, readings, unmeasured, header.cpu, header.folder
+    )
 
 
 def _keys(case: StoredCase) -> str:

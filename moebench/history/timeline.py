@@ -1,9 +1,8 @@
 """Lines runs up by commit, and judges each row along them."""
 
 import math
-import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from moebench.compare.interval import Change, geometric_mean
 from moebench.compare.verdict import classify, status_verdict
 from moebench.history.levels import Step, find_levels
 from moebench.history.runs import LeftOut, Row, RunSummary
+from moebench.results.records import shell_line
 
 REGRESSIONS, IMPROVEMENTS = ("slower", "broke"), ("faster", "fixed")
 
@@ -26,6 +26,7 @@ class Revision:
     commit: str | None
     dirty: bool
     date: datetime
+    is_newest: bool  # it is the newest commit, with or without edits
 
     @property
     def label(self) -> str:
@@ -69,8 +70,8 @@ class Finding:
         old, new = self.previous and self.previous.revision, self.point.revision
         if not (old and old.commit and new.commit) or (old.commit == new.commit and old.dirty):
             return None
-        sides = ["--base", old.commit[:12], *(["--pr", new.commit[:12]] if old.commit != new.commit else [])]
-        return shlex.join(["moebench", "ab", *self.point.run.command[2:], *sides])
+        pr, run = [] if new.dirty and new.is_newest else ["--pr", new.commit[:12]], self.point.run
+        return shell_line(run.folder, ["moebench", "ab", *run.command[2:], "--base", old.commit[:12], *pr])
 
 
 class Span(NamedTuple):
@@ -100,6 +101,7 @@ class History:
     runs: list[RunSummary]
     left_out: list[LeftOut]
     margin: float
+    forks: Sequence[Finding] = ()  # changes whose commit does not descend from the one before
 
     @property
     def changes(self) -> list[Finding]:
@@ -118,19 +120,25 @@ class History:
 def build_history(runs: list[RunSummary], left_out: list[LeftOut], ancestry: Sequence[str], margin: float) -> History:
     """`ancestry` has the commits whose order git knows."""
     revisions, points = list[Revision](), dict[Row, list[Point]]()
-    for place, own in enumerate(_in_order(runs, ancestry)):
-        revisions.append(Revision(place, own[0].commit, own[0].dirty, own[0].date))
+    ordered = list(_in_order(runs, ancestry))
+    for place, own in enumerate(ordered):
+        is_newest = _code(own[0]) == _code(ordered[-1][0])
+        revisions.append(Revision(place, own[0].commit, own[0].dirty, own[0].date, is_newest))
         for row in dict.fromkeys(row for run in own for row in run.readings):
             points.setdefault(row, []).append(_point(revisions[-1], row, [run for run in own if row in run.readings]))
     rows = sum(sum(bool(point.values) for point in own) > 1 for own in points.values())
-    tracks = [_track(row, own, revisions[-1], max(rows, 1), margin) for row, own in points.items()]
+    tracks = [_track(row, own, max(rows, 1), margin) for row, own in points.items()]
     return History(revisions, tracks, runs, left_out, margin)
+
+
+def _code(run: RunSummary) -> str:
+    return run.commit or run.name
 
 
 def _in_order(runs: list[RunSummary], ancestry: Sequence[str]) -> Iterator[list[RunSummary]]:
     """The runs of each revision. Commits that git knows trade places among themselves."""
     by_date = sorted(runs, key=lambda run: (run.date, run.created))
-    by_commit = grouped(by_date, lambda run: run.commit or run.name)
+    by_commit = grouped(by_date, _code)
     known, parents_first = set(ancestry), iter(ancestry)
     for name in by_commit:
         own = by_commit[next(parents_first) if name in known else name]
@@ -147,7 +155,30 @@ def _point(revision: Revision, row: Row, runs: list[RunSummary]) -> Point:
     return Point(revision, deciding.status, deciding.reason, values, runs[-1])
 
 
-def _track(row: Row, points: list[Point], head: Revision, rows: int, margin: float) -> Track:
+def _track(row: Row, points: list[Point], rows: int, margin: float) -> Track:
+    """A commit is judged by its first point, so that edits made on it can neither hide a change nor bring one.
+
+    Only those on the newest commit are judged, after it.
+    """
+    commits = list(grouped(points, lambda point: _code(point.run)).values())
+    firsts = [own[0] for own in commits]
+    track = replace(_judged(row, firsts, rows, margin), points=points)
+    if track.newest and (edits := commits[-1][1:]):
+        whole, places = _judged(row, [*firsts, *edits], rows, margin), {point.revision for point in edits}
+        changes = [change for change in whole.changes if change.point.revision in places]
+        track.changes += changes
+        track.spikes += [spike for spike in whole.spikes if spike.point.revision in places]
+        track.levels = whole.levels
+        if track.newest.verdict not in REGRESSIONS:
+            track.newest = max(changes, key=_recency, default=whole.newest)
+    return track
+
+
+def _recency(change: Finding) -> tuple[int, bool]:
+    return change.point.revision.place, change.verdict in REGRESSIONS
+
+
+def _judged(row: Row, points: list[Point], rows: int, margin: float) -> Track:
     track, timed, last = Track(row, points), [point for point in points if point.values], points[-1]
 
     def of_status(old: Point | None, new: Point) -> Finding:
@@ -173,8 +204,5 @@ def _track(row: Row, points: list[Point], head: Revision, rows: int, margin: flo
             judged = of_time(found.newest)
             newest = newest if newest.verdict == "fixed" and judged.verdict != "slower" else judged
     track.changes = [finding for finding in findings if finding.verdict in (*REGRESSIONS, *IMPROVEMENTS)]
-    if last.revision == head or (
-        head.commit and (last.revision.commit, last.revision.dirty) == (head.commit, head.dirty)
-    ):
-        track.newest = newest
+    track.newest = newest if last.revision.is_newest else None
     return track

@@ -23,6 +23,11 @@ def depends_on_cpu(kind: str, keys: Keys) -> bool:
     return kind != "kernel" or keys.get("timing") != "graph"
 
 
+def shell_line(folder: str | None, words: list[str]) -> str:
+    """For a shell at the repository's root."""
+    return (f"cd {shlex.quote(folder)} && " if folder else "") + shlex.join(words)
+
+
 class Roofline(Stored):
     bytes_per_second: float
     flops: dict[str, float]  # per second, by operand type: "16-bit", and "fp8", "int8" or "fp4" as a GPU has them
@@ -113,7 +118,7 @@ class Header(Stored):
 
     @property
     def shell_line(self) -> str:
-        return (f"cd {shlex.quote(self.folder)} && " if self.folder else "") + shlex.join(self.command)
+        return shell_line(self.folder, self.command)
 
 
 class Launch(Stored):

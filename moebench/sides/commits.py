@@ -20,6 +20,9 @@ class Commits(Repository):
         listed = self._git("rev-list", "--date-order", "--reverse", "--ignore-missing", "--stdin", feed=asked)
         return [commit for commit in listed.split() if commit in commits]
 
+    def descends(self, commit: str, ancestor: str) -> bool:
+        return not self._git("rev-list", "--max-count=1", ancestor, f"^{commit}")
+
     def web_address(self) -> str | None:
         """Of `origin`, without any user or token."""
         with suppress(GitError):

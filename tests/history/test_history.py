@@ -124,6 +124,68 @@ def test_uncommitted_changes_do_not_count_as_their_commit(tmp_path):
     assert change["command"] == f"moebench ab nightly.yaml --base {sha(5)[:12]}"
 
 
+@pytest.mark.parametrize(
+    ("later", "status", "changes"),
+    [
+        ([(8, 150, True), (9, 150, False)], 3, [(8, 9, "slower")]),  # measured, committed and measured again
+        ([(8, "wrong", True), (9, "wrong", False)], 3, [(8, 9, "broke")]),
+        ([(4, 50, True), (4, 50, True)], 0, []),  # an experiment that was dropped
+        ([(9, 150, False), (9, 150, True)], 3, [(8, 9, "slower")]),
+        ([(9, 150, True), (9, 150, True)], 3, [(8, 9, "slower")]),
+        ([(8, 150, True), (8, 150, True)], 3, [(8, 8, "slower")]),
+        ([(8, "wrong", True), (8, "wrong", True)], 3, [(8, 8, "broke")]),
+        ([(8, "wrong", True), (8, 100, True)], 0, [(8, 8, "broke"), (8, 8, "fixed")]),
+        ([(8, 150, True), (8, 100, True)], 0, []),
+    ],
+)
+def test_edits_neither_hide_a_commits_change_nor_bring_one(tmp_path, later, status, changes):
+    for number, (day, time, dirty) in enumerate(later):
+        outcome = {"status" if isinstance(time, str) else "time": time}
+        store(tmp_path, day, name=f"x{number}", side={"dirty": dirty}, **outcome)
+    done = history_of(tmp_path, [100] * 8)
+    assert (done.status, found(done), len(done.rows)) == (status, changes, 30)
+    assert done.json["headline"].endswith("Before it: 0 regressions.")
+
+
+def test_the_command_starts_where_the_run_did_and_measures_the_edits(tmp_path):
+    store(
+        tmp_path,
+        6,
+        150,
+        side={"dirty": True},
+        edit=lambda text: text.replace('"folder": null', '"folder": "a b"'),
+    )
+    (change,) = history_of(tmp_path, [100] * 5).json["changes"]
+    assert change["command"] == f"cd 'a b' && moebench ab nightly.yaml --base {sha(5)[:12]}"
+
+
+def test_a_change_between_two_branches_is_flagged(tmp_path, monkeypatch):
+    commits = []
+    for day, time in enumerate([100] * 5 + [50] * 3 + [100] * 3 + [50], 1):
+        monkeypatch.setenv("GIT_COMMITTER_DATE", f"2026-01-{day:02}T00:00:00Z")
+        if day == 9:  # it lacks the gain until it is merged
+            git(tmp_path / "code", "checkout", "-qb", "side", commits[4])
+        if day == 12:
+            git(tmp_path / "code", "merge", "--no-commit", "main")
+        commits.append(commit(tmp_path / "code", {}))
+        store(tmp_path, day, time, side={"commit": commits[-1]})
+    done = moebench(tmp_path, "history", "--repo", "code", "--to", "json")
+    assert [commits.index(change["commit"]) for change in done.json["changes"]] == [5, 8, 11]
+    (warning,) = done.json["warnings"]
+    assert f"{commits[7][:10]} among the ancestors of {commits[8][:10]}" in warning
+
+
+def test_cases_that_the_newest_commit_lacks_are_counted(tmp_path):
+    store(tmp_path, 1, edit=lambda text: text.replace('"device": "CPU"', '"device": "H200"'))
+    store(tmp_path, 2)
+    assert "without a verdict there: 3 cases on H200." in moebench(tmp_path, "history", "--to", "markdown").stdout
+
+
+def test_a_dead_link_among_the_runs_is_left_out(tmp_path):
+    (store(tmp_path, 9).parent / "latest").symlink_to("gone")
+    assert [each["run"] for each in history_of(tmp_path, [100]).json["left_out"]] == ["results/latest"]
+
+
 def test_runs_of_the_first_release_are_placed_by_date(tmp_path):
     for day in range(1, 7):
         store(tmp_path, day, 100 if day > 1 else 200, side={"commit": None, "commit_date": None})
