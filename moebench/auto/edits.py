@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 
+from moebench.common import changes
+
 Span = tuple[int, int]  # the first and the last line
 EVERYWHERE: Span = (0, sys.maxsize)  # the edit acts where no line shows it, as a constant or a Triton kernel does
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -20,10 +22,12 @@ def edited_spans(old_source: bytes, new_source: bytes) -> list[Span]:
         old, new = (_without_docstrings(ast.parse(source)) for source in (old_source, new_source))
     except (SyntaxError, ValueError, RecursionError):
         return [EVERYWHERE]
-    before, after = _imports(old), _imports(new)
-    if any(after.get(name, source) != source for name, source in before.items()):
+    before, after, old_names, new_names = _imports(old), _imports(new), _names(old), _names(new)
+    # An import may come or go with the lines that use it. Any other rebinds a name, or is there for its effect.
+    with_uses = (new_names - old_names - before.keys()) | (old_names - new_names - after.keys())
+    if any(name not in with_uses for name, *_ in changes(before, after)):
         return [EVERYWHERE]
-    known = {node.id for node in ast.walk(old) if isinstance(node, ast.Name)} | before.keys()
+    known = old_names | before.keys()
     kept = ([each for each in module.body if not _is_only_a_name(each, known)] for module in (old, new))
     spans = list(_edits(next(kept), next(kept), None, _called_on_import(new)))
     return [EVERYWHERE] if EVERYWHERE in spans else spans
@@ -84,6 +88,13 @@ def _is_only_a_name(statement: ast.stmt, known: set[str]) -> bool:
     targets = statement.targets if isinstance(statement, ast.Assign) else []
     is_new = bool(targets) and all(isinstance(each, ast.Name) and each.id not in known for each in targets)
     return isinstance(statement, ast.Import | ast.ImportFrom) or is_new
+
+
+def _names(module: ast.Module) -> set[str]:
+    """Those that it uses or defines, apart from its imports."""
+    return {node.id for node in ast.walk(module) if isinstance(node, ast.Name)} | set(
+        filter(None, map(_name, module.body))
+    )
 
 
 def _imports(module: ast.Module) -> dict[str, tuple[object, ...]]:

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from moebench.auto.backends import backends_in, is_test
-from moebench.auto.choice import Choice, Plan
+from moebench.auto.choice import Choice, Plan, joined
 from moebench.auto.code import add_code
 from moebench.auto.edits import edited_spans
 from moebench.auto.probe import probe
@@ -50,15 +50,16 @@ class Planner:
     say: Callable[[str], None]
 
     def plan(self, with_serving: bool) -> Plan:
-        plan, paths = Plan(), self._paths
+        of_tuned, of_code, paths = Plan(), Plan(), self._paths
         tuned = {path: file for path in paths if (file := tuned_file(path)) and not is_test(path)}
         with ExitStack() as self._exit_stack:
             for file in tuned.values():
-                self._add_tuned(plan, file)
-            of_tuned = len(plan.changed)
-            self._add_code(plan, [path for path in paths if path not in tuned and not path.endswith(_NEVER_LOADED)])
+                self._add_tuned(of_tuned, file)
+            others = [path for path in paths if path not in tuned and not path.lower().endswith(_NEVER_LOADED)]
+            self._add_code(of_code, others)
+            plan = joined(of_tuned, of_code)
             if plan.changed and not plan.controls:
-                plan.controls += self._other_controls(plan.changed, only_tuned=len(plan.changed) == of_tuned)
+                plan.controls += self._other_controls(plan.changed, only_tuned=not of_code.changed)
             if plan.changed and with_serving:
                 add_serving(plan, self._has_gpu)
         if not (plan.changed or plan.notes):
@@ -104,11 +105,15 @@ class Planner:
         if self._has_gpu and not file.is_read_on(self._machine.first.device, self.pr.root):
             plan.notes.append(f"{file.name} is not read on this {self._machine.first.device}.")
             return
+        backend = "triton" if file.is_builtin and "backend" not in self.overrides else self._backends
+        if "backend" not in self.overrides and isinstance(backend, list):  # only one of an engine's kernels reads it
+            engines = (name.removesuffix("-triton") for name in backend if name.endswith("-triton"))
+            backend = next((f"{engine}-{file.kernel}" for engine in engines), backend[0])
+        if "backend" not in self.overrides and ":" not in backend and not file.is_in_place:
+            plan.notes.append(f"{file.path} is not in the folder where {backend} looks for it.")
+            return
         if not self._has_gpu and file.device != "CPU":
             plan.notes.append(f"This machine has no GPU. Measure {file.name} on the one that it names.")
-        backend = "triton" if file.is_builtin and "backend" not in self.overrides else self._backends
-        if "backend" not in self.overrides and isinstance(backend, list):  # only an engine's Triton kernel reads it
-            backend = next((name for name in backend if name.endswith("-triton")), backend[0])
         triton = self._machine.first.triton if self._has_gpu else None
         add_tuned(plan, file, backend, self.base.root, self.pr.root, triton)
 
@@ -153,7 +158,12 @@ class Planner:
         used = {str(choice.keys.get("model")) for choice in changed}
         models = ("olmoe-1b-7b", "qwen3-30b-a3b") if self._has_gpu else ("tiny",)
         if only_tuned and (model := next((model for model in models if model not in used), None)):
-            keys = {"model": model, "backend": changed[0].keys["backend"], "format": "bf16"}
+            backend = changed[0].keys["backend"]
+            keys = {
+                "model": model,
+                "backend": "vllm-triton" if backend == "vllm-emulation" else backend,
+                "format": "bf16",
+            }
             return [Choice("no changed file is for this layer", keys, [1, 32])]
         keys = {"model": models[0], "backend": "torch", "format": "bf16"}
         return [Choice("this backend is moebench's own, and the same on both sides", keys, [1, 32])]

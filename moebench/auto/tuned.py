@@ -29,13 +29,16 @@ _FORMATS = {  # by what follows the device in an engine's file name
     ",dtype=int8_w8a8": "int8",
     ",dtype=int8_w8a16": "int8-a16",
     ",dtype=int4_w4a16": "int4-g128",
+    ",dtype=nvfp4_emulation": "nvfp4",
 }
+_ONLY_VLLMS = ("int8", "fp8-tensor-a16", "int8-a16", "nvfp4")
 _SGLANG_FORMATS = {  # it names a scale for each channel, where vLLM leaves that out
-    **{key: format for key, format in _FORMATS.items() if format not in ("int8", "fp8-tensor-a16", "int8-a16")},
+    **{key: format for key, format in _FORMATS.items() if format not in _ONLY_VLLMS},
     ",dtype=fp8_w8a8": "fp8-tensor",
     ",dtype=int8_w8a8,per_channel_quant=True": "int8",
 }
 _TRITON_FOLDER = re.compile(r"triton_\d+(_\d+)*")
+_FOLDERS = re.compile(r"moebench/kernels/tuned|(src/|python/)?(vllm|sglang)/.+/configs")
 _RANKS = (2, 4, 8, 16, 32)
 _USUAL_HIDDEN = 4096
 _HOPPER = re.compile(r"(?<![A-Za-z])G?H(100|200|800|20)(?!\d)")
@@ -56,6 +59,17 @@ class TunedFile:
     @property
     def is_sglangs(self) -> bool:
         return not self.is_builtin and _has_triton_folder(self.path)
+
+    @property
+    def kernel(self) -> str:
+        """The one of its engine's that reads it."""
+        return "emulation" if self.name.endswith("_emulation.json") else "triton"
+
+    @property
+    def is_in_place(self) -> bool:
+        """A tuner leaves a file of the same name wherever it ran."""
+        folder = PurePosixPath(self.path).parents[self.is_sglangs]
+        return bool(_FOLDERS.fullmatch(str(folder)))
 
     @property
     def name_looked_for(self) -> str:
@@ -125,7 +139,7 @@ def _presets(experts: int, width: int) -> Iterator[dict[str, Any]]:
 def add_tuned(plan: Plan, file: TunedFile, backend: Any, base: Path, pr: Path, triton: str | None = None) -> None:
     """`base` and `pr` are the sides' folders. Without a version of Triton, it is the one that the file is for."""
     if file.keys is None:
-        plan.notes.append(f"{file.name} is for a format that moebench lacks.")
+        plan.notes.append(f"moebench has no case that reads {file.name}.")
         return
     if file.name != file.name_looked_for:
         plan.notes.append(f"{file.name} is never read: its engine looks for {file.name_looked_for}.")

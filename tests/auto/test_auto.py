@@ -10,7 +10,7 @@ from backends.vllm_matrix import NEW
 from commands import commit, kernel, moebench, write
 
 from moebench.auto.backends import backends_in
-from moebench.auto.choice import Choice, Plan
+from moebench.auto.choice import Choice, Plan, joined
 from moebench.auto.serving import add_serving
 from moebench.auto.tuned import add_tuned, tuned_file
 
@@ -97,6 +97,29 @@ def test_a_file_that_was_only_reformatted_leaves_nothing_to_measure(tmp_path, vl
     assert (done.status, "the same tiles as before" in done.stderr, (tmp_path / "results").exists()) == (1, True, False)
 
 
+def test_a_file_of_the_emulation_is_measured_with_it(tmp_path, vllm):
+    name = "E=128,N=384,device_name=AMD_Instinct_MI350X,dtype=nvfp4_emulation.json"
+    text, done = plan(write(tmp_path, {f"{CONFIGS}/{name}": '{"8": {"fc1": {}, "fc2": {}}}'}))
+    assert [(entry["format"], entry["backend"]) for entry in entries(text, "Changed")] == [("nvfp4", "vllm-emulation")]
+    assert (done.rows[0]["experts"], done.rows[0]["intermediate"], done.rows[1]["backend"]) == (128, 384, "vllm-triton")
+
+
+@pytest.mark.parametrize("path", [QWEN, f"tuned/configs/{QWEN}", f"vllm/{QWEN}", f"triton_3_6_0/{QWEN}"])
+def test_a_file_that_a_tuner_left_elsewhere_is_no_change(tmp_path, vllm, path):
+    done = moebench(write(tmp_path, {path: json.dumps(vllm)}), "ab", "auto", "--dry-run")
+    assert (done.status, f"{path} is not in the folder where vllm-triton looks" in done.stderr) == (1, True)
+
+
+def test_a_control_is_reached_by_no_other_change():
+    def choice(format, *tokens):
+        return Choice("", {"format": format}, list(tokens))
+
+    changed = [choice("bf16", 1), choice("bf16", 2), choice("int8", 1)]
+    of_tuned = Plan(changed, [choice("bf16", 2, 8), choice("bf16", 1), choice("int8", 8)])
+    of_code = Plan([choice("int8", 32)], [choice("bf16", 32), choice("nvfp4", 32)])
+    assert joined(of_tuned, of_code).controls == [choice("bf16", 8), choice("nvfp4", 32)]
+
+
 def test_the_names_of_tuned_files_give_their_layers(need):
     folder = Path(os.environ.get("MOEBENCH_TEST_VLLM", "missing"), NEW, CONFIGS)
     need(folder.exists(), "vLLM's source (.ci/install-vllm, MOEBENCH_TEST_VLLM)")
@@ -105,7 +128,7 @@ def test_the_names_of_tuned_files_give_their_layers(need):
     assert {name.split(",", 3)[-1].removesuffix(".json") for name, file in files.items() if not file.keys} == {
         *("dtype=bf16", "dtype=float8", "block_shape=[128,128]", "dtype=int8_w8a8,block_shape=[128,128]"),
         *("dtype=fp8_w8a8,block_shape=[32,32]", "dtype=fp8_w8a8,block_shape=[64,64]"),
-        *("dtype=int4_w4a16,backend=flydsl", "dtype=nvfp4_emulation"),
+        "dtype=int4_w4a16,backend=flydsl",
     }
     assert files[QWEN].is_read_on("NVIDIA H200 NVL", folder)
     assert not files[QWEN].is_read_on("NVIDIA H100 80GB HBM3", folder)

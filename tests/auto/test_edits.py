@@ -31,7 +31,11 @@ class Layer:
     [
         ("Does.", "Does more.", []),
         ("x += 1", "x += (1)  # why", []),
-        ("import b", "import b, c", []),
+        ("    return x\n", "    return c(x)\nfrom a import c\n", [(9, 9)]),
+        ("import b", "import b, patches", [EVERYWHERE]),
+        ("from a import b\n", "", [EVERYWHERE]),
+        ("SIZE = early()", "SIZE = early(); from fast import plain", [EVERYWHERE]),
+        ("SIZE = early()", "SIZE = early(); plain = compile(plain)", [EVERYWHERE]),
         ("BLOCK = 64", "BLOCK = 64; OTHER = 2", []),
         ("x += 1", "x += 2", [(8, 8)]),
         ("        x += 1\n", "", [(6, 7)]),
@@ -54,3 +58,8 @@ class Layer:
 def test_an_edit_is_placed_on_the_lines_that_must_run(old, new, spans):
     assert old in SOURCE
     assert edited_spans(SOURCE.encode(), SOURCE.replace(old, new).encode()) == spans
+
+
+def test_an_import_may_go_with_its_last_use():
+    new = SOURCE.replace("from a import b\n", "").replace("b(x)", "-x")
+    assert edited_spans(SOURCE.encode(), new.encode()) == [(6, 6)]
