@@ -8,7 +8,7 @@ from itertools import groupby
 
 from moebench.report.blocks import TONES, Block, Bullets, Chart, Code, Column, Image, Paragraph, Part, Rank, Table
 from moebench.report.mermaid import mermaid
-from moebench.report.text import clip, line, lines
+from moebench.report.text import QUOTED_CODE, clip, line, lines
 
 LIMIT = 65_536  # GitHub counts characters; we count UTF-8 bytes, which are never fewer
 _ROOM_FOR_NOTICE = 1_500
@@ -21,8 +21,17 @@ _BLOCK_MARK = re.compile(r"^(\d*)((?<=\d)[.)](?= |$)|(?<!\d)[-+=](?=[-= ]|$))")
 
 
 def escape(text: str, limit: int = _LONGEST_SENTENCE) -> str:
+    """What a message has in backticks stays code."""
+    whole, pieces, start = clip(line(text), limit), [], 0
+    for quoted in QUOTED_CODE.finditer(whole):
+        pieces += [_prose(whole[start : quoted.start()]), quoted[0]]
+        start = quoted.end()
+    return " ".join(filter(None, [*pieces, _prose(whole[start:])]))
+
+
+def _prose(text: str) -> str:
     """Words that could mean something go in code spans: a backslash stops neither a mention nor a reference."""
-    runs = groupby(clip(line(text), limit).split(), _is_harmless)
+    runs = groupby(text.split(), _is_harmless)
     return " ".join(" ".join(words) if harmless else _span(" ".join(words)) for harmless, words in runs)
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from importlib.resources import files
 
 from moebench.report.blocks import TONES, Block, Bullets, Chart, Code, Column, Image, Paragraph, Part, Table
-from moebench.report.text import line, lines
+from moebench.report.text import QUOTED_CODE, line, lines
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _LONG_CELL = 24  # characters, beyond which a word may break anywhere
@@ -37,6 +37,10 @@ def _text(text: str) -> str:
     return html.escape(line(text))
 
 
+def _prose(text: str) -> str:
+    return QUOTED_CODE.sub(r"\1<code>\2</code>\3", _text(text))
+
+
 def _picture(description: str, svg: str) -> str:
     # As an image, each SVG keeps its ids and styles to itself.
     return (
@@ -45,7 +49,7 @@ def _picture(description: str, svg: str) -> str:
 
 
 def _linked(text: str, links: Mapping[str, str]) -> str:
-    return f'<a href="{html.escape(links[text])}">{_text(text)}</a>' if text in links else _text(text)
+    return f'<a href="{html.escape(links[text])}">{_text(text)}</a>' if text in links else _prose(text)
 
 
 def part_html(part: Part, links: Mapping[str, str]) -> str:
@@ -61,12 +65,12 @@ def _block(block: Block, links: Mapping[str, str]) -> str:
     caption = f"<h3>{' '.join(words)}</h3>\n" if words else ""
     match block:
         case Paragraph():
-            return f"<p>{_text(block.text)}</p>\n"
+            return f"<p>{_prose(block.text)}</p>\n"
         case Code():
             return f"{caption}<pre>{html.escape(lines(block.text))}</pre>\n"
         case Bullets():
             opening = '<ul class="warning">' if block.warning else "<ul>"
-            return f"{caption}{opening}{''.join(f'<li>{_text(item)}</li>' for item in block.items)}</ul>\n"
+            return f"{caption}{opening}{''.join(f'<li>{_prose(item)}</li>' for item in block.items)}</ul>\n"
         case Table():
             head = "".join(map(_heading, block.columns))
             cell = partial(_cell, links=links)

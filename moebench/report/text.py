@@ -11,6 +11,8 @@ _NUMBERS = (float, int)
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 # Controls, marks that reorder what a reader sees, and code points that UTF-8 or XML cannot hold.
 _UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# Words in backticks, with the punctuation that touches them.
+QUOTED_CODE = re.compile(r"(?<!\S)(\(?)`([^`\s](?:[^`]*[^`\s])?)`([.,;:)]*)(?!\S)")
 
 
 def lines(text: object) -> str:

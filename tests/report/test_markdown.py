@@ -10,7 +10,7 @@ from report.awkward import TEXT, full_of
 from report.documents import broken, compared, comparison_of, measured, render, run_of, typical_comparison, typical_run
 
 from moebench.report.kernel.launches import short_names
-from moebench.report.text import line
+from moebench.report.text import QUOTED_CODE, line
 from moebench.results.records import SideRecord
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -46,11 +46,21 @@ def test_awkward_text_adds_no_element_and_notifies_nobody(is_comparison):
 @settings(max_examples=120)
 @given(st.lists(st.sampled_from([*"\\`|*_-+=#<>[]()!&~.:1a \n", "```", "1.", "&lt;", "<b>"]), min_size=1).map("".join))
 def test_any_text_reads_back_from_a_cell_and_a_list(text):
-    expected = line(text)
+    expected = QUOTED_CODE.sub(r"\1\2\3", line(text))
     blocks = PARSER.parse(render(comparison_of([broken(text)], notes=[text]), "markdown"))
     inlines = [block.children for block in blocks if block.type == "inline"]
     read = ["".join(child.content for child in children) for children in inlines]
     assert not expected or read.count(expected) >= 2
+
+
+def test_what_a_reason_has_in_backticks_is_shown_as_code():
+    reason = "Run `pip install a|b`, or see @me (the key `timeout`) (`<x>`)."
+    document = comparison_of([broken(reason)], notes=[reason])
+    inlines = [block.children for block in PARSER.parse(render(document, "markdown")) if "pip" in block.content]
+    spans = [[child.content for child in children if child.type == "code_inline"] for children in inlines]
+    assert spans == [["pip install a|b", "@me", "timeout", "<x>"]] * 2
+    marked = "Run <code>pip install a|b</code>, or see @me (the key <code>timeout</code>) (<code>&lt;x&gt;</code>)."
+    assert render(document, "html").count(marked) == 2
 
 
 def test_thousands_of_rows_shed_the_least_important_first():
