@@ -88,7 +88,8 @@ def ab(**options: Any) -> None:
     (asked, plans), folder = read_auto(options), (options["repo"] or Path.cwd()).resolve()
     requests, dry_run = _requests(options), options["dry_run"]
     same_code = any(options[key] for key in _PER_SIDE) and not any(request.ref for request in requests.values())
-    launches = ["--launches", str(options["launches"])] if options["launches"] else []
+    looks = serving_looks(options["launches"], asked)
+    launches = ["--launches", str(looks[0])] if len(looks) == 1 else []
     versions, working = sides.resolve_versions(folder, requests, same_code)
 
     def request_of(asked: Invocation) -> RunRequest:
@@ -100,7 +101,7 @@ def ab(**options: Any) -> None:
             sides.default_settings(working),
             rule_of(options),
             options["budget"],
-            serving_looks(options["launches"], asked),
+            looks,
             options["placement"],
         )
         request.possible_cases()  # a mistake shows before any process starts

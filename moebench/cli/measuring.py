@@ -50,7 +50,9 @@ def read_invocation(label: str, options: Arguments) -> Invocation:
     names, overrides, continued = options["scenarios"], options["overrides"], _continued(label, out, resume)
     if continued and not names:
         header = (tuning.read_header if label == "tune" else store.read_header)(continued)
-        names, overrides = header.scenarios, (*(kept for kept in header.overrides if kept not in overrides), *overrides)
+        given = {text.partition("=")[0] for text in overrides}
+        kept = (text for text in header.overrides if text.partition("=")[0] not in given)
+        names, overrides = header.scenarios, (*kept, *overrides)
     scenarios = [open_scenario(name) for name in names or ("tuning" if label == "tune" else DEFAULT,)]
     return Invocation(label, scenarios, overrides, continued or out, bool(continued))
 

@@ -1,4 +1,4 @@
-"""A run is a folder: `run.json`, written once, and `records.jsonl`, only ever appended to."""
+"""A run is a folder: `run.json`, with what was asked, and `records.jsonl`, only ever appended to."""
 
 import fcntl
 import os
@@ -48,6 +48,21 @@ class Recorder:
     def append(self, record: Record) -> None:
         append_line(self._file, record.model_dump_json(exclude_defaults=True), "records")
         self.run.add(record)
+
+    def allow_more_time(self, resumed: Header) -> None:
+        """A run resumed with a longer timeout takes that request, as its own would time out again."""
+        header, now = self.run.header, {case.name: case.sides for case in resumed.cases}
+        sides = [(keys, now[case.name][side]) for case in header.cases for side, keys in case.sides.items()]
+        if longer := [(old, new) for old, new in sides if (new.get("timeout") or 0) > (old.get("timeout") or 0)]:
+            for old, new in longer:
+                old["timeout"] = new["timeout"]
+            for key in ("command", "folder", "scenarios", "overrides"):
+                setattr(header, key, getattr(resumed, key))
+            _write_header(Path(self._file.name).parent, header)
+
+
+def _write_header(folder: Path, header: Header) -> None:
+    write_whole(folder / HEADER, header.model_dump_json(indent=1) + "\n")
 
 
 def append_line(file: BinaryIO, text: str, what: str, sync: bool = True) -> None:
@@ -135,7 +150,7 @@ def recording(folder: Path, header: Header) -> Iterator[Recorder]:
         if not is_run(folder):
             if file.seek(0, os.SEEK_END):
                 raise InputError(f"{folder} holds {RECORDS} but no {HEADER}. Restore it, or use another --out.")
-            write_whole(folder / HEADER, header.model_dump_json(indent=1) + "\n")
+            _write_header(folder, header)
         stored, lines = _read(folder)
         if lines.recoded:
             raise InputError(f"{folder / RECORDS} is no longer UTF-8, so nothing can be added. Save it as UTF-8.")

@@ -71,6 +71,7 @@ def execute(
         if not continued and recorder.run.header.model_dump_json() != header.model_dump_json():
             raise InputError(f"another moebench made a run in {folder} meanwhile. Name another folder with --out.")
         check_resumable(folder, recorder.run.header, header)
+        recorder.allow_more_time(header)
         progress.say(f"Recording to {folder}")
         seconds = (request.budget_seconds or math.inf) - (time.monotonic() - began)
         rules = stopping_rules(recorder.run.header)

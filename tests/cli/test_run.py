@@ -212,3 +212,13 @@ def test_an_interpreter_that_cannot_start_is_named(tmp_path):
     (tmp_path / "python").chmod(0o755)
     done = moebench(tmp_path, "run", "s.yaml", "--python", "./python")
     assert (done.status, "cannot start" in done.stderr, "Check the interpreter" in done.stderr) == (1, True, True)
+
+
+def test_a_resumed_run_keeps_a_longer_timeout_in_its_command(tmp_path):
+    write(tmp_path, {"s.yaml": f"{SMALL}backend: torch\ntokens: 1\n"})
+    moebench(tmp_path, "run", "s.yaml", "--out", "run", "--set", "timeout=200")
+    for words in (["--set", "timeout=300"], ["--set", "timeout=100"]):
+        done = moebench(tmp_path, "run", "--out", "run", "--resume", *words, "--to", "json")
+        assert done.json["command"] == "moebench run s.yaml --set timeout=300"
+        assert done.json == moebench(tmp_path, "report", "run", "--to", "json").json
+    assert '"timeout": 300' in (tmp_path / "run/run.json").read_text()
