@@ -13,6 +13,7 @@ from moebench.report.text import MISSING, known, line
 
 T = TypeVar("T")
 MOST_SHOWN = 10  # rows of a table above the fold
+MOST_SHOWN_OF_EACH = 4  # where kernel and serving cases share the screen
 
 
 def in_turn(groups: Iterable[Sequence[T]], most: int) -> list[T]:

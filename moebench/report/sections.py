@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from moebench.common import grouped
 from moebench.compare.document import Document
 from moebench.report.blocks import Column, Part, Rank, Table
+from moebench.report.cases import MOST_SHOWN, MOST_SHOWN_OF_EACH
 from moebench.report.text import MISSING, known, number
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 # Kind to the functions that give the parts of a run, the parts of a comparison, and the plots.
 # Each is handed a document with the rows of its kind only, and is imported only then.
+# That of a comparison is also told how many rows a page has room for above its fold.
 SECTIONS = {
     "kernel": ("kernel.run:run_parts", "kernel.comparison:comparison_parts", "plots.kernel:plots"),
     "serving": ("serving.tables:run_parts", "serving.tables:comparison_parts", "serving.plots:plots"),
@@ -23,9 +25,11 @@ SECTIONS = {
 
 
 def section_parts(document: Document, terminal: bool) -> Iterator[Part]:
-    for kind, own in _by_kind(document):
+    kinds = dict(_by_kind(document))
+    room = [MOST_SHOWN if len(kinds) == 1 else MOST_SHOWN_OF_EACH] * document.is_comparison
+    for kind, own in kinds.items():
         name = SECTIONS[kind][document.is_comparison] if kind in SECTIONS else None
-        yield from resolve_name(f"{__package__}.{name}")(own, terminal) if name else [_plain(own)]
+        yield from resolve_name(f"{__package__}.{name}")(own, terminal, *room) if name else [_plain(own)]
 
 
 def section_plots(document: Document) -> Iterator["Plot"]:

@@ -107,6 +107,17 @@ def test_a_mixed_report_has_both_tables_and_then_one_plot():
     assert (above_the_fold(posted).count("!["), posted.count("!["), "mermaid" in posted) == (1, 2, False)
 
 
+def test_kernel_and_serving_cases_share_the_screen():
+    cases = [compared(-0.01 * tokens, tokens=tokens) for tokens in range(2, 20)] + [compared(0.02, tokens=20)]
+    served = [row | {"case": f"c{n}"} for n in range(14) for row in MIXED.rows if row["kind"] == "serving"]
+    served[-1] |= {"verdict": "slower", "delta": 0.05, "low": 0.04, "high": 0.06}
+    text = markdown([*cases, *served])
+    shown = rows(above_the_fold(text))
+    assert [row["Verdict"] for row in shown[:4]] == ["faster"] * 3 + ["slower"]
+    assert [row["name"] for row in shown[4:]] == [["c0"], ["c1"], ["c2"], ["c13"]]
+    assert sum("Speed-up" in row or "TPOT Δ" in row for row in rows(text)) == 19 + 14
+
+
 def test_a_long_serving_table_keeps_its_changed_cases_above_the_fold():
     served = [row | {"case": f"c{n}"} for n in range(14) for row in MIXED.rows if row["kind"] == "serving"]
     served[-1] |= {"verdict": "slower", "delta": 0.05, "low": 0.04, "high": 0.06}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from moebench.common import counted, grouped
 from moebench.compare.document import Document, Row
 from moebench.report.blocks import Block, Bullets, Column, Footnotes, Paragraph, Part, Rank, Table
-from moebench.report.cases import MOST_SHOWN, in_sweep_order, in_turn, may_be_slower, named_once, others, tally
+from moebench.report.cases import in_sweep_order, in_turn, may_be_slower, named_once, others, tally
 from moebench.report.kernel.charts import change_chart
 from moebench.report.kernel.correctness import correctness
 from moebench.report.kernel.launches import launch_changes
@@ -21,15 +21,15 @@ _MOST_UNCHANGED = 5  # above the fold, of a long table in which nothing changed
 _MOST_REASONS = 2  # above the fold, for unresolved rows: each may have advice of its own
 
 
-def comparison_parts(document: Document, terminal: bool) -> list[Part]:
-    return _for_terminal(document) if terminal else _for_page(document)
+def comparison_parts(document: Document, terminal: bool, most: int) -> list[Part]:
+    return _for_terminal(document) if terminal else _for_page(document, most)
 
 
-def _for_page(document: Document) -> list[Part]:
+def _for_page(document: Document, most: int) -> list[Part]:
     refs, footnotes = also_refs(document.rows), Footnotes()
     rows = in_sweep_order([row for row in document.rows if row.get("verdict") not in _LISTED_ABOVE])
     changed = [row for row in rows if row.get("verdict") in _LEADING]
-    folded = others(rows, _above_the_fold(rows, document.margin))
+    folded = others(rows, _above_the_fold(rows, document.margin, most))
     shown, rest = others(rows, folded), others(folded, changed)
     more = others(folded, rest)
     if len(more) > _MOST_IN_SWEEP_ORDER:
@@ -60,21 +60,21 @@ def _for_page(document: Document) -> list[Part]:
         Part("Footnotes on the unresolved kernel cases", Rank.NOTES, advised, folded=True),
         fold("More changed cases", Rank.MORE_RESULTS, more),
         fold("Other cases", Rank.REST, rest),
-        stage_part(document, terminal=False),
+        stage_part(document, terminal=False, most_open=most),
         Part("What differs: launches, kernels and configs", Rank.EXPLANATION, _explanations(explained), folded=True),
     ]
 
 
-def _above_the_fold(rows: list[Row], margin: float | None) -> list[Row]:
+def _above_the_fold(rows: list[Row], margin: float | None, most: int) -> list[Row]:
     """All of a short table. Of a long one, the largest changes of each kind, or else what comes nearest to one."""
-    if len(rows) <= MOST_SHOWN:
+    if len(rows) <= most:
         return rows
     ranked = sorted(rows, key=size_of_change, reverse=True)
     changed = [[row for row in ranked if row.get("verdict") == verdict] for verdict in _LEADING]
     if any(changed):
-        return in_turn([*changed, [row for row in ranked if may_be_slower(row, margin)]], MOST_SHOWN)
+        return in_turn([*changed, [row for row in ranked if may_be_slower(row, margin)]], most)
     ranked.sort(key=lambda row: (row.get("verdict") != "unresolved", not may_be_slower(row, margin)))
-    return ranked[:_MOST_UNCHANGED]
+    return ranked[: min(most, _MOST_UNCHANGED)]
 
 
 def _choice(shown: list[Row], more: list[Row], rest: list[Row]) -> str:

@@ -13,13 +13,13 @@ MOST_ROWS = 24
 _TITLE = "Stages that changed"
 
 
-def stage_part(document: Document, terminal: bool) -> Part:
+def stage_part(document: Document, terminal: bool, most_open: int = MOST_SHOWN) -> Part:
     """Empty unless some stage changed. A page folds it if a call changed too, so its title counts the verdicts."""
     stages = [detail for detail in document.details if detail["metric"] == STAGE_US]
     if not (changed := [stage for stage in stages if stage["verdict"] in CHANGED]):
         return Part(_TITLE, Rank.RESULTS, [])
     folded = any(row["verdict"] in CHANGED for row in document.rows)
-    most = MOST_ROWS if terminal or folded else MOST_SHOWN
+    most = MOST_ROWS if terminal or folded else most_open
     ranked = sorted(changed, key=lambda stage: -abs(stage["share"]))
     largest = in_turn(grouped(ranked, lambda stage: stage["verdict"]).values(), most)
     shown, names = [stage for stage in changed if stage in largest], _names(largest)

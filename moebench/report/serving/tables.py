@@ -8,7 +8,7 @@ from moebench.common import counted, grouped
 from moebench.compare.document import Document, Row
 from moebench.compare.serving_findings import RUNNING_SERVERS
 from moebench.report.blocks import Block, Bullets, Column, Footnotes, Paragraph, Part, Rank, Table
-from moebench.report.cases import MOST_SHOWN, in_turn, may_be_slower, tally
+from moebench.report.cases import in_turn, may_be_slower, tally
 from moebench.report.outline import also_refs, also_status
 from moebench.report.ratios import chartable, interval_chart
 from moebench.report.serving.accuracy import compared_accuracy, run_accuracy
@@ -54,12 +54,12 @@ def run_parts(document: Document, terminal: bool) -> list[Part]:
     return [Part("Serving", Rank.RESULTS, blocks), run_accuracy(document.rows, footnotes), _percentile_part(details)]
 
 
-def comparison_parts(document: Document, terminal: bool) -> list[Part]:
+def comparison_parts(document: Document, terminal: bool, most: int) -> list[Part]:
     footnotes, cases = Footnotes(), list(grouped(document.rows, lambda row: row["case"]).values())
     if all(row.get("untimed") for row in document.rows):
         return [compared_accuracy(document, footnotes)]
     firsts = [rows[0] for rows in cases]
-    shown, folded = (cases, []) if terminal else _split(cases, document.margin)
+    shown, folded = (cases, []) if terminal else _split(cases, document.margin, most)
     blocks: list[Block] = [_table(shown, footnotes), *footnotes.blocks()]
     launches, *checks = list(_checks(firsts, RUNNING_SERVERS in document.warnings)) or [""]
     facts, method, waits = _case_facts(shown), list(method_facts(firsts)), list(host_waits(firsts))
@@ -96,7 +96,7 @@ def comparison_parts(document: Document, terminal: bool) -> list[Part]:
     ]
 
 
-def _split(cases: list[list[Row]], margin: float | None) -> tuple[list[list[Row]], list[list[Row]]]:
+def _split(cases: list[list[Row]], margin: float | None, most: int) -> tuple[list[list[Row]], list[list[Row]]]:
     """The cases above the fold, which are those that changed most or may be slower, and the others."""
 
     def notable(rows: list[Row]) -> list[Row]:
@@ -105,7 +105,7 @@ def _split(cases: list[list[Row]], margin: float | None) -> tuple[list[list[Row]
     ranked = sorted(cases, key=lambda rows: -max(map(size_of_change, notable(rows)), default=0))
     kinds = grouped(ranked, lambda rows: frozenset(row["verdict"] for row in notable(rows)))
     unchanged = kinds.pop(frozenset(), [])
-    names = {rows[0]["case"] for rows in [*in_turn(kinds.values(), MOST_SHOWN), *unchanged][:MOST_SHOWN]}
+    names = {rows[0]["case"] for rows in [*in_turn(kinds.values(), most), *unchanged][:most]}
     parted = grouped(cases, lambda rows: rows[0]["case"] in names)
     return parted[True], parted.get(False, [])
 
