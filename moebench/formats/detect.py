@@ -9,17 +9,11 @@ from typing import Any
 from moebench.errors import InputError
 from moebench.files import read_json
 from moebench.formats.facts import Format, format_named
-from moebench.formats.families import family_named
-from moebench.formats.module_names import Place, place_of, selecting
+from moebench.formats.families import FAMILY_OF_ARCHITECTURE, family_named
+from moebench.formats.module_names import Place, place_of
+from moebench.formats.schemes import UnknownSchemeError, in_usual_words, quantized_name
 
 Config = dict[str, Any]
-MODELOPT_ALGORITHMS = {
-    "fp8-tensor": "FP8",
-    "fp8-channel": "FP8_PER_CHANNEL_PER_TOKEN",
-    "nvfp4": "NVFP4",
-    "nvfp4-a16": "W4A16_NVFP4",
-    "mxfp8": "MXFP8",
-}
 DENSE_WIDTH_FIELDS = ("intermediate_size", "ffn_hidden_size", "hidden_dim", "d_ff")  # in some families, the experts'
 LATENT_FIELDS = ("moe_latent_size", "routed_expert_hidden_size")  # the width that experts see, if not the model's
 SIZE_FIELDS = {  # our key to the config's fields, in order of preference
@@ -37,11 +31,6 @@ SIZE_FIELDS = {  # our key to the config's fields, in order of preference
 MOST_LAYERS = 4096
 _LANGUAGE_SECTIONS = ("thinker_config", "text_config", "language_config", "llm_config", "vlm_config")
 _EXPERT_SECTIONS = ("ffn_config", "moe_config", "moe")
-_EXCLUSIONS = ("ignore", "exclude", "exclude_modules", "ignored_layers", "modules_to_not_convert")
-
-
-class _UnknownSchemeError(Exception):
-    """Holds what was found in place of a known format."""
 
 
 def format_of(config: Config, folder: Path | None = None, modules: list[str] | None = None) -> Format:
@@ -55,9 +44,13 @@ def format_of(config: Config, folder: Path | None = None, modules: list[str] | N
 def formats_by_layer(config: Config, folder: Path | None) -> dict[int, Format | str]:
     """Of each layer with experts: its format, or what was found in place of one."""
     quantization, layers = quantization_of(config, folder), moe_layers_of(config) or (0,)
-    place = place_of(_texts_in(quantization), family_named(family_of(config)).module)
+    text, wrapped = text_config(config), any(name in config for name in _LANGUAGE_SECTIONS)
+    place = place_of(_texts_in(quantization), family_named(family_of(config)).modules, wrapped)
+    count = next((text[name] for name in SIZE_FIELDS["experts"] if type(text.get(name)) is int), 1)
     return {
-        index: _format_or_cause(config, quantization, place.projections(index), None if place.sure else (place, index))
+        index: _format_or_cause(
+            config, quantization, place.projections(index, count), None if place.sure else (place, index)
+        )
         for index in layers
     }
 
@@ -78,7 +71,12 @@ def known_format(found: Format | str) -> Format:
 
 
 def family_of(config: Config) -> str:
-    return str(text_config(config).get("model_type", "")).removesuffix("_text")
+    text = text_config(config)
+    if own := next((name for each, name in FAMILY_OF_ARCHITECTURE.items() if text.get("architectures") == [each]), ""):
+        return own
+    if "model_type" not in text and "dim" in text and isinstance(text.get("moe"), dict):  # Mistral's params.json
+        return "mistral_large3" if text.get("expert_hidden_dim") else "mixtral"
+    return str(text.get("model_type", "")).removesuffix("_text")
 
 
 def moe_layers_of(config: Config) -> tuple[int, ...]:
@@ -97,9 +95,10 @@ def moe_layers_of(config: Config) -> tuple[int, ...]:
     count = first_of("num_hidden_layers", "num_layers", "n_layers") or len(by_layer or ())
     first = first_of("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", "expert_layer_offset") or 0
     first = first[0] if isinstance(first, list) else first  # ERNIE's vision models have one for each modality
-    step, dense = first_of("decoder_sparse_step", "interleave_moe_layer_step") or 1, text.get("mlp_only_layers") or []
-    period = text.get("expert_layer_period") or 1
-    if not (type(count) is type(first) is type(step) is type(period) is int and isinstance(dense, list)):
+    step = first_of("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval") or 1
+    period, dense = text.get("expert_layer_period") or 1, text.get("mlp_only_layers") or []
+    every = 1 if by_layer else first_of("moe_layer_freq", "route_every_n") or 1
+    if not (all(type(each) is int for each in (count, first, step, period, every)) and isinstance(dense, list)):
         raise InputError("the model's config.json does not count its layers in whole numbers. Mend the file.")
     if count > MOST_LAYERS:
         raise InputError(f"the model's config.json has {count} layers, and at most {MOST_LAYERS} are read. Mend it.")
@@ -107,7 +106,8 @@ def moe_layers_of(config: Config) -> tuple[int, ...]:
         return tuple(index for index in range(count) if index in listed)
     if by_layer:
         return tuple(index for index, kind in enumerate(by_layer[:count]) if kind == 1 or _is_sparse(kind))
-    return tuple(index for index in range(first, count, period) if index not in dense and (index + 1) % step == 0)
+    periodic = (index for index in range(first, count, period) if (index + 1) % step == index % every == 0)
+    return tuple(index for index in periodic if index not in dense)
 
 
 def _is_sparse(kind: object) -> bool:
@@ -140,7 +140,7 @@ def quantization_of(config: Config, folder: Path | None = None) -> Config:
         found = {key: value for key, value in found.items() if key != "quantization"} | found["quantization"]
     if text.get("expert_dtype"):
         found = {"expert_dtype": text["expert_dtype"]} | found
-    return {"quant_method": "modelopt"} | found if "quant_algo" in found else found
+    return in_usual_words(found)
 
 
 def read_object(path: Path) -> Config:
@@ -154,7 +154,7 @@ def _unquantized_name(config: Config) -> str:
     text = text_config(config)
     dtype = text.get("dtype") or text.get("torch_dtype") or "bfloat16"
     if dtype not in ("bfloat16", "float16", "float32"):
-        raise _UnknownSchemeError(f"the dtype {dtype} and no quantization of the experts")
+        raise UnknownSchemeError(f"the dtype {dtype} and no quantization of the experts")
     return "fp16" if dtype == "float16" else "bf16"  # engines serve fp32 models in bf16
 
 
@@ -171,151 +171,20 @@ def _format_or_cause(
 ) -> Format | str:
     """`projections` has the possible names of each. With `guess`, the experts of that layer may have others."""
     try:
-        names = [_quantized_name(quantization, modules, guess) if quantization else None for modules in projections]
-        first, second = (name or _unquantized_name(config) for name in names)
-        return format_named(first) if first == second else f"{first} in gate and up, but {second} in down"
-    except (_UnknownSchemeError, InputError) as error:
+        names = [quantized_name(quantization, modules, guess) if quantization else None for modules in projections]
+        first, second, *others = (name or _unquantized_name(config) for name in names)
+        if first != second:
+            return f"{first} in gate or up, but {second} in down"
+        if other := next((name for name in others if name != first), None):
+            return f"{first} in the first expert, but {other} in another"
+        if first == "fp8-block" and family_of(config).startswith("deepseek_v4") and _lacks_expert_dtype(quantization):
+            return "no expert_dtype, without which vLLM takes the experts for MXFP4, and transformers for FP8"
+        return format_named(first)
+    except (UnknownSchemeError, InputError) as error:
         return str(error).partition(". ")[0].rstrip(".")
     except (AttributeError, KeyError, TypeError, re.error) as error:
         return f"a malformed quantization_config ({type(error).__name__}: {error})"
 
 
-def _quantized_name(quantization: Config, modules: list[str], guess: tuple[Place, int] | None) -> str | None:
-    """None if the experts are left out."""
-    overrides = quantization.get("dynamic") or quantization.get("extra_config")  # GPTQModel's and AutoRound's
-    if overrides and (own := selecting((f"re:{key.lstrip('+-:')}" for key in overrides), modules)):
-        raise _UnknownSchemeError(f"settings of their own for {own[3:]}")
-    for key in _EXCLUSIONS:
-        if pattern := selecting(quantization.get(key), modules):
-            if guess and "expert" not in pattern and not selecting([pattern], guess[0].layers(guess[1])):
-                raise _UnknownSchemeError(f"an entry of {key} for a module that may or may not hold the experts")
-            return None
-    method = quantization.get("quant_method")
-    read = ("expert_dtype", "moe_quant_algo") if method in ("fp8", "modelopt") else ()
-    for key, value in quantization.items():
-        if value and key not in read and re.search("expert|moe|store_dtype", key):
-            raise _UnknownSchemeError(f"{key}: {value!r:.60} with the quant_method {method}")
-    if method not in _READERS:
-        raise _UnknownSchemeError(f"the quant_method {method!r}, not one of {', '.join(_READERS)}")
-    name = _READERS[method](quantization, modules)
-    if name is None and guess and quantization.get("quantized_layers"):
-        raise _UnknownSchemeError("no entry of quantized_layers that is known to be the experts'")
-    return name
-
-
-def _compressed_tensors(quantization: Config, modules: list[str]) -> str | None:
-    groups = list(quantization["config_groups"].values())
-    chosen = [group for group in groups if selecting(group["targets"], modules)]
-    chosen = chosen or [group for group in groups if "Linear" in group["targets"]]
-    if not chosen:
-        raise _UnknownSchemeError("no config group that targets the experts")
-    weights, inputs = chosen[0]["weights"], chosen[0].get("input_activations")
-    kind, strategy, group = f"{weights['type']}{weights['num_bits']}", weights["strategy"], weights.get("group_size")
-    symmetric = weights.get("symmetric", True)
-    if kind == "int4" and strategy == "group" and not inputs:
-        return f"int4-g{group}" + ("" if symmetric else "-asym")
-    input_kind = f"{inputs['type']}{inputs['num_bits']}" if inputs else None
-    if symmetric and strategy == "group" and input_kind == "float8" and inputs.get("dynamic") is True:
-        if kind == "int4" and inputs["strategy"] == "token":
-            return f"int4-g{group}-fp8"
-        if (kind, group, inputs["strategy"], inputs.get("group_size")) == ("float4", 32, "group", 32):
-            return "mxfp4-mxfp8"
-    if kind == "int8" and strategy == "group" and symmetric and not inputs:
-        return f"int8-a16-g{group}"
-    size = group if "group" in strategy else tuple(weights["block_structure"]) if strategy == "block" else None
-    # The format, and the strategy of activations that goes with it.
-    name, input_strategy = {
-        ("float8", "tensor", None): ("fp8-tensor", "tensor"),
-        ("float8", "channel", None): ("fp8-channel", "token"),
-        ("float8", "block", (128, 128)): ("fp8-block", "group"),
-        ("int8", "channel", None): ("int8", "token"),
-        ("float4", "tensor_group", 16): ("nvfp4", "tensor_group"),
-        ("float4", "group", 32): ("mxfp4", "group"),
-        ("float6", "group", 32): ("mxfp6-e2m3", "group"),
-        ("float8", "group", 32): ("mxfp8", "group"),
-    }.get((kind, strategy, size), (None, None))
-    described = f"{'' if symmetric else 'asymmetric '}{kind} weights per {strategy}{f' of {size}' if size else ''}"
-    described += f" with {input_kind} activations per {inputs['strategy']}" if inputs else ""
-    if name is None or not symmetric:
-        raise _UnknownSchemeError(described)
-    if not inputs:
-        return f"{name}-a16"
-    if input_kind != kind or inputs["strategy"] != input_strategy or not inputs.get("symmetric", True):
-        raise _UnknownSchemeError(described)
-    return "fp8-tensor-dynamic" if name == "fp8-tensor" and inputs.get("dynamic") else name
-
-
-def _modelopt(quantization: Config, modules: list[str]) -> str | None:
-    algorithm = quantization.get("quant_algo")
-    if algorithm == "MIXED_PRECISION":  # its config_groups can disagree; engines follow quantized_layers
-        layers = quantization["quantized_layers"]
-        algorithm = layers[key]["quant_algo"] if (key := selecting(layers, modules)) else None
-    if algorithm is None:
-        return None
-    names = {written: name for name, written in MODELOPT_ALGORITHMS.items()}
-    if algorithm not in names:
-        raise _UnknownSchemeError(f"ModelOpt's quant_algo {algorithm}")
-    return names[algorithm]
-
-
-def _quark(quantization: Config, modules: list[str]) -> str:
-    overrides = quantization.get("layer_quant_config") or {}
-    scheme = overrides[key] if (key := selecting(overrides, modules)) else quantization["global_quant_config"]
-    weights, inputs = scheme["weight"], scheme.get("input_tensors")
-    name = {
-        ("fp4", "per_group", 32): "mxfp4",
-        ("fp6_e2m3", "per_group", 32): "mxfp6-e2m3",
-        ("fp6_e3m2", "per_group", 32): "mxfp6-e3m2",
-        ("fp8_e4m3", "per_tensor", None): "fp8-tensor",
-        ("fp8_e4m3", "per_channel", None): "fp8-channel",
-    }.get((weights["dtype"], weights["qscheme"], weights.get("group_size")))
-    described = f"Quark's {weights['dtype']} weights {weights['qscheme']}"
-    if name is None:
-        raise _UnknownSchemeError(described)
-    if not inputs:
-        return f"{name}-a16"
-    if (name, inputs["dtype"], inputs["qscheme"], inputs.get("group_size")) == ("mxfp4", "fp8_e4m3", "per_group", 32):
-        return "mxfp4-mxfp8"
-    if (inputs["dtype"], inputs["qscheme"]) != (weights["dtype"], weights["qscheme"]):
-        raise _UnknownSchemeError(f"{described} with {inputs['dtype']} activations {inputs['qscheme']}")
-    if name.startswith("mx"):
-        return f"{name}-{inputs.get('scale_calculation_mode') or 'even'}"
-    return "fp8-tensor-dynamic" if name == "fp8-tensor" and inputs.get("is_dynamic") else name
-
-
-def _fp8(quantization: Config, modules: list[str]) -> str:
-    """DeepSeek V4 names this method for its other layers, and says apart what its experts are."""
-    algorithm = {"quant_algo": quantization.get("moe_quant_algo")}
-    if name := _modelopt(quantization if quantization.get("quant_algo") else algorithm, modules):
-        return name
-    if (dtype := quantization.get("expert_dtype") or "fp8") != "fp8":
-        if dtype != "fp4":
-            raise _UnknownSchemeError(f"the expert_dtype {dtype}")
-        return "mxfp4-mxfp8"
-    block = quantization.get("weight_block_size")
-    if block and list(block) != [128, 128]:
-        raise _UnknownSchemeError(f"FP8 blocks of {block}")
-    if block:
-        return "fp8-block"
-    return "fp8-tensor" if quantization.get("activation_scheme") == "static" else "fp8-tensor-dynamic"
-
-
-def _awq_or_gptq(quantization: Config, modules: list[str]) -> str:
-    bits, group = quantization["bits"], quantization["group_size"]
-    if bits != 4 or group < 1:
-        raise _UnknownSchemeError(f"{quantization['quant_method']} with {bits} bits and a group_size of {group}")
-    is_awq = quantization["quant_method"] == "awq"
-    asymmetric = quantization.get("zero_point", True) if is_awq else not quantization.get("sym", True)
-    return f"int4-g{group}" + ("-asym" if asymmetric else "")
-
-
-_READERS = {
-    "compressed-tensors": _compressed_tensors,
-    "modelopt": _modelopt,
-    "quark": _quark,
-    "fp8": _fp8,
-    "mxfp4": lambda quantization, modules: "mxfp4-a16",
-    "mxfp8": lambda quantization, modules: "mxfp8",
-    "awq": _awq_or_gptq,
-    "gptq": _awq_or_gptq,
-}
+def _lacks_expert_dtype(quantization: Config) -> bool:
+    return quantization["quant_method"] == "fp8" and "expert_dtype" not in quantization

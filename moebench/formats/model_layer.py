@@ -55,10 +55,10 @@ _READ = {
 }
 _ABOUT_EXPERTS = re.compile(r"expert|moe|glu|^activation_|(^|_)situ(_|$)|^(mlp|ffn)_.*(cap|clamp|limit|act|gated)")
 _BESIDE_EXPERTS = re.compile(
-    r"router|routing|gating|moe_gate(_|$)|hard_gate|gate_logits|selection|policy|scor(e|ing)|expert_bias|_groups?$"
+    r"router|routing|gating|moe_gate(_|$)|hard_gate|gate_logits|selection|policy|scor(e|ing)|expert_bias|_groups?(_|$)"
     r"|normalize|norm_expert|moe_norm_min|_factor$|capacity"  # the router
     r"|shared?_|shared$|mixed_mlp|residual|latent_moe|before_up_proj|layers?(_|$)|_freq$"  # the rest of the model
-    r"|mova_|mtp|vision|audio|multimodal|token_type"  # other experts than the language model's
+    r"|mova_|mtp|dspark|draft|vision|audio|multimodal|token_type"  # other experts than the language model's
     r"|loss|aux|balanc|jitter|drop|init|checkpoint|recompute"  # training
     r"|parallel|world_size|redundant|impl|backend|dispatch|deepep|_combine|_fus(e|ion)|gemm"  # how an engine runs it
 )

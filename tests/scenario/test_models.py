@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from moebench.errors import InputError
 from moebench.formats import model_layer
+from moebench.formats.detect import moe_layers_of
 from moebench.scenario.plan import plan_cases
 from moebench.scenario.reader import parse
 from moebench.scenario.source import Scenario
@@ -89,6 +90,7 @@ def test_no_public_config_is_left_out(shared_data):
         PLAIN | {"model_type": "ernie4_5_vl_moe", "moe_intermediate_size": [256, 64], "num_experts": [8, 4]},
         PLAIN | {"model_type": "inkling", "moe_intermediate_size": 8, "intermediate_size": 256}
         | {"dense_intermediate_size": 1024},
+        PLAIN | {"dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 1, "num_expert_groups_per_tok": 1},
         PLAIN | {"num_experts_per_tok": [0, 2, 2, 2], "first_k_dense_replace": 1},
     ],
 )  # fmt: skip
@@ -104,6 +106,8 @@ def test_other_names_sections_and_lists(tmp_path, config):
         ({"hidden_act": "gelu"}, {"variant": "geglu"}),
         ({"model_type": "deepseek_v4", "swiglu_limit": 7}, {"variant": "swiglu-clamp", "swiglu_limit": 7}),
         ({"model_type": "gpt_oss", "swiglu_limit": 5}, {"variant": "gpt-oss", "swiglu_limit": 5}),
+        ({"model_type": "git", "architectures": ["Grok1ForCausalLM"]}, {"variant": "geglu"}),
+        ({"model_type": "gigachat4", "swiglu_limit": 5}, {"variant": "swiglu-step", "swiglu_limit": 5}),
         ({"hidden_act": "situ"}, {"variant": "situ", "situ_beta": 1, "situ_linear_beta": 0}),
         ({"moe_apply_router_weight_on_input": True}, {"variant": "llama4"}),
         ({"expert_dtype": "fp4", "quantization_config": FP8}, {"format": "mxfp4-mxfp8"}),
@@ -142,7 +146,9 @@ def test_a_field_changes_its_key_and_no_other(tmp_path, fields, changed):
         ),
         ({"expert_dtype": "fp4"}, "expert_dtype", {"format": "bf16"}),
         ({"expert_dtype": "fp6", "quantization_config": FP8}, "fp6", {"format": "bf16"}),
-        ({"quantization_config": FP8 | {"store_dtype": "mxfp4"}}, "store_dtype", {"format": "mxfp4"}),
+        ({"quantization_config": FP8 | {"store_dtype": "nf4"}}, "store_dtype nf4", {"format": "mxfp4"}),
+        ({"model_type": "nomic_bert", "hidden_act": "gelu"}, "without a gate", {"variant": "relu"}),
+        ({"model_type": "moondream3"}, r"gelu\(gate\)", {"variant": "geglu"}),
         ({"quantization": {"bits": 4, "group_size": 64}}, "quant_method None", {"format": "int4-g64"}),
         (modelopt(ignore=["*.mlp*"]), "may or may not hold the experts", {"format": "nvfp4"}),
         (modelopt(ignore=["*.down_proj", "*.experts.*.w2"]), "cannot tell", {"format": "nvfp4"}),
@@ -172,6 +178,14 @@ def test_layers_that_differ_are_noted_and_can_be_picked(tmp_path, fields, key, u
     assert getattr(read(tmp_path, PLAIN | fields, layer=0), key) == rare
     with pytest.raises(InputError, match=r"layer 4 of m\d has no experts"):
         read(tmp_path, PLAIN | fields, layer=4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "layers"),
+    [({"moe_layer_freq": 2, "first_k_dense_replace": 1}, (2,)), ({"moe_layer_interval": 2}, (1, 3))],
+)
+def test_experts_in_every_other_layer(fields, layers):
+    assert moe_layers_of(PLAIN | fields) == layers
 
 
 VALUES = st.recursive(

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from safetensors import SafetensorError, safe_open
 
 from moebench.errors import InputError
-from moebench.formats.checkpoints.producers import PRODUCERS, producer_misfit, producers_of
+from moebench.formats.checkpoints.producers import PRODUCERS, producers_of
 from moebench.formats.detect import Config, family_of, format_of, quantization_of, read_object
 from moebench.formats.facts import Format
 from moebench.formats.model_layer import layer_of
@@ -197,7 +197,10 @@ def _producer(config: Config, folder: Path, format: Format) -> str:
     if names := [name for name, producer in PRODUCERS.items() if producer.quant_method in methods]:
         if able := [name for name in names if name in producers_of(format)]:
             return able[0]
-        raise InputError(f"{folder}: {producer_misfit(format, names[0])}. Set format to what the checkpoint holds.")
+        raise InputError(
+            f"{folder}: {format.name} is not read in the layout of {names[0]}. "
+            "Set format to what the checkpoint holds, or add 'weights: seeded'."
+        )
     return next(iter(producers_of(format)), "compressed-tensors")
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from moebench.errors import InputError, suggest
-from moebench.formats.detect import MODELOPT_ALGORITHMS, Config
+from moebench.formats.detect import Config
 from moebench.formats.facts import BITS, RULES, Format
+from moebench.formats.schemes import MODELOPT_ALGORITHMS
 
 SCALE_SHAPES = ("scalar", "vector")  # a per-tensor scale as 0-D, or with shape (1,)
 _UNQUANTIZED = ["lm_head"]
