@@ -12,7 +12,7 @@ from typing import Any
 
 from moebench.common import counted
 from moebench.formats.block_families import GROUPS, SHARED, BlockFamily, block_family, why_inexpressible
-from moebench.formats.detect import Config, moe_layers_of
+from moebench.formats.detect import Config, family_of, moe_layers_of
 from moebench.formats.model_layer import ModelLayer
 from moebench.specs import BlockConfig
 
@@ -65,7 +65,7 @@ def unknown_block(why: str, model_hidden: int | None = None) -> ModelBlock:
 
 def block_of(layer: ModelLayer, chosen_layer: int | None = None) -> ModelBlock:
     """`chosen_layer` is the index of the layer, if the user asked for that very one."""
-    name = str(layer.fields.get("model_type", "")).removesuffix("_text")
+    name = family_of(layer.fields)
     family, hashed = block_family(name), _hash_layers(layer.fields)
     if why := why_inexpressible(name) or _why_unknown(layer.fields, family, chosen_layer in hashed):
         return unknown_block(why, layer.model_hidden)

@@ -1,10 +1,12 @@
 """What a family's code does around its routed experts, and its config.json leaves unsaid. Needs no torch.
 
-tests/formats/test_blocks.py holds these tables to the blocks that transformers builds.
+tests/formats/test_blocks.py holds these tables to the blocks that transformers builds. The families that it lacks
+follow the source of vLLM, or else of SGLang.
 """
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from moebench.formats.detect import Config
@@ -37,6 +39,17 @@ def _cohere_refusal(fields: Config) -> str | None:
     return None
 
 
+def _intern_refusal(fields: Config) -> str | None:
+    if (groups := fields.get("router_n_groups", 1)) in (-1, 0, 1):
+        return None
+    return f"has router_n_groups: {groups!r:.60}, and no block takes equally many experts from each group"
+
+
+def _mistral_refusal(fields: Config) -> str | None:
+    biased = _only("use_load_balancing_bias", False, "which vLLM does not follow")
+    return biased(fields) or _only("renorm_strategy", "WEIGHTS", "which vLLM does not follow")(fields)
+
+
 def _hunyuan_refusal(fields: Config) -> str | None:
     """In transformers, the shared expert is always there, and has intermediate_size."""
     built = {
@@ -57,7 +70,15 @@ _DEEPSEEK = (*GROUPS, *_NORM, *_SCALE, *SHARED)
 _LING = {"scoring": ("score_function",), "router_bias": ("moe_router_enable_expert_bias",)}
 _BEST_TWO = _only("n_group", 1, "and a group counts as its best two experts, which a block's does only with a bias")
 FAMILIES = {  # by a pattern for the whole model_type
-    "mixtral|minimax|granitemoe|qwen3_vl_moe": BlockFamily(BlockConfig()),
+    "mixtral|minimax|granitemoe|qwen3_vl_moe|minicpm|iquest_q1": BlockFamily(BlockConfig()),
+    "sdar_moe": BlockFamily(BlockConfig(), _NORM),
+    "interns1_pro": BlockFamily(BlockConfig(), _NORM, ignores=("router_n_groups",), refusal=_intern_refusal),
+    "step3": BlockFamily(
+        _UNNORMALIZED,
+        SHARED,
+        _NORM,
+        {"renormalize": ("norm_expert_weight",), "shared_width": ("share_expert_dim",)},
+    ),
     "granitemoeshared|granitemoehybrid|granitemoe_swa": BlockFamily(BlockConfig(), SHARED),
     "gpt_oss|openai_privacy_filter": BlockFamily(BlockConfig(router_bias="logits")),
     "jamba": BlockFamily(_UNNORMALIZED),
@@ -66,7 +87,7 @@ FAMILIES = {  # by a pattern for the whole model_type
     "lara_mini": BlockFamily(BlockConfig(), SHARED, _NORM),
     "qwen2_moe|qwen3_next": BlockFamily(BlockConfig(shared_gate=True), (*_NORM, *SHARED)),
     "qwen3_5_moe": BlockFamily(BlockConfig(shared_gate=True), SHARED),
-    "qwen4_exp|qwen4_moe": BlockFamily(BlockConfig(shared_gate=True), SHARED, _NORM),
+    "qwen4_exp|qwen4_moe|interns2_mobius": BlockFamily(BlockConfig(shared_gate=True), SHARED, _NORM),
     "aria": BlockFamily(BlockConfig(), SHARED, names={"shared_count": ("moe_num_shared_experts",)}),
     "ernie4_5_moe|ernie4_5_vl_moe": BlockFamily(
         BlockConfig(router_bias="scores"),
@@ -92,10 +113,19 @@ FAMILIES = {  # by a pattern for the whole model_type
     ),
     "mistral4": BlockFamily(BlockConfig(), SHARED, (*_NORM, *_SCALE), refusal=_BEST_TWO),
     "mistral_large4": BlockFamily(BlockConfig(), SHARED, _SCALE, refusal=_BEST_TWO),
-    "deepseek_v2": BlockFamily(_UNNORMALIZED, (*_SCALE, *SHARED), GROUPS),
-    "deepseek_ocr2|unlimited_ocr": BlockFamily(_UNNORMALIZED, SHARED, (*_SCALE, *GROUPS)),
+    "mistral_large3": BlockFamily(
+        BlockConfig(),
+        SHARED,
+        _SCALE,
+        {"routed_scale": ("routed_scale", "routed_scaling_factor")}
+        | {"expert_groups": ("num_expert_groups",), "top_groups": ("num_expert_groups_per_tok",)},
+        ("route_every_n",),
+        refusal=_mistral_refusal,
+    ),
+    "deepseek": BlockFamily(_UNNORMALIZED, SHARED, _NORM),
+    "deepseek_v2|deepseek_ocr2|unlimited-ocr|unlimited_ocr": BlockFamily(_UNNORMALIZED, SHARED, (*_SCALE, *GROUPS)),
     "deepseek_v3|deepseek_v32|kimi_k2|glm4_moe|glm4_moe_lite|glm4v_moe|glm_moe_dsa|glm5_next|dots1|solar_open"
-    "|exaone_moe|nemotron_h": BlockFamily(_BIASED, _DEEPSEEK),
+    "|exaone_moe|nemotron_h|xing4_0": BlockFamily(_BIASED, _DEEPSEEK),
     "kimi_linear": BlockFamily(_BIASED, _DEEPSEEK, ("latent_norm",)),
     "axk2|minicpm5_moe": BlockFamily(_BIASED, (*_SCALE, *SHARED), (*GROUPS, *_NORM)),
     "param2moe|sarvam_mla|sarvam_moe": BlockFamily(
@@ -110,6 +140,32 @@ FAMILIES = {  # by a pattern for the whole model_type
     ),
     "bailing_moe": BlockFamily(
         BlockConfig(), (*_NORM, *SHARED), ("scoring", "router_bias", *GROUPS, *_SCALE), _LING, width_of_each=True
+    ),
+    "llada2_moe": BlockFamily(
+        BlockConfig(),
+        (*_NORM, *SHARED),
+        ("scoring", "router_bias", *GROUPS, *_SCALE),
+        _LING,
+        width_of_each=True,
+        refusal=_only("expert_capacity", None, "and no block limits the experts that neighbouring tokens may use"),
+    ),
+    "k2_horizon|xllm": BlockFamily(
+        _BIASED,
+        ("scoring", "router_bias", *_NORM, *_SCALE, *SHARED),
+        names={"scoring": ("router_score_func",), "router_bias": ("moe_gate_bias",)}
+        | {"routed_scale": ("router_scaling_factor",)},
+    ),
+    "alice_ai": BlockFamily(
+        replace(_BIASED, shared_gate=True),
+        SHARED,
+        _NORM,
+        {"scoring": ("router_score_function",), "router_bias": ("router_bias_correction",)},
+    ),
+    "pangu_ultra_moe|pangu_pro_moe_v2": BlockFamily(
+        BlockConfig(scoring="sigmoid"),
+        (*_NORM, *_SCALE, *SHARED),
+        ("router_bias",),
+        {"router_bias": ("router_enable_expert_bias",)},
     ),
     "bailing_hybrid": BlockFamily(
         _BIASED,
@@ -145,7 +201,7 @@ FAMILIES = {  # by a pattern for the whole model_type
         ("gating", "gating_types"),  # of attention
         refusal=_only("moe_router_logit_softcapping", 0, "and no block caps its router's logits"),
     ),
-    "step3p5": BlockFamily(
+    "step3p5|step3p7|step5": BlockFamily(
         _BIASED,
         SHARED,
         _SCALE,
@@ -155,10 +211,10 @@ FAMILIES = {  # by a pattern for the whole model_type
         shared_limits=("swiglu_limits_shared",),
     ),
     "flint": BlockFamily(BlockConfig(scoring="sigmoid"), SHARED, _NORM, {"scoring": ("router_score_function",)}),
-    "deepseek_v4": BlockFamily(
+    "deepseek_v4|deepseek_v41|deepseek_ref": BlockFamily(
         BlockConfig(scoring="sqrtsoftplus", router_bias="scores"), _SCALE, ("scoring",), shared_count=1
     ),
-    "minimax_m2": BlockFamily(_BIASED),
+    "minimax_m2": BlockFamily(_BIASED, ignores=("shared_moe_mode",)),
     "minimax_m3|minimax_m3_vl": BlockFamily(_BIASED, (*_SCALE, *SHARED)),
     "llama4": BlockFamily(BlockConfig(scoring="sigmoid", renormalize=False), shared_count=1),
 }
@@ -166,11 +222,14 @@ _GEMMA = "a router with a norm and a learned scale for each expert"
 _LACKING = {  # what the family has and no block has, by a pattern for the whole model_type
     "gemma4.*|diffusion_gemma.*": _GEMMA,
     "axk1": "a norm after the sum of its shared and routed experts",
-    "hy_v4|hy_v4_vl": "a shared expert without the routed experts' SwiGLU limit",
+    "ernie5_5_moe": "a router with two sets of logits and a learned scale for each expert",
+    "grok": "a soft cap on its router's logits",
+    "hy_v4|hy_v4_vl|hy_v4_flash": "a shared expert without the routed experts' SwiGLU limit",
     "inkling": "a router that weighs the shared experts together with the chosen ones",
     "jetmoe": "a bias on the experts' summed output",
     "kolibri1|kolibri1_1": "a bias on the logits that moves the choice but not the weights",
     "longcat_flash": "zero experts that return their input",
+    "nemotron_shortcut": "a shared expert that reads other hidden states than the routed ones",
     "phimoe": "a sparse mixer for a router",
     "switch_transformers": "a capacity for each expert, beyond which it drops tokens",
     "zaya": "an MLP for a router, with a state from the layer before",

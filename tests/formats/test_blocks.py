@@ -34,6 +34,50 @@ from moebench.worker.reference import block_reference
 NAMES = [name for pattern in FAMILIES for name in pattern.split("|")]
 NOT_IN_TRANSFORMERS = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl"}  # with the code that they use
 NOT_IN_TRANSFORMERS |= {"mimo_v2": "mimo_v2_flash", "bailing_moe": "bailing_hybrid"}
+NOT_IN_TRANSFORMERS |= dict.fromkeys(("deepseek_v41", "deepseek_ref"), "deepseek_v4")
+NOT_IN_TRANSFORMERS |= dict.fromkeys(("step3p7", "step5"), "step3p5")
+NOT_IN_TRANSFORMERS |= {"xing4_0": "deepseek_v3", "unlimited-ocr": "unlimited_ocr", "interns2_mobius": "qwen3_5_moe"}
+NOT_IN_TRANSFORMERS |= {"minicpm": "mixtral", "iquest_q1": "mixtral", "sdar_moe": "qwen3_moe"}
+SIZES = {"hidden_size": 64, "moe_intermediate_size": 8, "num_experts": 12, "num_experts_per_tok": 3}
+BIASED = {"scoring": "sigmoid", "router_bias": "scores"}
+K2 = {"router_score_func": "sigmoid", "moe_gate_bias": True, "router_scaling_factor": 2.5, "norm_topk_prob": False}
+PANGU = {"num_shared_experts": 2, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
+ONLY_IN_ENGINES = {  # a config's fields, and the block that the source of vLLM or SGLang builds from them
+    "alice_ai": (
+        {"router_score_function": "sigmoid", "router_bias_correction": True, "shared_expert_intermediate_size": 24},
+        BlockConfig(**BIASED, shared_intermediate=24, shared_gate=True),
+    ),
+    "deepseek": (
+        {"n_shared_experts": 2, "norm_topk_prob": False, "scoring_func": "softmax"},
+        BlockConfig(renormalize=False, shared_intermediate=16),
+    ),
+    "interns1_pro": ({"norm_topk_prob": True, "router_n_groups": -1}, BlockConfig()),
+    "k2_horizon": (
+        K2 | {"num_shared_experts": 2},
+        BlockConfig(**BIASED, renormalize=False, routed_scale=2.5, shared_intermediate=16),
+    ),
+    "llada2_moe": (
+        PANGU | {"score_function": "sigmoid", "moe_router_enable_expert_bias": True, "n_group": 4, "topk_group": 2},
+        BlockConfig(**BIASED, expert_groups=4, top_groups=2, routed_scale=2.5, shared_intermediate=16),
+    ),
+    "mistral_large3": (
+        {"n_shared_experts": 1, "routed_scaling_factor": 2.0, "n_group": 1},
+        BlockConfig(routed_scale=2.0, shared_intermediate=8),
+    ),
+    "pangu_pro_moe_v2": (
+        PANGU | {"router_enable_expert_bias": True},
+        BlockConfig(**BIASED, routed_scale=2.5, shared_intermediate=16),
+    ),
+    "pangu_ultra_moe": (PANGU, BlockConfig(scoring="sigmoid", routed_scale=2.5, shared_intermediate=16)),
+    "step3": (
+        {"share_expert_dim": 24, "norm_expert_weight": False},
+        BlockConfig(renormalize=False, shared_intermediate=24),
+    ),
+    "xllm": (
+        K2 | {"moe_gate_bias": False, "num_shared_experts": 0},
+        BlockConfig(scoring="sigmoid", renormalize=False, routed_scale=2.5),
+    ),
+}
 SMALL = {
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 12),
     **dict.fromkeys(("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k"), 3),
@@ -126,7 +170,7 @@ def library_output(config, experts, x):
     return (output[0] if isinstance(output, tuple) else output).view(x.shape)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in NOT_IN_TRANSFORMERS])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in NOT_IN_TRANSFORMERS | ONLY_IN_ENGINES])
 def test_the_reference_is_the_block_that_transformers_builds(name, tmp_path):
     """As the library writes the config, and again with each switch the other way, where that is not refused."""
     usual = small_config(name, {})
@@ -161,6 +205,36 @@ def test_a_family_that_transformers_lacks_is_read_as_the_one_whose_code_it_uses(
     assert block_of(replace(layer, fields=layer.fields | {"model_type": name})) == block_of(layer)
 
 
+@pytest.mark.parametrize("name", ONLY_IN_ENGINES)
+def test_a_family_that_only_the_engines_have(name):
+    fields, expected = ONLY_IN_ENGINES[name]
+    found = block_of(layer_of(SIZES | fields | {"model_type": name}))
+    assert (found.config, found.doubts) == (expected, {})
+
+
+def test_mistrals_params_json_has_no_model_type():
+    moe = {"num_experts": 12, "num_experts_per_tok": 3, "expert_hidden_dim": 8, "num_shared_experts": 2}
+    moe |= {"num_expert_groups": 1, "num_expert_groups_per_tok": 1, "routed_scale": 2.0, "route_every_n": 1}
+    layer = layer_of({"dim": 64, "hidden_dim": 128, "n_layers": 4, "moe": moe})
+    assert (list(layer.sizes.values()), layer.doubts, layer.notes) == ([64, 8, 12, 3], {}, ())
+    assert (block_of(layer).config, block_of(layer).doubts) == (BlockConfig(routed_scale=2, shared_intermediate=16), {})
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"architectures": ["LongcatFlashForCausalLM"]}, "zero experts"),
+        ({"architectures": ["Grok1ForCausalLM"], "model_type": "git"}, "soft cap"),
+        ({"model_type": "hy_v4_flash_text"}, "without the routed experts' SwiGLU limit"),
+        ({"model_type": "interns1_pro_text", "router_n_groups": 3}, "equally many experts from each group"),
+        ({"model_type": "llada2_moe", "expert_capacity": 4}, "expert_capacity: 4"),
+        ({"model_type": "mistral_large3", "use_load_balancing_bias": True}, "use_load_balancing_bias: True"),
+    ],
+)
+def test_an_engines_block_that_no_keys_describe_is_refused_with_its_cause(fields, cause):
+    assert cause in block_of(layer_of(SIZES | fields)).doubts["scoring"]
+
+
 @pytest.mark.parametrize("model_type", [name for name in ARCHITECTURES if not name.startswith(tuple(CANNOT_EXPRESS))])
 def test_every_architecture_is_of_a_compared_family_or_is_refused_with_its_cause(model_type):
     layer = layer_of(told_apart(json.loads(written(model_type)), iter(range(1, 99))))
@@ -189,6 +263,7 @@ UNGROUPED = {"num_expert_group": None, "topk_group": None, "routed_scaling_facto
         ("flint", {"router_score_function": "sigmoid"}),
         ("hunyuan_v1_moe", {"num_shared_expert": [1, 1], "use_mixed_mlp_moe": True, "moe_intermediate_size": [16]}),
         ("hy_v3", {"moe_router_use_sigmoid": True, "moe_router_enable_expert_bias": True, "route_norm": True}),
+        ("minimax_m2", {"shared_intermediate_size": 0, "shared_moe_mode": "sigmoid"}),
         ("sarvam_moe", {"score_function": "sigmoid", "moe_router_enable_expert_bias": True}),
         ("step3p5", {"moe_router_activation": "sigmoid", "use_moe_router_bias": True, "norm_expert_weight": True}),
     ],
