@@ -1,5 +1,6 @@
 """The name of the format that a `quantization_config` gives a module, for each producer's way to say it."""
 
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ _MODELOPT_NAMES = {written: name for name, written in MODELOPT_ALGORITHMS.items(
     "W8A16_FP8": "fp8-tensor-a16",
 }
 _EXCLUSIONS = ("ignore", "exclude", "exclude_modules", "ignored_layers", "modules_to_not_convert")
+_OVERRIDES = ("dynamic", "extra_config")  # GPTQModel's and AutoRound's settings by module
 _METHOD_ALIASES = {
     **dict.fromkeys(("modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"), "modelopt"),
     "compressed_tensors": "compressed-tensors",
@@ -39,20 +41,30 @@ class UnknownSchemeError(Exception):
 
 
 def in_usual_words(quantization: Settings) -> Settings:
-    """With the method under its usual name, and AutoRound's and Mistral's settings as those that they stand for."""
+    """A copy in which each thing that producers spell in several ways has one spelling."""
+    quantization = dict(json.loads(json.dumps(quantization), parse_float=_number))
     method = str(quantization.get("quant_method") or "modelopt" * ("quant_algo" in quantization)).lower()
     method = _METHOD_ALIASES.get(method, method)
     if method == "auto-round":
         method = _AUTO_ROUND_PACKINGS.get(str(quantization.get("packing_format")), method)
+    for key in _OVERRIDES:
+        if isinstance(entries := quantization.get(key), dict):
+            quantization[key] = {
+                _override_pattern(name): {"bits": 16} if name.startswith("-:") else own for name, own in entries.items()
+            }
     if method == "compressed-tensors" and isinstance(ignored := quantization.get("ignore"), list):
         # Some versions list the module around each expert's projections, and still quantize those.
-        quantization = quantization | {"ignore": [each for each in ignored if not _EXPERT.fullmatch(str(each))]}
+        quantization["ignore"] = [each for each in ignored if not _EXPERT.fullmatch(str(each))]
     if not method and quantization.get("qformat_weight") == "fp8_e4m3":
         dynamic = quantization.get("qscheme_act") in ("NO_SCALES", "BLOCK")
         block = [quantization.get("block_size_out"), quantization.get("block_size_in")]
         blocks = {"weight_block_size": block} if quantization.get("qscheme_weight") == "BLOCK" else {}
         return {"quant_method": "fp8", "activation_scheme": "dynamic" if dynamic else "static", **blocks}
     return quantization | {"quant_method": method} if method else quantization
+
+
+def _number(text: str) -> float:
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def quantized_name(quantization: Settings, modules: list[str], guess: tuple[Place, int] | None) -> str | None:
@@ -73,12 +85,11 @@ def _name_by_method(quantization: Settings, modules: list[str], guess: tuple[Pla
         if guess and "expert" not in pattern and not selecting([pattern], guess[0].layers(guess[1])):
             raise UnknownSchemeError(f"an entry of {key} for a module that may or may not hold the experts")
 
-    for key in ("dynamic", "extra_config"):  # GPTQModel's and AutoRound's
-        overrides = {_override_pattern(each): each for each in quantization.get(key) or ()}
-        if pattern := selecting(overrides, modules):
+    for key in _OVERRIDES:
+        if pattern := selecting(quantization.get(key), modules):
             check_meant(key, pattern)
-            quantization = quantization | quantization[key][overrides[pattern]]
-            if overrides[pattern].startswith("-:") or quantization.get("bits") in (16, 32):
+            quantization = quantization | quantization[key][pattern]
+            if quantization.get("bits") in (16, 32):
                 return None
     for key in _EXCLUSIONS:
         if pattern := selecting(quantization.get(key), modules):

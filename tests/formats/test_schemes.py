@@ -46,6 +46,7 @@ READ = [
     (QWEN, compressed(INT4, ignore=in_each_layer("mlp.experts")), "bf16"),
     (QWEN, compressed(INT4, targets=["re:.*self_attn.*"]), "bf16"),
     (QWEN, {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}, "bf16"),
+    (QWEN, compressed(INT4 | {"num_bits": 4.0, "group_size": 32.0}), "int4-g32"),
     (QWEN, int4_beside_fp8("RoutedExperts"), "int4-g32"),
     (QWEN, rotated("weight_input"), "int4-g32"),
     (QWEN, compressed(INT4, sparsity_config={"format": "dense"}), "int4-g32"),
