@@ -14,6 +14,7 @@ from moebench.results.records import ONLY, PR
 
 START, END = "<!-- moebench report -->", "<!-- end of moebench report -->"
 _MARK = re.compile(rf"^({START}|{END})(?=[ \t\r]*$)", re.MULTILINE)
+_FENCED = re.compile(r"^ {0,3}(`{3,}(?=[^`\n]*$)|~{3,}).*?^ {0,3}\1[`~]*[ \t\r]*$", re.MULTILINE | re.DOTALL)
 _ROOM_FOR_LINK = 200  # gh puts an address in the place of each image's name
 _LEAST_ROOM = 4_000
 
@@ -67,7 +68,13 @@ def _comment(report: Report, pr: PullRequest, images: list[Image]) -> str:
 
 
 def _is_report(comment: Comment) -> bool:
-    return _MARK.findall(comment.body) == [START, END]
+    return [mark[0] for mark in _marks(comment.body)] == [START, END]
+
+
+def _marks(text: str) -> list[re.Match[str]]:
+    """Those in a block of code are only quoted."""
+    quoted = [range(*block.span()) for block in _FENCED.finditer(text)]
+    return [mark for mark in _MARK.finditer(text) if not any(mark.start() in block for block in quoted)]
 
 
 def _describe(report: Report, pr: PullRequest, images: list[Image]) -> str:
@@ -78,7 +85,7 @@ def _describe(report: Report, pr: PullRequest, images: list[Image]) -> str:
 
 def _with_report(text: str, report: Report, images: list[Image]) -> str:
     """Between the text's marks, or else at its end, and shortened to the room that the rest leaves."""
-    marks = list(_MARK.finditer(text))
+    marks = _marks(text)
     if marks and [mark[0] for mark in marks] != [START, END]:
         raise InputError(
             f"the PR's description should have the lines {START} and {END} once each, in that order. "

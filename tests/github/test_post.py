@@ -109,6 +109,17 @@ def test_the_description_keeps_all_but_its_marked_part(github, send, monkeypatch
     assert len(re.findall(ASSET, github.body)) == (4 if token == "gho_test" else 0)
 
 
+@pytest.mark.parametrize("fence", ["````", "~~~"])
+def test_marks_in_a_block_of_code_are_not_its_own(github, send, monkeypatch, fence):
+    monkeypatch.setenv("GH_TOKEN", "ghs_test")
+    github.body = quote = f"A dry run:\r\n{fence}text\r\n{START}\r\n```\r\nmine\r\n```\r\n{END}\r\n{fence}\r\n"
+    github.add(quote)
+    for in_description in (False, True, False, True):
+        send(in_description)
+    assert (github.texts[0], len(github.texts)) == (quote, 2)
+    assert (github.body.startswith(quote), github.body.count(START)) == (True, 2)
+
+
 @pytest.mark.parametrize("body", [f"{START}\nmine", f"{END}\nmine\n{START}", "x" * 65_000])
 def test_a_description_that_cannot_take_the_report_is_left_alone(github, send, body):
     github.body = body
