@@ -137,8 +137,14 @@ def _code(run: RunSummary) -> str:
 
 def _in_order(runs: list[RunSummary], ancestry: Sequence[str]) -> Iterator[list[RunSummary]]:
     """The runs of each revision. Commits that git knows trade places among themselves."""
-    by_date = sorted(runs, key=lambda run: (run.date, run.created))
-    by_commit = grouped(by_date, _code)
+    dates = [(run.date, run.created) for run in runs]
+    committed, measured = max((pair for pair, run in zip(dates, runs, strict=True) if run.commit), default=max(dates))
+
+    def place(run: RunSummary) -> tuple[datetime, datetime]:
+        """A commit can arrive long after its date. So the newest follows every run that was made before its own."""
+        return min(run.date, committed) if run.created < measured else run.date, run.created
+
+    by_commit = grouped(sorted(runs, key=place), _code)
     known, parents_first = set(ancestry), iter(ancestry)
     for name in by_commit:
         own = by_commit[next(parents_first) if name in known else name]
@@ -182,7 +188,8 @@ def _judged(row: Row, points: list[Point], rows: int, margin: float) -> Track:
     track, timed, last = Track(row, points), [point for point in points if point.values], points[-1]
 
     def of_status(old: Point | None, new: Point) -> Finding:
-        verdict = status_verdict(old.status if old else None, new.status) or "skipped"  # with nothing to time
+        before = old.status if old else None if new.status == "ok" else new.status  # a first failure is one too
+        verdict = status_verdict(before, new.status) or "skipped"  # with nothing to time
         return Finding(row, old, new, verdict, old.value if old else None, new.value)
 
     def of_time(step: Step) -> Finding:

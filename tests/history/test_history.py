@@ -74,6 +74,11 @@ def test_changes_are_found_at_their_commit(tmp_path, times, status, changes):
     assert [row["commit"] for row in done.rows if row["case"] == CASES[0]] == [sha(n + 1) for n in range(len(times))]
 
 
+def test_a_case_that_fails_from_its_first_run_is_called_failed(tmp_path):
+    done = history_of(tmp_path, ["wrong"])
+    assert (done.status, [each["verdict"] for each in done.json["newest"]]) == (0, ["failed", "unmatched", "unmatched"])
+
+
 def test_a_change_has_its_size_and_the_command_that_confirms_it(tmp_path):
     done = history_of(tmp_path, [100] * 6 + [103] * 6)
     (change,) = done.json["changes"]
@@ -192,6 +197,15 @@ def test_runs_of_the_first_release_are_placed_by_date(tmp_path):
     done = moebench(tmp_path, "history", "--to", "json")
     (change,) = done.json["changes"]
     assert (done.status, change["commit"], change["date"][:10], change["command"]) == (3, None, "2026-03-28", None)
+
+
+@pytest.mark.parametrize(("day", "status", "place"), [(1, 3, 5), (9, 0, 0)])
+def test_the_newest_commit_follows_the_runs_that_were_made_before_its_own(tmp_path, day, status, place):
+    for old in range(2, 7):  # in March, long after that commit's date
+        store(tmp_path, old, side={"commit": None, "commit_date": None})
+    store(tmp_path, day, 200)
+    done = moebench(tmp_path, "history", "--to", "json")
+    assert (done.status, [row["commit"] for row in done.rows[::3]].index(sha(day))) == (status, place)
 
 
 def test_released_runs_give_the_numbers_of_their_reports(tmp_path):
