@@ -1,12 +1,16 @@
 """Checks that run on a GPU, in Triton's interpreter or in a compiling process. Each is picklable."""
 
 import os
+import re
+import subprocess
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from unittest import mock
 
 import torch
+import triton
+import triton.language as tl
 from formats.draws import VARIANTS
 from triton.runtime import interpreter
 
@@ -22,7 +26,10 @@ from moebench.kernels.hopper import layout
 from moebench.kernels.hopper.panels import arrange
 from moebench.kernels.hopper.prefill import _expanded
 from moebench.kernels.offline import blank_layer, compile_layer
+from moebench.kernels.portable import layout as portable_layout
+from moebench.kernels.portable import tiled
 from moebench.kernels.portable.activations import quantize_input
+from moebench.kernels.portable.decode import element_tile, groups_of_runs, scaled_tile
 from moebench.kernels.portable.tiled import Tiled
 from moebench.kernels.quantize import quantize
 from moebench.kernels.routing import sort_pairs
@@ -38,7 +45,9 @@ INT4_VARIATIONS = (
 )
 EIGHT_BITS = ("fp8-tensor", "int8", "int8-a16")
 VARIATIONS = (*INT4_VARIATIONS, *((format, "plain") for format in EIGHT_BITS))
-DECODED = (*((format, "plain") for format in (*PACKED, "int8-a16")), *INT4_VARIATIONS)
+FOUR_BITS = (*((format, "plain") for format in PACKED), *INT4_VARIATIONS)
+W4A8 = "int4-g128-fp8"
+DECODED = (*FOUR_BITS, ("int8-a16", "plain"))
 QUANTIZED = ("fp8-block", "fp8-tensor", "int8")  # one for each rule of the Hopper path's quantizer
 
 
@@ -53,12 +62,14 @@ class Case:
     kernel: str  # the one that must run
     dropped: float = 0.25  # the share of ids that are -1
     emulate: bool = False  # as on a GPU without FP8
+    amd: bool = False  # with the plans and the arithmetic of gfx942
     plan: object = None  # in place of the rule's
     max_tokens: int = layer.MAX_TOKENS  # per pass
     extras: str = "plain"  # a key of VARIANTS, act-order or fp16-scales
 
     def __str__(self):
         format = self.format + ("" if self.extras == "plain" else f"-{self.extras}") + "-emulated" * self.emulate
+        format += "-amd" * self.amd
         return f"{self.kernel}-{format}-{self.hidden}x{self.inner}-{self.top_k}of{self.experts}-{self.tokens}"
 
 
@@ -99,6 +110,8 @@ def build(case, device):
     built.kernels.use_table({})  # a shipped table would take the rule's place
     if case.emulate:
         built.kernels.target = Target("cuda", 80)
+    if case.amd:
+        built.kernels.target = Target("hip", "gfx942")
     if case.plan:
         built.kernels.plan = lambda tokens: case.plan
     return experts, built
@@ -170,15 +183,14 @@ def _check_layer(case, experts, built):
         out = built(*inputs)
     # In the interpreter these round nothing before a quantizer, so they meet the limit of 16-bit formats.
     # The formats' own limits would pass a skipped 8-bit quantizer.
-    exact = experts.device.type == "cpu" and (case.kernel.startswith("portable") or case.format in EIGHT_BITS)
+    exact = experts.device.type == "cpu" and (case.kernel.startswith("portable") or case.format in (*EIGHT_BITS, W4A8))
     assert_right(out, experts, inputs, error_limit(None) if exact else None)
     choice = built.choice(case.tokens)
     assert choice.kernel == case.kernel, choice
 
 
-def check_decoding(format, extras, device):
-    """Every code, under scales of all sizes that the layout takes, comes back from repacking with the same bits."""
-    find_target()
+def scrambled_projections(format, extras):
+    """Every code, under scales of all sizes that the Hopper layout takes. Each comes with its count of projections."""
     inner = 128 if "g128" in format else 192  # which pads the last block
     experts = seeded(format, 2, 256, inner, extras, "cpu")
     generator = torch.Generator().manual_seed(0)
@@ -206,7 +218,13 @@ def check_decoding(format, extras, device):
             global_scales=None if matrix.global_scales is None else torch.ones_like(matrix.global_scales),
         )
 
-    for matrix, count in ((scrambled(experts.w1), 2), (scrambled(experts.w2), 1)):
+    return (scrambled(experts.w1), 2), (scrambled(experts.w2), 1)
+
+
+def check_decoding(format, extras, device):
+    """Each weight comes back from repacking with the same bits."""
+    find_target()
+    for matrix, count in scrambled_projections(format, extras):
         weights = builtin.kernel_weights(matrix.map(lambda tensor: tensor.to(device)))
         assert layout.holds(weights, count)
         packed, expected = layout._repack(weights, count), matrix.to_dense(torch.bfloat16)
@@ -215,6 +233,32 @@ def check_decoding(format, extras, device):
         arrange(expected, count)
         arrange(factors, count)
         assert torch.equal(_expanded(packed).cpu().float() * factors, expected.float())
+
+
+def check_portable_decoding(format, extras, ptx, device):
+    find_target()
+    for matrix, _ in scrambled_projections(format, extras):
+        weights = portable_layout.repack(builtin.kernel_weights(matrix.map(lambda tensor: tensor.to(device))))
+        (experts, rows, columns), scales = weights.shape, weights.scales
+        out = torch.empty(weights.shape, dtype=torch.bfloat16, device=device)
+        operands = out, weights.data, tiled._readable(scales), weights.zeros
+        kinds = weights.element, tiled._SCALE_TYPES.get(scales.dtype), weights.group, ptx
+        _decode[(experts * rows // 64, triton.cdiv(columns, 128))](*operands, rows, columns, *kinds)
+        assert torch.equal(out.cpu(), matrix.to_dense(torch.bfloat16))
+
+
+@triton.jit
+def _decode(
+    out, data, scales, zeros, N: tl.constexpr, K: tl.constexpr, ELEMENT: tl.constexpr, SCALE: tl.constexpr,
+    GROUP: tl.constexpr, PTX: tl.constexpr,
+):  # fmt: skip
+    row, start = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None], tl.program_id(1) * 128
+    tile, place = element_tile(data, row, start, N, K, ELEMENT, 128, PTX), groups_of_runs(start, K, GROUP, 128)
+    tile = scaled_tile(
+        tile, scales, zeros, row * (K // GROUP) + place, ELEMENT, SCALE, tl.bfloat16 if PTX else tl.float32
+    )
+    column = start + tl.arange(0, 128)[None, :]
+    tl.store(out + row * K + column, tile, column < K)
 
 
 def check_watched_flags(case):
@@ -329,6 +373,18 @@ def blank(format, shape, target, extras="plain"):
 def shaped_down(format, experts, hidden, inner):
     """Enough for the rules that choose a plan, and quicker than `blank`."""
     return replace(small_down(format), shape=(experts, hidden, inner))
+
+
+def spilled_bytes(format, shape, tokens, target, extras):
+    """For each launch, in a thread."""
+
+    def of(kernel):
+        if target.backend == "hip":
+            return re.search(r"ScratchSize: (\d+)", kernel.asm["amdgcn"])[1]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", kernel.metadata_group[f"{kernel.name}.cubin"]]
+        return re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1]
+
+    return [int(of(kernel)) for kernel in compile_layer(blank(format, shape, target, extras), tokens)]
 
 
 def compiled(format, shape, tokens, target, extras="plain", plan=None):

@@ -37,6 +37,7 @@ VARIED = [
     ),
     Case("int8-a16", 2048, 768, 32, 8, 130, "hopper-grouped"),
     Case("int8-a16", 2048, 768, 32, 8, 1024, "hopper-grouped"),
+    *(Case("int4-g128-fp8", 2048, 768, 32, 8, tokens, "hopper-grouped") for tokens in (1, 8, 64, 130, 1024)),
     Case("fp8-tensor", 2048, 768, 32, 8, 64, "hopper-grouped"),
     *(
         Case(format, 2048, 768, 32, 8, tokens, "hopper-prefill")
@@ -162,6 +163,9 @@ REPLAYED = [
     *ACTIVATED,
     Case("int4-g32-asym", 2048, 768, 32, 8, 200, "portable-tiled"),
     Case("int4-g128", 2048, 768, 32, 8, 1024, "portable-tiled"),
+    *(portable(format, 2048, 768, 32, 8, 8) for format in ("int4-g32", "mxfp4-a16", "fp8-block")),
+    portable("int4-g128-asym", 1024, 4096, 8, 2, 2, extras="fp16-scales"),  # programs share K
+    portable("bf16", 2048, 768, 32, 8, 1024),
     portable("fp8-tensor-dynamic", 2048, 768, 32, 8, 8),
     portable("nvfp4", 2048, 768, 32, 8, 200),
 ]

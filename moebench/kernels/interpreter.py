@@ -94,6 +94,10 @@ def install() -> None:
     def inline_asm(builder: Any, text: str, constraints: str, operands: list[Any], *options: Any) -> Any:
         if not text:
             return SimpleNamespace(get_result=lambda index: operands[0])
+        if operands and operands[0].dtype.scalar.name == "bf16":  # `fma_halves`, whose product must not be rounded
+            left, right, added = (widen(operand.data, "bf16").astype(np.float64) for operand in operands)
+            halves = TensorHandle(shrink(left * right + added, "bf16"), tl.bfloat16)
+            return SimpleNamespace(get_result=lambda index: halves)
         instruction = instructions.get(text.split()[0]) or instructions[text.split(".")[0]]
         data = instruction(*(operand.data for operand in operands))
         if text.startswith("ld.acquire"):

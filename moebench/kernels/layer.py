@@ -11,6 +11,7 @@ from torch import Tensor
 from .hopper import layout
 from .hopper import plans as hopper_plans
 from .hopper.single import Single, takes_gemv
+from .portable import layout as portable_layout
 from .portable import plans as portable_plans
 from .tables import plan_of
 from .target import Target
@@ -31,9 +32,10 @@ class FusedMoE:
         down = replace(down, activation=up.activation)
         forced = os.environ.get("MOEBENCH_PORTABLE", "0") not in ("", "0")
         accepted = "other" not in (up.kind, down.kind) and hopper_plans.accepts(down)
-        self.path = "portable"
         if target.hopper and accepted and not forced and layout.holds(up, projections) and layout.holds(down, 1):
             self.path, (up, down) = "hopper", layout.repack(up, down)
+        else:
+            self.path, up, down = "portable", portable_layout.repack(up), portable_layout.repack(down)
         self.up, self.down, self.top_k, self.target = up, down, top_k, target
         self.use_table({})
 
@@ -51,7 +53,7 @@ class FusedMoE:
         quantizer = self.down.quantizer
         if quantizer is None:
             return False
-        native = self.target.multiplies_e4m3 and self.down.element == "e4m3"
+        native = self.path == "hopper" or (self.target.multiplies_e4m3 and self.down.element == "e4m3")
         return quantizer.microscaled or (quantizer.element == "e4m3" and not native)
 
     def tokens_per_pass(self, tokens: int) -> int:
@@ -80,7 +82,7 @@ class FusedMoE:
             return None  # it was tuned on a layer without biases
         if plan and not getattr(plan, "sort", True) and tokens > plan.tokens:
             plan = replace(plan, sort=True)  # only a batch that fits one tile can do without
-        splits = getattr(getattr(plan, "down", None), "splits", 1)
+        splits = getattr(getattr(plan, "down", plan), "splits", 1)
         if tokens * self.top_k * splits * self.down.shape[1] > 2 * MAX_ELEMENTS:
             return None  # its partial results would pass 32-bit offsets
         return plan  # type: ignore[no-any-return]

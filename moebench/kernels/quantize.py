@@ -33,21 +33,22 @@ def quantizes_tiles(down: Weights) -> bool:
 
 @triton.constexpr_function
 def has_token_scales(kind: str) -> bool:
-    """Whether a row of the input has one scale, and so has a row of the weights."""
-    return kind in ("fp8-channel", "fp8-tensor", "int8")
+    """Whether a row of the input has one scale."""
+    return kind in ("fp8-channel", "fp8-tensor", "int8", "int4-fp8")
 
 
 @triton.constexpr_function
 def most_writers(kind: str, columns: int) -> int:
     """Of a down tile's input, with a flag each. Where a scale needs the whole row, they share one flag."""
-    return 1 if kind in ("fp8-channel", "int8") else columns // 32
+    return 1 if kind in ("fp8-channel", "int8", "int4-fp8") else columns // 32
 
 
 def empty_quantized(weights: Weights, rows: int) -> Rows:
     """Room for the codes and scales of that projection's input."""
     data, columns = weights.data, weights.shape[2]
     scales = data.new_empty(rows, columns // weights.input_group, dtype=torch.float32)
-    return Rows(data.new_empty(rows, columns), scales)
+    code = torch.int8 if weights.element == "int8" else torch.float8_e4m3fn
+    return Rows(data.new_empty(rows, columns, dtype=code), scales)
 
 
 def quantize(

@@ -6,6 +6,7 @@ from typing import Any
 from .hopper.grouped import Grouped, Tile
 from .hopper.prefill import Block, Prefill
 from .hopper.single import Single, Slice
+from .portable.plans import target_fields
 from .portable.tiled import Tiled
 from .target import Target
 from .weights import Plan
@@ -20,7 +21,8 @@ PROJECTIONS = ("up", "down")
 
 def entry_of(plan: Any) -> dict[str, Any]:
     fields = asdict(plan)
-    fields.pop("native", None)  # the GPU decides that
+    for name in ("native", "ptx"):  # the GPU decides those
+        fields.pop(name, None)
     parts = {f"{name}_{key}": value for name in PROJECTIONS for key, value in fields.pop(name, {}).items()}
     return {"design": type(plan).__name__.lower(), **fields, **parts}
 
@@ -38,5 +40,5 @@ def plan_of(entry: Any, path: str, target: Target) -> Plan:
     for name in PROJECTIONS if part else ():
         own = [key for key in fields if key.startswith(f"{name}_")]
         fields[name] = part(**{key.partition("_")[2]: fields.pop(key) for key in own})
-    plan: Plan = make(**fields) if part else make(**fields, native=target.multiplies_e4m3)
+    plan: Plan = make(**fields) if part else make(**fields, **target_fields(target))
     return plan

@@ -75,7 +75,7 @@ class Packing:
     @property
     def scale_words(self) -> int:
         """For one row's 128 columns. Where that is none, two rows share a word, or there are only row scales."""
-        bits = {"int4": 32 if self.zeros else 16, "mxfp4": 8, "nvfp4": 8, "int8-a16": 0}[self.kind]
+        bits = {"int4": 32 if self.zeros else 16, "mxfp4": 8, "nvfp4": 8, "int8-a16": 0, "int4-fp8": 32}[self.kind]
         return 128 // self.group * bits // 32
 
 
@@ -115,6 +115,8 @@ class Weights:
             return "other"
         if self.quantizer == Quantizer("e4m3", "group", 128):
             return "fp8-block"
+        if (self.element, self.group, self.quantizer) == ("int4", 128, Quantizer("e4m3", "token")):
+            return "int4-fp8" if self.zeros is None else "other"
         if self.scales is None and self.row_scales is not None:
             return _BY_ROW.get((self.element, self.quantizer), "other")
         return "other" if self.quantizer else _BY_GROUP.get((self.element, self.group), "other")

@@ -23,6 +23,8 @@ PLAN_AXES: dict[str, Axes] = {
         "stages": (1, 2, 3, 4, 5),
         "warps": (2, 4, 8),
         "sort": (False, True),
+        "swap": (False, True),
+        "splits": (1, 2, 4),
     },
 }
 _PIPELINED: Axes = {
@@ -58,11 +60,12 @@ ELEMENT_BYTES = {  # of an input and of a weight, by the kinds of `kernels/weigh
     "int8": (1, 1),
     "int8-a16": (2, 1),
     "int4": (2, 0.5),
+    "int4-fp8": (1, 0.5),
     "mxfp4": (2, 0.5),
     "nvfp4": (2, 0.5),
     "other": (1, 0.5),  # at least
 }
-BY_TOKEN = ("fp8-channel", "int8")  # kinds whose input's scale needs a whole row
+BY_TOKEN = ("fp8-channel", "int8", "int4-fp8")  # kinds whose input's scale needs a whole row
 SHORT = 256  # up to this many columns, a step can take them all
 LONG = 4096  # a down projection with this many columns gains from splitting them, and a shorter one from repeats
 
@@ -81,7 +84,8 @@ class BuiltinSpace(Space):
         width = min(128, max(16, power_of_two_from(1.25 * load)))
         if self._portable:
             tiles = ((width, 128, 64, 4), (width, 64, 128, 4), (2 * width, 128, 64, 8), (width, 256, 64, 8))
-            return [start | dict(zip(("tokens", "rows", "depth", "warps"), tile, strict=True)) for tile in tiles]
+            sized = [start | dict(zip(("tokens", "rows", "depth", "warps"), tile, strict=True)) for tile in tiles]
+            return [*sized, start | {"swap": not start.get("swap")}]
         down = {"rows": 64, "stages": 4, "splits": 4} if long else {"repeats": 4}
         grouped = {"design": "grouped", "tokens": width, "sort": tokens > 16, "halvings": 4, "extra": 0, "flags": True}
         seeds = [
@@ -119,7 +123,7 @@ class BuiltinSpace(Space):
 
     def fitted(self, config: Config, tokens: int) -> Config | None:
         config, design = dict(config), config["design"]
-        if design == "single" and not self._takes_gemv:
+        if (design == "single" and not self._takes_gemv) or (design == "prefill" and self._kind == "int4-fp8"):
             return None
         if "sort" in config:  # Without a sort the batch must fit one tile.
             config["sort"] = config["sort"] or tokens > config["tokens"]
@@ -131,6 +135,8 @@ class BuiltinSpace(Space):
             config |= self._fitted_options(config)
         if design == "tiled":
             config["depth"] = 128 if self._scales_steps else config["depth"]
+            config["swap"] = config.get("swap", False)  # A tuning of an earlier release lacks these two.
+            config["splits"] = min(config.get("splits", 1), power_of_two_from(self.inner / config["depth"]))
             fits = self._fits(config["tokens"], config["rows"], config["depth"], config["warps"], config["stages"])
         else:
             parts = [self._fitted_part(config, name) for name in PROJECTIONS]

@@ -1,7 +1,8 @@
 import re
+from dataclasses import replace
 
 import pytest
-from kernel_cases import compiled
+from kernel_cases import compiled, spilled_bytes
 from kernel_gpu_cases import COUNTED, EXTRA, WHOLE
 
 from moebench.kernels import Target
@@ -22,6 +23,7 @@ PORTABLE = [
     ("sm_90", "fp8-tensor-dynamic", "llama4", 400),
     ("sm_90", "nvfp4", "relu2", 4),
     ("sm_90", "int4-g32-asym", "act-order", 100),
+    ("sm_90", "int4-g16-asym", "plain", 400),
     ("sm_100", "fp8-block", "plain", 100),
     ("sm_100", "mxfp4-a16", "gpt-oss", 400),
     ("sm_100", "int8", "plain", 4),
@@ -43,6 +45,7 @@ def left_running(text):
 @pytest.mark.parametrize(("name", "format", "extras", "tokens"), PORTABLE)
 def test_portable_path_fits(compiling, name, format, extras, tokens):
     target, kibibytes = TARGETS[name]
+    target = replace(target, shared_bytes=kibibytes * 1024)
     shape = (2048, 768, 3, 3) if format == "fp8-block" else (2880, 736, 3, 3)
     kernels = compiling(compiled, format, shape, tokens, target, extras)
     assert max(shared for _, shared, _ in kernels) <= kibibytes * 1024
@@ -50,7 +53,8 @@ def test_portable_path_fits(compiling, name, format, extras, tokens):
     assert len(products) == 2
     instruction = r"(mma|mfma)\S*[._]" + ("[si]u?8" if format == "int8" else "")
     assert all(re.search(instruction, text) for text in products)
-    assert not any("griddepcontrol" in text for _, _, text in kernels)
+    assert not any("griddepcontrol" in text or left_running(text) for _, _, text in kernels)
+    assert not any(compiling(spilled_bytes, format, shape, tokens, target, extras))
 
 
 @pytest.mark.parametrize(
@@ -80,15 +84,18 @@ def test_hopper_path_fits(compiling, format, tokens, launches):
         ("int8-a16", "plain", QWEN),
         ("mxfp4-a16", "gpt-oss", (2880, 2880, 32, 4)),
         ("nvfp4-a16", "relu2", (1024, 2688, 512, 22)),
+        ("int4-g16", "plain", QWEN),  # on the portable path
+        ("int4-g128-fp8", "plain", QWEN),
     ],
 )
 def test_decoded_weights_stay_in_registers(compiling, format, extras, shape):
-    kernels = compiling(compiled, format, shape, 8, Target("cuda", 90), extras)
+    kernels = compiling(compiled, format, shape, 8, Target("cuda", 90, shared_bytes=227 * 1024), extras)
     products = [text for kernel, _, text in kernels if kernel == "_project"]
     assert len(products) == 2
     for text in products:
         assert re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", text)
-        decoding = re.search(r"(fma|mul)\.rn\.bf16x2.*?wgmma\.mma_async", text, re.DOTALL)[0]
+        assert ("e4m3.e4m3" in text) == format.endswith("fp8")
+        decoding = re.search(r"((fma|mul)\.rn\.bf16x2|shf\.r\.wrap).*?wgmma\.mma_async", text, re.DOTALL)[0]
         assert not re.search(r"stmatrix|st\.shared", decoding)
         assert not left_running(text)
 

@@ -1,13 +1,16 @@
 import pytest
 from kernel_cases import (
     DECODED,
+    FOUR_BITS,
     HOPPER_FORMATS,
     QUANTIZED,
     VARIATIONS,
+    W4A8,
     Case,
     check,
     check_checkpoint,
     check_decoding,
+    check_portable_decoding,
     check_quantizer,
     check_quantizing_in_place,
     check_rule,
@@ -20,6 +23,7 @@ from moebench.formats.facts import NAMES, RULES
 from moebench.kernels.hopper.grouped import Grouped, Tile
 from moebench.kernels.hopper.prefill import Block, Prefill
 from moebench.kernels.hopper.single import Single, Slice
+from moebench.kernels.portable.tiled import Tiled
 
 # The interpreter's cost is per program, so most Hopper cases name larger tiles than the rules would.
 SINGLE = Single(Slice(128, 1), Slice(128, 2, ahead=2))
@@ -79,6 +83,10 @@ VARIED = [
     hopper("int8", 256, 128, 2, 1, 70, plan=EXTRA),
     hopper("fp8-tensor", 128, 128, 2, 1, 9, plan=Prefill(64, Block(128, band=1), Block(128, band=1))),
     hopper("fp8-tensor", 128, 128, 3, 2, 1, plan=GEMVS, dropped=0.5),
+    *(hopper(W4A8, 256, 256, 3, 2, tokens, plan=plan) for tokens, plan in ((3, SPLIT), (70, HALVED), (55, OVERFULL))),
+    *(hopper(W4A8, 384, 128, 2, 2, 9, plan=OVERFULL, extras=name) for name in ("fp16-scales", "gpt-oss")),
+    hopper(W4A8, 128, 256, 2, 2, 9, plan=WIDE, extras="relu2"),
+    Case(W4A8, 512, 128, 4, 4, 1, "hopper-grouped"),
     # Sizes that no tile divides, with and without biases and a clamp.
     *(
         hopper(format, 192, 160, 2, 2, tokens, plan=plan, extras=extras, dropped=0.05)
@@ -118,7 +126,20 @@ ACTIVATED = [
     ),
 ]
 PORTABLE = [
-    portable("int4-g128-fp8", 256, 128, 2, 2, 3),
+    *(portable(format, 256, 128, 2, 2, 3) for format in (W4A8, "int4-g64-fp8")),
+    portable("int4-g32-asym", 160, 96, 2, 2, 3, extras="fp16-scales"),
+    *(portable(format, 160, 96, 2, 2, 20, amd=True) for format in ("int4-g32-asym", "nvfp4", "mxfp4-a16")),
+    # Steps that are shorter and longer than a block of 4-bit weights, as a tuned file may ask for.
+    *(
+        portable(format, 288, 160, 2, 2, 3, plan=Tiled(16, 128, depth, 4, 1, ptx=True, swap=depth == 64))
+        for format in ("int4-g32", "mxfp4-a16")
+        for depth in (32, 64, 256)
+    ),
+    # The last split is short, and then empty. One of them adds the bias.
+    *(
+        portable(format, 128, inner, 2, 2, 3, plan=Tiled(16, 128, 128, 4, 1, swap=swap, splits=4), extras="gpt-oss")
+        for format, inner, swap in (("bf16", 840, False), ("fp8-block", 384, True), ("int8", 200, True))
+    ),
     portable("mxfp4-mxfp8", 160, 32, 2, 2, 3, extras="swiglu-clamp"),
     Case("bf16", 72, 44, 5, 3, 1, "portable-tiled"),
     Case("bf16", 131, 67, 2, 2, 70, "portable-tiled"),
@@ -218,6 +239,12 @@ def test_every_checkpoint(interpreted, shared_data):
 @pytest.mark.parametrize(("format", "extras"), DECODED)
 def test_repacked_weights_decode_exactly(interpreted, format, extras):
     interpreted(check_decoding, format, extras, "cpu")
+
+
+@pytest.mark.parametrize("ptx", [True, False])
+@pytest.mark.parametrize(("format", "extras"), FOUR_BITS)
+def test_the_portable_path_rounds_each_weight_once(interpreted, format, extras, ptx):
+    interpreted(check_portable_decoding, format, extras, ptx, "cpu")
 
 
 @pytest.mark.parametrize("format", QUANTIZED)

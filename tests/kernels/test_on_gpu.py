@@ -2,11 +2,13 @@ import pytest
 import torch
 from kernel_cases import (
     DECODED,
+    FOUR_BITS,
     QUANTIZED,
     assert_right,
     build,
     check,
     check_decoding,
+    check_portable_decoding,
     check_quantizer,
     check_quantizing_in_place,
     check_rule,
@@ -70,6 +72,11 @@ def test_repacked_weights_decode_exactly(format, extras):
     if not find_target().hopper:
         pytest.skip("needs a Hopper GPU")
     check_decoding(format, extras, "cuda")
+
+
+@pytest.mark.parametrize(("format", "extras"), FOUR_BITS)
+def test_the_portable_path_rounds_each_weight_once(format, extras):
+    check_portable_decoding(format, extras, find_target().backend == "cuda", "cuda")
 
 
 @pytest.mark.parametrize("format", QUANTIZED)

@@ -65,6 +65,7 @@ def test_hopper_tiles_suit_every_shape(format, hidden, inner, experts, top_k, to
         ("mxfp4-a16", 2880, 2880, "gpt-oss"),
         ("bf16", 4096, 352, "plain"),
         ("int8", 2688, 96, "plain"),
+        ("int4-g128-fp8", 2688, 384, "plain"),
         ("fp8-block", 1024, 2688, "relu2"),
         ("nvfp4-a16", 2688, 1856, "relu2"),
     ],
@@ -84,6 +85,15 @@ def test_the_tuners_candidates_suit_sizes_that_no_tile_divides(format, hidden, i
             if not isinstance(plan, Single):
                 plan.up.check(layer.up, gated=True)
                 plan.down.check(layer.down, gated=False)
+
+
+def test_portable_tiles_follow_the_gpus_multiprocessors_and_shared_memory():
+    def plan(tokens, format="int4-g32", **properties):
+        return blank(format, (4096, 7168, 8, 2), Target("cuda", 100, **properties)).plan(tokens)
+
+    few, many = plan(1, multiprocessors=20), plan(1, multiprocessors=148)
+    assert [(one.rows, one.splits) for one in (few, many)] == [(128, 1), (64, 4)]
+    assert [plan(4096, "bf16", shared_bytes=size * 1024).stages for size in (99, 227)] == [2, 3]
 
 
 @pytest.mark.parametrize(("format", "tokens"), [("fp8-block", 256), ("fp8-channel", 256), ("int4-g128", 32)])
@@ -138,6 +148,8 @@ def test_a_pass_stays_within_offsets_and_grids(shape, tokens):
         ("mxfp4", (2048, 1408, 64, 6), HOPPER, "portable"),
         ("nvfp4-a16", (2048, 1408, 64, 6), HOPPER, "hopper"),
         ("nvfp4", (2048, 1408, 64, 6), HOPPER, "portable"),
+        ("int4-g128-fp8", (2048, 1408, 64, 6), HOPPER, "hopper"),
+        ("int4-g64-fp8", (2048, 1408, 64, 6), HOPPER, "portable"),
         ("int8-a16-g128", (2048, 1408, 64, 6), HOPPER, "portable"),
     ],
 )
@@ -222,7 +234,9 @@ def test_the_gemvs_refuse_a_layer_that_needs_masks_or_biases(inner, extras):
 @pytest.mark.parametrize("arch", [80, 89, 90, 100, "gfx942", "gfx1151"])
 def test_choice_is_json_and_names_emulation(arch):
     target = Target("cuda" if isinstance(arch, int) else "hip", arch)
-    emulated = {"nvfp4", "mxfp4", "mxfp6-e2m3", "mxfp6-e3m2", "mxfp8", "mxfp4-mxfp8", "int4-g128-fp8"}
+    emulated = {"nvfp4", "mxfp4", "mxfp6-e2m3", "mxfp6-e3m2", "mxfp8", "mxfp4-mxfp8"}
+    if arch != 90:
+        emulated.add("int4-g128-fp8")
     if arch not in (89, 90, 100):
         emulated |= {"fp8-tensor", "fp8-channel", "fp8-block", "fp8-tensor-dynamic"}
     for format in (*NAMES, "fp8-tensor-dynamic", "fp8-block-a16", "mxfp8-a16"):
@@ -250,6 +264,7 @@ def test_wrong_input_shapes_are_named():
         ("fp8-block", Prefill(64, Block(128), Block()), "needs 256 rows"),
         ("fp8-block", Prefill(64, Block(), Block(whole=True)), "not in fp8-block"),
         ("bf16", Prefill(64, Block(splits=2), Block()), "only the down projection"),
+        ("int4-g128-fp8", Prefill(64, Block(), Block()), "need the grouped design"),
         ("bf16", Grouped(16, Tile(repeats=3), Tile()), "does not fit"),
     ],
 )

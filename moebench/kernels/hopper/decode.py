@@ -1,10 +1,19 @@
-"""From the words of layout.py to bf16, two weights an instruction."""
+"""From the words of layout.py to bf16, two weights an instruction, or to e4m3."""
 
 import triton
 import triton.language as tl
 
 from .layout import scale_offsets
-from .registers import and_or, both_halves, fma_pairs, load_word_after, multiply_pairs, odd_bytes, rotate_right
+from .registers import (
+    and_or,
+    both_halves,
+    fma_pairs,
+    in_registers,
+    load_word_after,
+    multiply_pairs,
+    odd_bytes,
+    rotate_right,
+)
 
 
 @triton.jit
@@ -18,10 +27,9 @@ def load_tile(
     the first one brought in.
     """
     BLOCKS: tl.constexpr = (K + 127) // 128
-    SIZE: tl.constexpr = 1024 * PACKING.planes
     row = tl.arange(0, R)
     below = row // 64 * BLOCKS
-    words = weights + block * SIZE + ((below * SIZE + row % 64 * 16)[:, None] + tl.arange(0, 16)[None, :])
+    words = _word_pointers(weights, block, below, row, PACKING)
     if PACKING.kind == "int8-a16":
         p0, p1, p2, p3 = int8_pairs(tl.load(words), tl.load(words + 1024))
     elif PACKING.scale_words == 0:
@@ -38,6 +46,33 @@ def load_tile(
     pairs = tl.join(tl.join(p0, p2), tl.join(p1, p3))
     values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
     return values.reshape(R, 4, 4, 4, 2).permute(0, 2, 3, 1, 4).reshape(R, 128)
+
+
+@triton.jit
+def load_e4m3_tile(
+    weights: tl.tensor, scales: tl.tensor, block: tl.tensor, R: tl.constexpr, K: tl.constexpr, PACKING: tl.constexpr
+) -> tl.tuple:
+    """Unscaled e4m3 [R, 128], and the fp32 scales [R] of its rows."""
+    row = tl.arange(0, R)
+    below = row // 64 * (K // 128)
+    words = tl.load(_word_pointers(weights, block, below, row, PACKING))
+    stored = words, rotate_right(words, 4)
+    first, second = [in_registers((four & -0x78787879) + (four >> 7 & 0x01010101)) for four in stored]  # 0x87878787
+    fours = tl.join(first, second)
+    even = tl.join(fours.to(tl.int8), (fours >> 16).to(tl.int8))
+    odd = tl.join((fours >> 8).to(tl.int8), (fours >> 24).to(tl.int8))
+    values = tl.join(even, odd).to(tl.float8e4nv, bitcast=True)
+    scale = tl.load(scales + scale_offsets(block, 0, PACKING) + scale_offsets(below, row, PACKING))
+    return values.reshape(R, 4, 4, 2, 4).permute(0, 2, 3, 1, 4).reshape(R, 128), scale
+
+
+@triton.jit
+def _word_pointers(
+    weights: tl.tensor, block: tl.tensor, below: tl.tensor, row: tl.tensor, PACKING: tl.constexpr
+) -> tl.tensor:
+    """[R, 16], for rows that lie `below` blocks after that one."""
+    SIZE: tl.constexpr = 1024 * PACKING.planes
+    return weights + block * SIZE + ((below * SIZE + row % 64 * 16)[:, None] + tl.arange(0, 16)[None, :])
 
 
 @triton.jit

@@ -34,7 +34,7 @@ from ..quantize import (
 )
 from ..routing import pairs_of, runs_at, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
-from .decode import load_tile
+from .decode import load_e4m3_tile, load_tile
 from .layout import load_factors
 from .panels import given_row, load_step, offset_of, row_programs, tile_offsets, tile_start
 from .registers import wait_for_dot
@@ -152,8 +152,8 @@ class Grouped:
 
 @triton.jit
 def _finish(
-    totals: tl.tuple, row_scales: tl.tensor, bias: tl.tensor, calibrated: tl.tensor, out: tl.tensor,
-    out_scales: tl.tensor, gate_scale: tl.tensor, gates: tl.tuple, expert: tl.tensor, runs: tl.tuple,
+    totals: tl.tuple, token_scales: tl.tuple, row_scales: tl.tensor, bias: tl.tensor, calibrated: tl.tensor,
+    out: tl.tensor, out_scales: tl.tensor, gate_scale: tl.tensor, gates: tl.tuple, expert: tl.tensor, runs: tl.tuple,
     first_row: tl.tensor, N: tl.constexpr, ACTIVATION: tl.constexpr, UP: tl.constexpr,
 ) -> None:  # fmt: skip
     """The routing weights, `gates`, go into the down projection's input, so they also multiply its bias."""
@@ -164,6 +164,8 @@ def _finish(
         given = expert * N + (given_row(row, N) if P == 2 else row)
     for run in tl.static_range(len(runs)):
         total, pair = totals[run], runs[run][None, :]
+        if token_scales is not None:
+            total *= token_scales[run][None, :]
         if row_scales is not None:
             total *= tl.load(row_scales + given)
         if bias is not None:
@@ -239,17 +241,21 @@ def _multiply(
             scales += (expert * (N // 128) + given // 128) * (K // 128)
         elif has_token_scales(KIND):
             row_scales += expert * N + given
-            x_scales = ()  # type: tl.tuple
-            for run in tl.static_range(len(runs)):
-                x_scales += (tl.load(source_scales + source_rows[run], runs[run] >= 0, 0.0),)
+    x_scales = ()  # type: tl.tuple
+    if has_token_scales(KIND):
+        for run in tl.static_range(len(runs)):
+            x_scales += (tl.load(source_scales + source_rows[run], runs[run] >= 0, 0.0),)
+    last_scales = x_scales if KIND == "int4-fp8" else None
     totals = [tl.zeros([ROWS, pair.shape[0]], tl.float32) for pair in runs]
     for turn in tl.range(REPEATS * STEPS, num_stages=STAGES):
         tile = first_tile + turn // STEPS if REPEATS > 1 else first_tile
         step = first_step + (turn % STEPS if REPEATS > 1 else turn)
         if PACKING is not None:
             block = (expert * (N // 64) + tile_start(tile, ROWS // 64, N // 64)) * (STEPS * SPLITS) + step
-            # Two programs of 128 tokens fill a multiprocessor's shared memory to the last byte.
-            w = load_tile(weights, scales, block, ROWS, K, PACKING, runs[0].shape[0] >= 128)
+            if KIND == "int4-fp8":
+                w, w_scale = load_e4m3_tile(weights, scales, block, ROWS, K, PACKING)
+            else:  # Two programs of 128 tokens fill a multiprocessor's shared memory to the last byte.
+                w = load_tile(weights, scales, block, ROWS, K, PACKING, runs[0].shape[0] >= 128)
         else:
             first_row = tl.cast(tile_start(tile, ROWS, N), tl.uint32)
             corner = offset_of(first_row, tl.cast(step * DEPTH, tl.uint32), N, K, BYTES)
@@ -260,6 +266,8 @@ def _multiply(
             x = _load_tokens(sources[run] + step * DEPTH, runs[run], step * DEPTH + column, K, DEPTH, MASKED)
             if KIND == "dense":
                 summed += (tl.dot(w, x, totals[run]),)
+            elif KIND == "int4-fp8":
+                summed += (totals[run] + tl.dot(w, x) * w_scale[:, None],)
             elif PACKING is not None:
                 summed += (wait_for_dot(tl.dot(w, x, totals[run])),)
             else:  # The tensor core sums FP8 products with fewer bits than fp32 has, so each step starts from zero.
@@ -273,14 +281,14 @@ def _multiply(
         totals = summed
         if REPEATS > 1 and turn % STEPS == STEPS - 1:
             _finish(
-                totals, None if PACKING is None else row_scales, bias, calibrated, out, out_scales, gate_scale,
-                weighing, expert, runs, tile_start(tile, ROWS, N), N, ACTIVATION, UP,
+                totals, last_scales, None if PACKING is None else row_scales, bias, calibrated, out, out_scales,
+                gate_scale, weighing, expert, runs, tile_start(tile, ROWS, N), N, ACTIVATION, UP,
             )  # fmt: skip
             totals = [tl.zeros_like(total) for total in totals]
     if REPEATS == 1:
         _finish(
-            totals, None if PACKING is None else row_scales, bias, calibrated, out, out_scales, gate_scale, weighing,
-            expert, runs, tile_start(first_tile, ROWS, N), N, ACTIVATION, UP,
+            totals, last_scales, None if PACKING is None else row_scales, bias, calibrated, out, out_scales,
+            gate_scale, weighing, expert, runs, tile_start(first_tile, ROWS, N), N, ACTIVATION, UP,
         )  # fmt: skip
 
 

@@ -8,6 +8,9 @@ word. Gate and up rows alternate in runs of 8, as in panels.py, which has the ot
 A code is masked into the lowest values of bf16, where it reads as 2^126 or 2^133 times too small, and its stored
 scale is that much too large. Where a scale would overflow so, all those of its projection are first divided by a
 power of two. That factor joins the global scale, and multiplies the projection's result.
+
+Under an FP8 input, int4 becomes e4m3, whose lowest values are whole numbers times 2^-9. Word 4c + q then holds columns
+32q + 16p + 4c + e (p < 2, e < 4). Its fp32 scales multiply each step's product, since e4m3 would round a scaled weight.
 """
 
 from dataclasses import replace
@@ -18,13 +21,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..repacking import place_e2m1, rotated
 from ..weights import Packing, Weights
 from .panels import arrange
 
 EXCESS = {"int4": 133, "mxfp4": 126, "nvfp4": 126}  # of a stored scale, as a power of two
-# Where the four bits of each e2m1 code lie, from its mantissa to its sign, for the low half of each pair. The high
-# half is 16 bits further round. Three pairs reach bf16's bits 6, 7, 8 and 15 in one rotation.
-E2M1_PLACES = (0, 1, 2, 9, 4, 5, 6, 13, 10, 11, 12, 19, 14, 7, 8, 15)
 LARGEST_ZERO = 31  # a zero point has five bits of its group's word
 INT8_FACTOR = 64  # decoded int8 is that much too small
 
@@ -80,6 +81,8 @@ def _repack(weights: Weights, projections: int) -> Weights:
     packed = replace(weights, packing=packing, zeros=None)
     if data.is_meta:  # Compiling reads only the dtypes, and arithmetic on such tensors imports torch's own compiler.
         words, factors = data.view(torch.int32), data.new_empty(experts, projections, dtype=torch.float32)
+        if weights.kind == "int4-fp8":
+            return replace(packed, data=words, scales=factors)
         return replace(packed, data=words, scales=None if weights.scales is None else words, row_scales=factors)
 
     def arranged(part: Tensor) -> Tensor:
@@ -91,6 +94,10 @@ def _repack(weights: Weights, projections: int) -> Weights:
     if weights.kind == "int8-a16":
         assert weights.row_scales is not None
         return replace(packed, data=_pack_int8(arranged(data)), row_scales=weights.row_scales * INT8_FACTOR)
+    if weights.kind == "int4-fp8":
+        assert weights.scales is not None
+        scales = _by_block(arranged(weights.scales.float() * 2**9), packing)
+        return replace(packed, data=_pack_for_e4m3(arranged(data)), scales=scales)
     scales, factors = _scales_and_factors(weights, projections)
     scales = (scales / factors * 2.0**100 * 2.0 ** (EXCESS[weights.kind] - 100)).view(experts, rows, -1)
     if weights.kind == "nvfp4":  # Its stored scales have no zero.
@@ -101,7 +108,7 @@ def _repack(weights: Weights, projections: int) -> Weights:
     elif weights.kind == "int4":
         scales = _pack_whole_scales(arranged(scales.bfloat16()), packing)
     else:
-        data, scales = _place_e2m1(data), _pack_byte_scales(arranged(scales.bfloat16()), packing)
+        data, scales = place_e2m1(data), _pack_byte_scales(arranged(scales.bfloat16()), packing)
     factors = factors[..., 0] if weights.row_scales is None else factors[..., 0] * weights.row_scales
     return replace(packed, data=data, scales=scales, row_scales=factors)
 
@@ -128,19 +135,24 @@ def _pack_codes(data: Tensor) -> Tensor:
     return halves.reshape(experts, rows // 64, -1, 64, 64).view(torch.int32)
 
 
+def _pack_for_e4m3(data: Tensor) -> Tensor:
+    """A weight is a sign and three bits, which hold its magnitude, or one less if it is negative.
+
+    For p = 0 they lie where byte e has its sign and mantissa. For p = 1 they lie 4 bits further round.
+    """
+    experts, rows = data.shape[:2]
+    codes = torch.stack([data & 15, data >> 4], -1).reshape(experts * rows // 64, 64, -1, 4, 2, 4, 4)  # q, p, c, e last
+    first, second = torch.where(codes < 8, 0x87 - codes, codes - 8).permute(4, 0, 2, 1, 5, 3, 6)
+    words = first | second << 4 | (second >> 4).roll(1, -1)
+    return words.reshape(experts, rows // 64, -1, 64, 64).view(torch.int32)
+
+
 def _pack_int8(data: Tensor) -> Tensor:
     """Half e of pair p is byte 2e + p % 2 of plane p // 2, as the code plus 128."""
     experts, rows = data.shape[:2]
     source = data.view(torch.uint8).reshape(-1, 64, data.shape[2] // 128, 4, 2, 2, 4, 2)  # q, p // 2, p % 2, c, e last
     planes = source.permute(0, 2, 4, 1, 6, 3, 7, 5).contiguous().bitwise_xor_(128)
     return planes.view(experts, rows // 64, -1, 2, 64, 64).view(torch.int32)
-
-
-def _place_e2m1(words: Tensor) -> Tensor:
-    placed = torch.zeros_like(words)
-    for bit, place in enumerate(E2M1_PLACES):
-        placed |= _rotated(words >> bit & 0x10001, place)
-    return placed
 
 
 def _join_zeros(scales: Tensor, zeros: Tensor | None) -> Tensor:
@@ -164,7 +176,7 @@ def _pack_whole_scales(scales: Tensor, packing: Packing) -> Tensor:
 def _pack_byte_scales(scales: Tensor, packing: Packing) -> Tensor:
     """Only 8 bits of each scale vary. A word has two scales' bits in their places, and the next two's rotated by 8."""
     pairs = scales.contiguous().view(torch.int32) & (0x7F807F80 if packing.kind == "mxfp4" else 0x0FF00FF0)
-    return _by_block(pairs[..., 0::2] | _rotated(pairs[..., 1::2], 8), packing)
+    return _by_block(pairs[..., 0::2] | rotated(pairs[..., 1::2], 8), packing)
 
 
 def _by_block(words: Tensor, packing: Packing) -> Tensor:
@@ -173,14 +185,9 @@ def _by_block(words: Tensor, packing: Packing) -> Tensor:
     return words.reshape(experts, rows // 64, 64, -1, packing.scale_words).transpose(2, 3).contiguous()
 
 
-def _rotated(words: Tensor, left: int) -> Tensor:
-    """For words whose top bit is clear."""
-    return words << left | words >> 32 - left if left else words
-
-
 @triton.constexpr_function
 def is_packed(kind: str) -> bool:
-    return kind in EXCESS or kind == "int8-a16"
+    return kind in EXCESS or kind in ("int8-a16", "int4-fp8")
 
 
 @triton.jit

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..repacking import COPIED_BYTES
 from ..weights import Weights
 
 SHORT = 256  # the longest side of a TMA load
 HEIGHTS = (64, 128, 256)  # of a tile, which must lie within one row of panels
-COPIED_BYTES = 2**28
 
 
 def arrange(data: Tensor, projections: int) -> None:

@@ -45,6 +45,7 @@ def choose(down: Weights, top_k: int, tokens: int) -> Design:
         "int8": (_fp8_channel_single, partial(_int8, experts=experts)),
         "int8-a16": (_e2m1_single, _int8_a16),
         "int4": (_int4_single, _packed),
+        "int4-fp8": (_int4_single, partial(_int4_fp8, experts=experts)),
         "mxfp4": (_e2m1_single, _packed),
         "nvfp4": (_e2m1_single, _packed),
     }
@@ -188,10 +189,14 @@ def _fp8_few_tiles(tokens: int, inner: int) -> Grouped:
     return Grouped(16, up, _by_depth(inner, Tile(repeats=4), Tile(), split), sort=tokens > 16)
 
 
-def _fp8_channel(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
+def _many_tiles(experts: int, load: float) -> bool:
     """With `flags` one program quantizes a whole tile, which pays only if other tiles keep the card busy."""
+    return experts * max(min(load, 1), load / 128) >= 24
+
+
+def _fp8_channel(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
     short, long = inner <= SHORT, inner >= LONG
-    many = experts * max(min(load, 1), load / 128) >= 24
+    many = _many_tiles(experts, load)
     down = _by_depth(inner, Tile(repeats=4), Tile(), Tile(64, stages=4, splits=2))
     if load <= 4 and long:
         return Grouped(16, Tile(64, stages=4), replace(down, stages=8), flags=True)
@@ -238,6 +243,17 @@ def _int8_a16(tokens: int, load: float, hidden: int, inner: int) -> Design:
     return plan
 
 
+def _int4_fp8(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
+    """A step's product takes as many registers as the sums do, so wide tiles give each warp group 64 rows."""
+    many = _many_tiles(experts, load)
+    if load <= 8:
+        return replace(_packed_few(tokens, hidden, inner), sort=many or tokens > 16, flags=many)
+    width = 32 if load <= 20 else 64 if load <= 52 else 128
+    up = Tile() if width == 32 else Tile(warps=8, masked=False)
+    down = replace(up, repeats=4 if inner <= SHORT else 1, splits=2 if inner >= LONG and load <= 256 else 1)
+    return Grouped(width, up, down, halvings=(width // 16).bit_length() - 1, flags=many)
+
+
 def _int4_single(hidden: int, inner: int) -> Single:
     up = Slice(4, 8, 1, 7) if hidden % 2048 else Slice(4, 16, 1)
     return Single(up, Slice(16, 8, 2, 2) if inner <= SHORT else Slice(4, 16, 2, 3))
@@ -252,15 +268,7 @@ def _packed(tokens: int, load: float, hidden: int, inner: int) -> Design:
     """A cap of 128 registers lets four programs share a multiprocessor, and one of 168 three."""
     short, long = inner <= SHORT, inner >= LONG
     if load <= 8:
-        up = Tile(stages=4, registers=128)
-        if long:
-            return Grouped(16, up, replace(up, splits=4 if tokens <= 2 else 2), sort=tokens > 16)
-        if tokens <= 8:
-            up = Tile(64, stages=6 if hidden > 4096 else 4)
-        if inner > 2 * BRIEF and tokens <= (8 if hidden % 128 else 2):  # Tall tiles would be few, and each take long.
-            return Grouped(16, up, Tile(64, stages=4), sort=False, flags=tokens > 2)
-        repeats = (2 if short else 1) if tokens <= 16 else 8 if short else 2
-        return Grouped(16, up, Tile(repeats=repeats, registers=128), sort=tokens > 16, flags=tokens > 4)
+        return _packed_few(tokens, hidden, inner)
     if load >= 4096:
         return Prefill(128, Block(), Block())
     if load <= 20:
@@ -277,3 +285,15 @@ def _packed(tokens: int, load: float, hidden: int, inner: int) -> Design:
     if short and not up.masked:
         down = replace(down, repeats=8, warps=8, registers=128) if width == 64 else replace(down, repeats=8, stages=2)
     return Grouped(width, up, down, halvings=halvings, extra=extra, flags=True)
+
+
+def _packed_few(tokens: int, hidden: int, inner: int) -> Grouped:
+    up = Tile(stages=4, registers=128)
+    if inner >= LONG:
+        return Grouped(16, up, replace(up, splits=4 if tokens <= 2 else 2), sort=tokens > 16)
+    if tokens <= 8:
+        up = Tile(64, stages=6 if hidden > 4096 else 4)
+    if inner > 2 * BRIEF and tokens <= (8 if hidden % 128 else 2):  # Tall tiles would be few, and each take long.
+        return Grouped(16, up, Tile(64, stages=4), sort=False, flags=tokens > 2)
+    repeats = _by_depth(inner, 2, 1, 1) if tokens <= 16 else _by_depth(inner, 8, 2, 2)
+    return Grouped(16, up, Tile(repeats=repeats, registers=128), sort=tokens > 16, flags=tokens > 4)

@@ -69,6 +69,8 @@ class Block:
         _, rows, columns = weights.shape
         if not row_programs(weights, self.rows, self.repeats) or (self.splits > 1 and columns % (128 * self.splits)):
             raise ValueError(f"{self} does not fit {rows} rows by {columns} columns")
+        if weights.kind == "int4-fp8":
+            raise ValueError(f"{self}: e4m3 cannot hold expanded int4 weights, so they need the grouped design")
         if weights.kind == "fp8-block" and self.rows < 128 * (weights.activation.projections if gated else 1):
             raise ValueError(f"{self}: fp8-block needs 256 rows on the way up, and 128 or 256 without a gate")
         if gated and (self.whole or self.splits > 1):

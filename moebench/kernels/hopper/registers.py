@@ -22,6 +22,13 @@ def fma_pairs(left: tl.tensor, right: tl.tensor, added: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fma_halves(left: tl.tensor, right: tl.tensor, added: tl.tensor) -> tl.tensor:
+    """The same instruction on bf16 tensors. Like the two that emit nothing, it also serves the portable path."""
+    operands = left, right, added
+    return tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.bfloat16, True, 2)
+
+
+@triton.jit
 def both_halves(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """One half in both. The assembler folds this into the multiplication that uses it."""
     half = (pairs >> 16 * HALF).to(tl.int16)

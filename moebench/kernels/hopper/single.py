@@ -24,6 +24,8 @@ from .registers import dot_bytes, load_word, widen_e4m3
 def takes_gemv(down: Weights) -> bool:
     """Whether the GEMVs can run that layer. They have no masks, add no bias, and scale 4-bit weights by `factors`."""
     _, hidden, inner = down.shape
+    if down.kind == "int4-fp8":
+        return False
     return (down.plain if down.kind in EXCESS else down.bias is None) and hidden % 128 == 0 and inner % 128 == 0
 
 

@@ -3,24 +3,27 @@
 import triton
 import triton.language as tl
 
-from .elements import bits_of, power_of_two, widen
+from ..hopper.registers import fma_halves, in_registers
+from .elements import power_of_two, widen
 
 
 @triton.jit
 def element_tile(
-    data: tl.tensor, row: tl.tensor, start: tl.tensor, K: tl.constexpr, ELEMENT: tl.constexpr, DEPTH: tl.constexpr
-) -> tl.tensor:
-    """Unscaled [R, DEPTH] from column `start` of the int64 rows [R, 1], counted through all experts. Finite past K."""
-    if data.dtype.element_ty != tl.uint8:
+    data: tl.tensor, row: tl.tensor, start: tl.tensor, N: tl.constexpr, K: tl.constexpr, ELEMENT: tl.constexpr,
+    DEPTH: tl.constexpr, PTX: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Unscaled [R, DEPTH] from column `start` of the int64 rows [R, 1], counted through all experts. Finite past K.
+
+    A 4-bit code lies in the lowest values of bf16, where int4 reads 2^133 and e2m1 2^126 times too small.
+    """
+    if data.dtype.element_ty == tl.int32:
+        tile = _nibbles(data, row, start, N, K, ELEMENT, DEPTH, PTX)
+    elif data.dtype.element_ty != tl.uint8:
         tile = load_columns(data + row * K, start, K, DEPTH)
-    elif ELEMENT == "int4":
-        tile = _nibbles(data, row, start, K, DEPTH)
-    elif bits_of(ELEMENT) == 4:
-        tile = widen(_nibbles(data, row, start, K, DEPTH), ELEMENT)
-    elif bits_of(ELEMENT) == 6:
-        tile = widen(_sixes(data, row, start, K, DEPTH), ELEMENT)
-    else:
+    elif ELEMENT == "e4m3":
         tile = widen(load_columns(data + row * K, start, K, DEPTH), ELEMENT)
+    else:
+        tile = widen(_sixes(data, row, start, K, DEPTH), ELEMENT)
     return tile
 
 
@@ -32,19 +35,41 @@ def scaled_tile(
     place: tl.tensor,
     ELEMENT: tl.constexpr,
     SCALE: tl.constexpr,
+    ARITHMETIC: tl.constexpr,
 ) -> tl.tensor:
-    """fp32 [R, DEPTH]. `place` [R, runs] says where the scale and zero point of each run of columns lie."""
-    runs = tile.to(tl.float32).reshape(place.shape[0], place.shape[1], tile.shape[1] // place.shape[1])
-    if zeros is not None:
-        runs -= tl.load(zeros + place).to(tl.float32)[:, :, None]
-    elif ELEMENT == "int4":
-        runs -= 8.0
-    scale = tl.load(scales + place)
+    """[R, DEPTH] of type ARITHMETIC. `place` [R, runs] says where the scale and zero point of each run of columns lie.
+
+    Only the last step rounds, so bf16 gives the same weights as fp32 does once it is rounded, and two an instruction.
+    """
+    runs = tile.to(ARITHMETIC).reshape(place.shape[0], place.shape[1], tile.shape[1] // place.shape[1])
+    scale = tl.load(scales + place)[:, :, None]
     if SCALE == "e8m0":
         scale = power_of_two(scale)
     elif SCALE == "e4m3":
         scale = widen(scale, SCALE)
-    return (runs * scale.to(tl.float32)[:, :, None]).reshape(tile.shape[0], tile.shape[1])
+    scale = scale.to(tl.float32)
+    if ELEMENT == "int4":  # No float holds 2^133, so the scale takes the rest.
+        zero = 8.0 if zeros is None else tl.load(zeros + place).to(tl.float32)[:, :, None]
+        runs, scale = _fma(runs, 2.0**126, zero * (-1 / 128)), scale * 128
+    elif ELEMENT == "e2m1":
+        runs = _fma(runs, 2.0**126, None)
+    rest = None
+    if runs.dtype == tl.bfloat16 and SCALE is None and scales.dtype.element_ty != tl.bfloat16:
+        rest = _fma(runs, scale - scale.to(tl.bfloat16), None)  # exact for the three bits that fp16 has more
+    runs = _fma(runs, scale, rest)
+    if ELEMENT == "e2m1" and runs.dtype == tl.float32:  # bf16 holds these, and rounding takes AMD four instructions.
+        runs = runs.to(tl.bfloat16, fp_downcast_rounding="rtz")
+    return runs.reshape(tile.shape[0], tile.shape[1])
+
+
+@triton.jit
+def _fma(runs: tl.tensor, factor: tl.tensor, added: tl.tensor) -> tl.tensor:
+    """In the type of `runs`. `added` may be None."""
+    if runs.dtype == tl.bfloat16:
+        runs = fma_halves(runs, tl.cast(factor, tl.bfloat16), tl.cast(0.0 if added is None else added, tl.bfloat16))
+    else:
+        runs = runs * factor if added is None else runs * factor + added
+    return runs
 
 
 @triton.jit
@@ -62,9 +87,34 @@ def load_columns(rows: tl.tensor, start: tl.tensor, K: tl.constexpr, DEPTH: tl.c
 
 
 @triton.jit
-def _nibbles(data: tl.tensor, row: tl.tensor, start: tl.tensor, K: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    packed = load_columns(data + row * (K // 2), start // 2, K // 2, DEPTH // 2)
-    return tl.interleave(packed & 15, packed >> 4)
+def _nibbles(
+    data: tl.tensor, row: tl.tensor, start: tl.tensor, N: tl.constexpr, K: tl.constexpr, ELEMENT: tl.constexpr,
+    DEPTH: tl.constexpr, PTX: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """From the words of layout.py."""
+    R: tl.constexpr = row.shape[0]
+    BLOCKS: tl.constexpr = (K + 127) // 128
+    HELD: tl.constexpr = (DEPTH + 127) // 128  # blocks
+    word = tl.arange(0, 16 * HELD)[None, :]
+    block = start // 128 if HELD == 1 else tl.minimum(start // 128 + word // 16, BLOCKS - 1)
+    words = tl.load(data + (row // N * (BLOCKS * N) + row % N) * 16 + (block * (N * 16) + word % 16))
+    words = words.to(tl.uint32, bitcast=True)
+    if ELEMENT == "int4":
+        CODE: tl.constexpr = 0x000F000F
+        p0, p1, p2, p3 = words & CODE, words >> 4 & CODE, words >> 8 & CODE, words >> 12 & CODE
+    else:
+        CODE: tl.constexpr = 0x81C081C0
+        p0, p1, p2 = words << 6 & CODE, words << 2 & CODE, (words >> 4 | words << 28) & CODE
+        p3 = words >> 8 & 0x00400040 | words & 0x81808180
+    if DEPTH >= 128:
+        pairs = tl.join(tl.join(p0, p2), tl.join(p1, p3))
+    else:  # Such a step uses only part of what it loaded.
+        p0, p1 = tl.where(start & 64 == 0, p0, p2), tl.where(start & 64 == 0, p1, p3)
+        pairs = tl.join(p0, p1) if DEPTH == 64 else tl.where(start & 32 == 0, p0, p1)
+    if PTX:  # or the compiler computes some halves apart, and then joins them
+        pairs = in_registers(pairs)
+    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+    return halves.reshape(R, HELD, 16, DEPTH // HELD // 32, 2).permute(0, 1, 3, 2, 4).reshape(R, DEPTH)
 
 
 @triton.jit

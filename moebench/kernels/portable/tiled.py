@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activation import activate
+from ..hopper.registers import wait_for_dot
 from ..overlap import launch_options
 from ..routing import Tiles, pairs_of, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
@@ -27,18 +28,21 @@ class Tiled:
     stages: int
     sort: bool = True  # off: the whole batch must fit one tile
     native: bool = True  # off: FP8 values are multiplied as fp16
+    ptx: bool = False  # NVIDIA's own instructions may be used
+    swap: bool = False  # the weights are the dot's left operand, so that a narrow tile still fills the tensor core
+    splits: int = 1  # programs that share the down projection's K; helps when tiles are few and K is long
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
         experts, hidden, inner = down.shape
         tiles = sort_pairs(ids, experts, self.tokens, overlap=False) if self.sort else unsorted(ids, self.tokens)
         # Rounding to 16 bits before the quantizer would flip some of its codes.
         h = x.new_empty(ids.numel(), inner, dtype=torch.float32 if down.quantizer else x.dtype)
-        parts = x.new_empty(*ids.shape, hidden)
+        parts = x.new_empty(*ids.shape, self.splits, hidden)
         self._launch(x, up, h, gates if up.weight_on_input else None, ids, tiles, gated=True)
         self._launch(h, down, parts, None if up.weight_on_input else gates, ids, tiles, gated=False)
         for first in range(0, len(x), SUMMED_TOKENS):
             run = slice(first, first + SUMMED_TOKENS)
-            sum_pairs(parts[run].flatten(0, 1), ids[run], out[run], overlap=False)
+            sum_pairs(parts[run].flatten(0, 2), ids[run], out[run], overlap=False)
 
     def _launch(
         self,
@@ -70,7 +74,8 @@ class Tiled:
         def span(part: Tensor | None) -> int:
             return 0 if part is None else rows // part.shape[1]
 
-        _project[(triton.cdiv(rows, self.rows) * len(tiles.experts),)](
+        splits = 1 if gated else self.splits
+        _project[(triton.cdiv(rows, self.rows) * len(tiles.experts), splits)](
             source=source,
             source_scales=source_scales,
             data=data,
@@ -102,6 +107,9 @@ class Tiled:
             TOKENS=self.tokens,
             ROWS=self.rows,
             DEPTH=self.depth,
+            PTX=self.ptx,
+            SWAP=self.swap,
+            SPLITS=splits,
             num_warps=self.warps,
             num_stages=self.stages,
             **launch_options(),
@@ -146,6 +154,9 @@ def _project(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PTX: tl.constexpr,
+    SWAP: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:
     BANDS: tl.constexpr = (N + ROWS - 1) // ROWS
     tile, band = tl.program_id(0) // BANDS, tl.program_id(0) % BANDS
@@ -168,25 +179,36 @@ def _project(
     row = expert.to(tl.int64) * N + row
 
     total = tl.zeros([TOKENS, ROWS], tl.int32 if source.dtype.element_ty == tl.int8 else tl.float32)
-    for start in range(0, K, DEPTH):
+    total = total.T if SWAP else total
+    SHARE: tl.constexpr = (K + DEPTH * SPLITS - 1) // (DEPTH * SPLITS) * DEPTH
+    split = tl.program_id(1) if SPLITS > 1 else 0
+    for start in range(split * SHARE, tl.minimum(split * SHARE + SHARE, K) if SPLITS > 1 else K, DEPTH):
         x = load_columns(source + source_row * K, start, K, DEPTH)
-        w = element_tile(data, row[:, None], start, K, ELEMENT, DEPTH)
+        w = element_tile(data, row[:, None], start, N, K, ELEMENT, DEPTH, PTX)
         if SCALE_STEPS:
             x_scale = tl.load(source_scales + source_row * SCALE_COLUMNS + start // DEPTH)
             w_scale = tl.load(scales + row // SCALE_SPAN * SCALE_COLUMNS + start // DEPTH)
-            total += tl.dot(x, w.T) * x_scale * w_scale[None, :]
+            if SWAP:
+                total += tl.dot(w.to(x.dtype), x.T) * x_scale.T * w_scale[:, None]
+            else:
+                total += tl.dot(x, w.T) * x_scale * w_scale[None, :]
         else:
             if scales is not None:
                 if groups is None:
                     group = groups_of_runs(start, K, GROUP, DEPTH)
                 else:
                     group = load_columns(groups + row[:, None] // GROUPS_SPAN * K, start, K, DEPTH)
-                w = scaled_tile(w, scales, zeros, row[:, None] // SCALE_SPAN * SCALE_COLUMNS + group, ELEMENT, SCALE)
+                place = row[:, None] // SCALE_SPAN * SCALE_COLUMNS + group
+                HALVES: tl.constexpr = PTX and w.dtype == tl.bfloat16 and x.dtype == tl.bfloat16
+                w = scaled_tile(w, scales, zeros, place, ELEMENT, SCALE, tl.bfloat16 if HALVES else tl.float32)
             # Hopper sums FP8 products with fewer bits than fp32 has, so that is allowed only within a step.
             IMPRECISE: tl.constexpr = DEPTH if source.dtype.element_ty == tl.float8e4nv else 0
-            total = tl.dot(x, w.to(x.dtype).T, total, max_num_imprecise_acc=IMPRECISE, out_dtype=total.dtype)
+            left, right = (w.to(x.dtype), x) if SWAP else (x, w.to(x.dtype))
+            total = tl.dot(left, right.T, total, max_num_imprecise_acc=IMPRECISE, out_dtype=total.dtype)
+            if SWAP and PTX and data.dtype.element_ty != x.dtype:
+                total = wait_for_dot(total)
 
-    result = total.to(tl.float32)
+    result = (total.T if SWAP else total).to(tl.float32)
     if source_scales is not None and not SCALE_STEPS:
         result *= tl.load(source_scales + source_row)
     if row_scales is not None:
@@ -194,7 +216,7 @@ def _project(
     if UP and gates is not None:  # No quantizer came between, so the input's factor can wait until here.
         result *= tl.load(gates + real).to(source.dtype.element_ty).to(tl.float32)[:, None]
     if bias is not None:
-        result += tl.load(bias + row).to(tl.float32)[None, :]
+        result += tl.where(split == 0, tl.load(bias + row).to(tl.float32), 0.0)[None, :]
     if PAIRED:
         gate, up = result.reshape(TOKENS, ROWS // 2, 2).split()
         _store(out, activate(gate, up, ACTIVATION, HOPPER=False), pair, band, N // 2)
@@ -203,7 +225,7 @@ def _project(
     else:
         if gates is not None:
             result *= tl.load(gates + real)[:, None]
-        _store(out, result, pair, band, N)
+        _store(out, result, pair * SPLITS + split, band, N)  # padding stays negative
 
 
 @triton.jit
