@@ -1,4 +1,4 @@
-# Every format of the Hopper path beside vLLM's kernels, for versus_vllm.py. Needs a GPU.
+# Every format of the Hopper path beside vLLM's kernels, for ../kernel_aims.py. Needs a GPU.
 backend: [triton, vllm]
 format: [bf16, fp8-block, fp8-channel, int4-g128, mxfp4-a16, nvfp4-a16]
 tokens: [1, 8, 32, 128, 512, 2048, 8192]
