@@ -143,7 +143,7 @@ def _pack_for_e4m3(data: Tensor) -> Tensor:
     experts, rows = data.shape[:2]
     codes = torch.stack([data & 15, data >> 4], -1).reshape(experts * rows // 64, 64, -1, 4, 2, 4, 4)  # q, p, c, e last
     first, second = torch.where(codes < 8, 0x87 - codes, codes - 8).permute(4, 0, 2, 1, 5, 3, 6)
-    words = first | second << 4 | (second >> 4).roll(1, -1)
+    words: Tensor = first | second << 4 | (second >> 4).roll(1, -1)
     return words.reshape(experts, rows // 64, -1, 64, 64).view(torch.int32)
 
 

@@ -99,11 +99,10 @@ def _nibbles(
     block = start // 128 if HELD == 1 else tl.minimum(start // 128 + word // 16, BLOCKS - 1)
     words = tl.load(data + (row // N * (BLOCKS * N) + row % N) * 16 + (block * (N * 16) + word % 16))
     words = words.to(tl.uint32, bitcast=True)
+    CODE: tl.constexpr = 0x000F000F if ELEMENT == "int4" else 0x81C081C0
     if ELEMENT == "int4":
-        CODE: tl.constexpr = 0x000F000F
         p0, p1, p2, p3 = words & CODE, words >> 4 & CODE, words >> 8 & CODE, words >> 12 & CODE
     else:
-        CODE: tl.constexpr = 0x81C081C0
         p0, p1, p2 = words << 6 & CODE, words << 2 & CODE, (words >> 4 | words << 28) & CODE
         p3 = words >> 8 & 0x00400040 | words & 0x81808180
     if DEPTH >= 128:
