@@ -82,6 +82,8 @@ class _FromClass(Layer):
         self._kernel = self._call = kernel(experts)
         if experts.block and hasattr(self._kernel, "forward_block"):
             self._call, self.runs_block = self._kernel.forward_block, True
+        if not callable(self._call):
+            raise TypeError(f"{type(self._kernel).__name__} needs a method __call__(x, topk_weights, topk_ids)")
         self.declaration = fp8_range(experts.format, getattr(self._kernel, "fp8_max", FP8_MAX))
         if getattr(self._kernel, "quantizes_activations", True) is False and experts.format.activations:
             self.declaration = Declaration("activations stay in 16 bits", None)

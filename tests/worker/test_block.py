@@ -240,3 +240,8 @@ def test_bytes_operations_and_memory_count_the_whole_block():
     assert facts["flops"] == 2 * 5 * (3 * expert + around)
     assert facts["bytes_moved"] == 2 * (3 * expert + around + 2 * 5 * 192) + 4 * 6
     assert sizing.layer_bytes(spec) == 2 * (6 * expert + around)
+
+
+def test_a_class_that_cannot_be_called_is_told_which_method_it_needs():
+    facts = outcome(builder(type("Kernel", (), {"__init__": lambda self, experts: None})), small("tiny"))
+    assert "Kernel needs a method __call__(x, topk_weights, topk_ids)" in facts["reason"]
