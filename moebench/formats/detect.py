@@ -29,6 +29,13 @@ SIZE_FIELDS = {  # our key to the config's fields, in order of preference
     ),
 }
 MOST_LAYERS = 4096
+# Files beside config.json in which some models name their format, and what each one's name implies.
+QUANTIZATION_FILES: dict[str, Config] = {
+    "hf_quant_config.json": {},
+    "quantize_config.json": {"quant_method": "gptq"},
+    "quant_config.json": {"quant_method": "awq"},
+    "quant_model_description.json": {"quant_method": "ascend"},
+}
 _LANGUAGE_SECTIONS = ("thinker_config", "text_config", "language_config", "llm_config", "vlm_config")
 _EXPERT_SECTIONS = ("ffn_config", "moe_config", "moe")
 
@@ -128,14 +135,17 @@ def text_config(config: Config) -> Config:
 
 
 def quantization_of(config: Config, folder: Path | None = None) -> Config:
-    """The `quantization_config`, with what ModelOpt's own file adds. Empty for an unquantized model."""
+    """The `quantization_config`, with what a producer's own file adds. Empty for an unquantized model."""
     text = text_config(config)
     found = text.get("quantization_config") or text.get("compression_config") or text.get("quantization") or {}
     if not isinstance(found, dict):
         raise InputError("the model's quantization_config is not an object. Repair config.json.")
     silent = not found or (found.get("quant_method") in ("fp8", "modelopt") and "quant_algo" not in found)
-    if silent and folder and (folder / "hf_quant_config.json").is_file():
-        found = read_object(folder / "hf_quant_config.json") | found
+    for name, implied in QUANTIZATION_FILES.items():
+        if folder and (folder / name).is_file() and (not found or (silent and not implied)):
+            found = implied | read_object(folder / name) | found
+    if not found and isinstance(text.get("quantize"), str) and text["quantize"]:  # Ascend's
+        found = {"quant_method": text["quantize"]}
     if isinstance(found.get("quantization"), dict):
         found = {key: value for key, value in found.items() if key != "quantization"} | found["quantization"]
     if text.get("expert_dtype"):

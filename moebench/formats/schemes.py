@@ -29,6 +29,7 @@ _METHOD_ALIASES = {
     "gpt_oss_mxfp4": "mxfp4",
 }
 _AUTO_ROUND_PACKINGS = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
+_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 _EXPERT = re.compile(r"[\w.]*experts\.\d+")
 _EXPERT_CLASSES = ("RoutedExperts", "FusedMoE", "Linear")  # as targets, the most specific first
 _NOT_EXPERTS = re.compile(
@@ -47,6 +48,8 @@ def in_usual_words(quantization: Settings) -> Settings:
     method = _METHOD_ALIASES.get(method, method)
     if method == "auto-round":
         method = _AUTO_ROUND_PACKINGS.get(str(quantization.get("packing_format")), method)
+    if method == "awq":
+        quantization = {_AWQ_KEYS.get(key, key): value for key, value in quantization.items()}
     for key in _OVERRIDES:
         if isinstance(entries := quantization.get(key), dict):
             quantization[key] = {

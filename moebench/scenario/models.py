@@ -13,7 +13,14 @@ from moebench.files import user_path
 from moebench.formats.block_config import ModelBlock, block_of, unknown_block
 from moebench.formats.block_families import GEMMA_ROUTER
 from moebench.formats.checkpoints.locate import has_weights, open_checkpoint
-from moebench.formats.detect import SIZE_FIELDS, formats_by_layer, known_format, read_object, usual_layers
+from moebench.formats.detect import (
+    QUANTIZATION_FILES,
+    SIZE_FIELDS,
+    formats_by_layer,
+    known_format,
+    read_object,
+    usual_layers,
+)
 from moebench.formats.facts import Format, format_named
 from moebench.formats.model_layer import ModelLayer, layer_of, usual_layer
 from moebench.formats.variants import variant_named
@@ -168,8 +175,9 @@ def _download_config(repository: str) -> Path:
     from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        with suppress(EntryNotFoundError):
-            hf_hub_download(repository, "hf_quant_config.json")  # some ModelOpt models name their format only there
+        for name in QUANTIZATION_FILES:
+            with suppress(EntryNotFoundError):
+                hf_hub_download(repository, name)
         return Path(hf_hub_download(repository, "config.json"))
     except Exception as error:  # the hub client raises its own, its HTTP library's and OS errors
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]

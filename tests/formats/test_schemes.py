@@ -1,5 +1,7 @@
 """The ways in which producers say what the experts' format is, and which modules they leave out."""
 
+import json
+
 import pytest
 from formats.test_detect import AWQ, INT4, compressed
 from hypothesis import given
@@ -126,3 +128,24 @@ def test_any_value_of_a_setting_gives_a_format_or_a_cause(example, data):
     key = data.draw(st.sampled_from(sorted(quantization)))
     value = data.draw(st.sampled_from([None, True, 0, 1.5, "", "(|", ["x"], [1], [[]], {"a": 1}, {"a": {"b": []}}]))
     assert list(formats_by_layer(model | {"quantization_config": quantization | {key: value}}, None)) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "name"),
+    [
+        ("quantize_config.json", {"bits": 4, "group_size": 64, "sym": True}, "int4-g64"),
+        ("quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True}, "int4-g32-asym"),
+    ],
+)
+def test_a_file_beside_the_config_counts_where_the_config_is_silent(tmp_path, file, content, name):
+    (tmp_path / file).write_text(json.dumps(content))
+    assert format_of(QWEN, folder=tmp_path).name == name
+    assert format_of(QWEN | {"quantization_config": FP8}, folder=tmp_path).name == "fp8-block"
+
+
+def test_ascends_ways_to_name_a_format_are_refused(tmp_path):
+    with pytest.raises(InputError, match="w8a8_dynamic"):
+        format_of(QWEN | {"quantize": "w8a8_dynamic"})
+    (tmp_path / "quant_model_description.json").write_text('{"model_quant_type": "W8A8"}')
+    with pytest.raises(InputError, match="ascend"):
+        format_of(QWEN, folder=tmp_path)

@@ -9,13 +9,13 @@ from safetensors import SafetensorError, safe_open
 
 from moebench.errors import InputError
 from moebench.formats.checkpoints.producers import PRODUCERS, producers_of
-from moebench.formats.detect import Config, family_of, format_of, quantization_of, read_object
+from moebench.formats.detect import QUANTIZATION_FILES, Config, family_of, format_of, quantization_of, read_object
 from moebench.formats.facts import Format
 from moebench.formats.model_layer import layer_of
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _MODEL_FILES = (  # that a model may lack
-    *(INDEX, "hf_quant_config.json", "generation_config.json"),
+    *(INDEX, *QUANTIZATION_FILES, "generation_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 )
 # The names of an expert's projections, or of those of all experts if they are stacked. The first that exists tells.
@@ -71,7 +71,8 @@ def fetch_checkpoint(model: str | Path, layer: int | None = None, format: Format
     if config is None:
         raise InputError(f"the hub model '{model}' has no config.json. Give a model in transformers' layout.")
     revision = config.parent.name  # one commit for all files, so that they land in one folder
-    _download(model, "hf_quant_config.json", revision)
+    for name in QUANTIZATION_FILES:
+        _download(model, name, revision)
     if not _download(model, INDEX, revision) and not _download(model, SINGLE_FILE, revision):
         raise InputError(f"the hub model '{model}' has no {SINGLE_FILE} and no {INDEX}. Only safetensors are read.")
     return _open(config.parent, layer, format, lambda name: _download(model, name, revision))
