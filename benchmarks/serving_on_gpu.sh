@@ -33,7 +33,7 @@ marlin=(--base main --pr marlin-blocks)
 ab() { # NAME CASE FLAG...
   local site resume=()
   site=$(python -c 'import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("vllm").origin).parents[1])')
-  [[ -d $work/vllm ]] || "$here/vllm_branch.sh" "$site" "$work/vllm"
+  [[ -d $work/vllm ]] || "$here/vllm_branch.sh" "$site" "$work/vllm" || return
   [[ -f $out/$1/run.json ]] && resume=(--resume)
   printf '%s\n' 'kind: serving' 'server: vllm' 'weights: dummy' 'format: int4-g32' 'cases:' "  - {$2}" >"$work/$1.yaml"
   (cd "$work" && python -P -m moebench ab "$1.yaml" --repo vllm --out "$out/$1" "${@:3}" "${resume[@]}" ${MORE:-})

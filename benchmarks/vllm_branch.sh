@@ -3,11 +3,14 @@
 # The one that is left checked out changes tuned Hopper configs: cd REPO && PYTHONPATH=$PWD moebench ab batch-size
 # Two others change code that int4 reaches, for serving_on_gpu.sh. `slow-sum` changes one small stage in int4.
 # Usage: vllm_branch.sh SITE_PACKAGES REPO
-set -euo pipefail
+set -Eeuo pipefail
 
+site=$(realpath "$1")
 mkdir "$2"
-cp -r "$1/vllm" "$2/"
 cd "$2"
+repo=$PWD
+trap 'rm -rf "$repo"' ERR # A later step would take a half-made repository for a whole one.
+cp -rL "$site/vllm" .     # Through a link, the edits below would reach the installed vLLM.
 printf '%s\n' '*.so' '__pycache__/' '/vllm/_version.py' >.gitignore
 commit() { git add -A && git -c user.name=moebench -c user.email=moebench@example.invalid commit -qm "$1"; }
 git init -q -b main
