@@ -59,9 +59,12 @@ def main() -> None:
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     _load_harness()
+    from moebench.worker.importing import without_collection
+
     # `serve` and `trace` get the user's Ctrl-C, and torch's import would turn an exception into another error.
     usual = signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-    program = importlib.import_module("moebench.worker.main" if is_worker else "moebench.engine.main")
+    with without_collection():
+        program = importlib.import_module("moebench.worker.main" if is_worker else "moebench.engine.main")
     signal.signal(signal.SIGINT, usual)
     _prefer_checkout(Path.cwd(), Path(setup["start"]), setup["repository"], setup["first_on_path"])
     if is_worker:

@@ -25,6 +25,7 @@ from moebench.specs import TrialSpec
 from moebench.worker import device
 from moebench.worker.check import WrongResult
 from moebench.worker.group import LoadedWeights
+from moebench.worker.importing import without_collection
 from moebench.worker.limits import tile_limits
 from moebench.worker.memory import allocated_bytes, release_idle_memory
 from moebench.worker.provenance import Provenance, use_own_neighbours, watch_backend
@@ -92,10 +93,10 @@ class Worker:
         if watch:
             self._provenance = watch_backend(backend, repository, changed)
         use_own_neighbours(backend, repository)
-        self._build: Builder = importlib.import_module(info.module).load(variant)
+        with without_collection():
+            self._build: Builder = importlib.import_module(info.module).load(variant)
         if self._clock.device == "cuda":
             leave_default_stream()
-        gc.freeze()  # an engine imports millions of objects, which every collection would walk
 
     def load(self, spec: Message, copies: int, second_layer: bool) -> None:
         self.unload()
