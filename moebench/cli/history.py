@@ -41,7 +41,7 @@ def history(runs: tuple[str, ...], repo: Path | None, repo_url: str | None, marg
     if repository and ancestry:
         whole, origin = replace(whole, forks=_forks(whole, repository, set(ancestry))), repository.web_address()
     click.echo(_text(whole, to, repo_url.rstrip("/") if repo_url else origin), nl=False)
-    for run, reason in left_out if to != "table" else ():  # the other forms go to a file
+    for run, reason, *_ in left_out if to != "table" else ():  # the other forms go to a file
         click.echo(f"Warning: {run} is left out. {reason}", err=True)
     raise click.exceptions.Exit(3 if any(finding.verdict in REGRESSIONS for finding in whole.newest) else 0)
 

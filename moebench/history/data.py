@@ -21,7 +21,7 @@ def to_json(history: History) -> str:
     """A line for each entry, as in a run's JSON."""
     lists: dict[str, list[Any]] = {
         "warnings": list(warnings(history)),
-        "left_out": [each._asdict() for each in history.left_out],
+        "left_out": [{"run": each.run, "reason": each.reason} for each in history.left_out],
         "changes": list(map(_finding, history.changes)),
         "spikes": list(map(_finding, history.spikes)),
         "newest": list(map(_finding, history.newest)),

@@ -20,7 +20,10 @@ def headline(history: History) -> str:
     tally = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in _VERDICTS if counts[verdict])
     earlier = [c for c in history.changes if c.verdict in REGRESSIONS and not c.point.revision.is_newest]
     before = f" Before it: {counted(len(earlier), 'regression')}." if len(history.revisions) > 1 else ""
-    return f"The newest {'commit' if head.commit else 'run'}, {head.label}: {tally}.{before}"
+    newest, later = f"The newest {'commit' if head.commit else 'run'}", [commit[:10] for commit in history.unjudged]
+    if later:
+        newest = f"No run of {some(later)} can be read, so the latest code has no verdict. {newest} before it"
+    return f"{newest}, {head.label}: {tally}.{before}"
 
 
 def row_names(history: History) -> dict[Row, str]:
@@ -34,7 +37,7 @@ def row_names(history: History) -> dict[Row, str]:
 
 
 def warnings(history: History) -> Iterator[str]:
-    yield from (f"{run} is left out. {reason}" for run, reason in history.left_out)
+    yield from (f"{run} is left out. {reason}" for run, reason, *_ in history.left_out)
     for run in (run for run in history.runs if run.unmeasured):
         yield f"{run.name} is unfinished: it has no record of {counted(run.unmeasured, 'case')}."
     alike = grouped(history.tracks, lambda track: track.row[:3])

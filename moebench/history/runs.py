@@ -4,6 +4,7 @@ import glob
 import json
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -55,6 +56,8 @@ class RunSummary:
 class LeftOut(NamedTuple):
     run: str
     reason: str
+    commit: str | None = None  # with its date, if the header still tells them
+    date: datetime | None = None
 
 
 def read_runs(patterns: Sequence[str]) -> tuple[list[RunSummary], list[LeftOut]]:
@@ -66,7 +69,7 @@ def read_runs(patterns: Sequence[str]) -> tuple[list[RunSummary], list[LeftOut]]
         try:
             run = _summary(name, store.read_run(folder), rows)
         except InputError as error:
-            left_out.append(LeftOut(name, scrub(str(error))))
+            left_out.append(_unread(name, folder, scrub(str(error))))
             continue
         alike = seen.setdefault((run.commit, run.created), [])
         # A copy would pass for a repeat without any noise.
@@ -80,6 +83,14 @@ def read_runs(patterns: Sequence[str]) -> tuple[list[RunSummary], list[LeftOut]]
         others = f" So is every other path, {len(left_out) - 1:,} in all." if len(left_out) > 1 else ""
         raise InputError(f"there is no run to make a history of. {first.run} is left out: {first.reason}{others}")
     return runs, left_out
+
+
+def _unread(name: str, folder: Path, reason: str) -> LeftOut:
+    with suppress(InputError):
+        header = store.read_header(folder)
+        if not header.rule and (side := header.sides[0]).commit and side.commit_date:
+            return LeftOut(name, reason, side.commit, _date(side.commit_date))
+    return LeftOut(name, reason)
 
 
 def _folders(pattern: str) -> Iterator[Path]:

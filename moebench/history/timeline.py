@@ -116,6 +116,13 @@ class History:
     def newest(self) -> list[Finding]:
         return [track.newest for track in self.tracks if track.newest]
 
+    @property
+    def unjudged(self) -> list[str]:
+        """The commits after the last revision, whose only runs are left out."""
+        read, last = {run.commit for run in self.runs}, self.revisions[-1].date
+        later = (each.commit for each in self.left_out if each.date and each.date > last)
+        return [commit for commit in dict.fromkeys(later) if commit and commit not in read]
+
 
 def build_history(runs: list[RunSummary], left_out: list[LeftOut], ancestry: Sequence[str], margin: float) -> History:
     """`ancestry` has the commits whose order git knows."""

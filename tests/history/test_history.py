@@ -241,6 +241,14 @@ def test_a_damaged_run_is_named_and_left_out(tmp_path, damage):
     assert moebench(tmp_path, "history", "results/bad").status == 2
 
 
+@pytest.mark.parametrize(("day", "is_latest"), [(9, True), (3, False), (2, False)])
+def test_the_headline_says_when_the_latest_commit_has_no_run_that_can_be_read(tmp_path, day, is_latest):
+    (store(tmp_path, day, 900, name="died") / "records.jsonl").write_text("")
+    headline = history_of(tmp_path, [100] * 3).json["headline"]
+    unread = f"No run of {sha(9)[:10]} can be read, so the latest code has no verdict. The newest commit before it"
+    assert headline.startswith(f"{unread if is_latest else 'The newest commit'}, {sha(3)[:10]}: ")
+
+
 def test_git_orders_commits_of_one_second_and_gives_their_links(tmp_path):
     commits = [commit(tmp_path, {}) for _ in range(5)]
     git(tmp_path, "remote", "add", "origin", "https://me:secret@example.invalid/team/kernels.git")
