@@ -71,7 +71,7 @@ class FusedMoE:
             if tuned := self._tuned(share):
                 self._plans[tokens] = tuned
             elif self.path == "hopper":
-                self._plans[tokens] = hopper_plans.choose(self.down, self.top_k, share)
+                self._plans[tokens] = hopper_plans.choose(self.down, self.top_k, share, self.target)
             else:
                 self._plans[tokens] = portable_plans.choose(self.up, self.down, self.top_k, share, self.target)
         return self._plans[tokens]

@@ -44,7 +44,8 @@ def test_hopper_tiles_suit_every_shape(format, hidden, inner, experts, top_k, to
         hidden, inner = hidden + -hidden % 128, inner + -inner % 128
     inner += -inner % (64 // activation.projections)
     down = replace(shaped_down(format, experts, hidden, inner), activation=activation)
-    plan, up = plans.choose(down, top_k, tokens), replace(down, shape=(experts, activation.projections * inner, hidden))
+    plan = plans.choose(down, top_k, tokens, HOPPER)
+    up = replace(down, shape=(experts, activation.projections * inner, hidden))
     for part, weights, choices in ((plan.up, up, 1), (plan.down, down, top_k)):
         _, rows, columns = weights.shape
         if hidden % 128 == inner % 128 == 0:  # no row is computed twice
@@ -99,14 +100,19 @@ def test_portable_tiles_follow_the_gpus_multiprocessors_and_shared_memory():
 @pytest.mark.parametrize(("format", "tokens"), [("fp8-block", 256), ("fp8-channel", 256), ("int4-g128", 32)])
 def test_few_experts_still_give_the_down_projection_a_program_for_most_multiprocessors(format, tokens):
     """Mixtral at tp 8, where each of 8 experts has one tile."""
-    down = plans.choose(shaped_down(format, 8, 4096, 1792), 2, tokens).down
+    down = plans.choose(shaped_down(format, 8, 4096, 1792), 2, tokens, HOPPER).down
     assert down.repeats == 1
     assert 8 * 4096 // down.rows >= 128
 
 
+def test_a_hopper_with_fewer_multiprocessors_needs_fewer_programs():
+    down, h20 = shaped_down("fp8-block", 8, 4096, 1792), replace(HOPPER, multiprocessors=78)
+    assert [plans.choose(down, 2, 6144, target).down.repeats for target in (HOPPER, h20)] == [1, 2]
+
+
 @pytest.mark.parametrize(("tokens", "flags"), [(8, True), (128, False), (512, False), (2048, True)])
 def test_mixtral_quantizes_in_place_only_tiles_that_are_nearly_empty_or_many(tokens, flags):
-    assert plans.choose(shaped_down("fp8-channel", 8, 4096, 7168), 2, tokens).flags == flags
+    assert plans.choose(shaped_down("fp8-channel", 8, 4096, 7168), 2, tokens, HOPPER).flags == flags
 
 
 @pytest.mark.parametrize("shape", [(7168, 256, 256, 8), (4096, 14336, 8, 2), (128, 128, 64, 64), (8, 8, 2, 1)])

@@ -89,7 +89,7 @@ def test_every_hopper_candidate_is_a_plan_that_divides_the_shape(format, hidden,
     facts = {"kind": down.kind, "path": "hopper", "scales_steps": down.input_scaling == "group"}
     facts["quantizes_tiles"] = quantizes_tiles(down)
     space = BuiltinSpace(spec_of((hidden, inner, experts, top_k)), survey_of(**facts))
-    start = tables.entry_of(plans.choose(down, top_k, tokens))
+    start = tables.entry_of(plans.choose(down, top_k, tokens, Target("cuda", 90)))
     assert space.fitted(start, tokens), "the rule's own plan is pruned"
     origins = filter(None, (space.fitted(config, tokens) for config in [start, *space.seeds(tokens, start)]))
     for origin in origins:

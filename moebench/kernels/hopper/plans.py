@@ -7,6 +7,7 @@ from math import gcd
 from typing import Any, TypeVar
 
 from ..quantize import LONGEST_GROUP
+from ..target import Target
 from ..weights import Weights
 from .grouped import Grouped, Tile
 from .layout import is_packed
@@ -18,7 +19,6 @@ Design = Single | Grouped | Prefill
 T = TypeVar("T")
 
 BRIEF, LONG = 1024, 4096  # K of the down projection
-MULTIPROCESSORS = 132
 FEW_WEIGHTS = 60e6  # of one token. Beyond this, a GEMV that scales by groups is mostly slower than the tensor cores.
 SMALL = Block(128, 4, 3)  # two fit a multiprocessor
 
@@ -35,7 +35,7 @@ def accepts(down: Weights) -> bool:
     return max(2 * inner * hidden, words, 512 * experts * max(hidden, inner)) < 2**31
 
 
-def choose(down: Weights, top_k: int, tokens: int) -> Design:
+def choose(down: Weights, top_k: int, tokens: int, target: Target) -> Design:
     experts, hidden, inner = down.shape
     rules: dict[str, tuple[Callable[[int, int], Single], Callable[[int, float, int, int], Design]]] = {
         "dense": (_dense_single, _dense),
@@ -65,16 +65,16 @@ def choose(down: Weights, top_k: int, tokens: int) -> Design:
         # Half the rows give as many results, and so as large an epilogue, as the rule meant.
         halved: Any = replace(wish.up, rows=min(wish.up.rows, 128))
         wish = replace(wish, up=halved)
-    return _spread(fit(wish, hidden, inner, top_k, projections), down, pairs)
+    return _spread(fit(wish, hidden, inner, top_k, projections), down, pairs, target.multiprocessors)
 
 
-def _spread(plan: Design, down: Weights, pairs: int) -> Design:
+def _spread(plan: Design, down: Weights, pairs: int, multiprocessors: int) -> Design:
     """Fewer repeats, where they would leave the down projection too few programs to keep the card busy."""
     experts, hidden, inner = down.shape
     if isinstance(plan, Single) or (isinstance(plan, Grouped) and inner <= SHORT and not is_packed(down.kind)):
         return plan  # Such programs are brief as they are, and more of them were slower.
     tiles = max(min(pairs, experts), pairs / plan.tokens + min(pairs, experts) / 2)  # a last tile is half empty
-    wanted = MULTIPROCESSORS * (8 if isinstance(plan, Prefill) else 2)
+    wanted = multiprocessors * (8 if isinstance(plan, Prefill) else 2)
     repeats = plan.down.repeats
     while repeats > 1 and tiles * hidden / (plan.down.rows * repeats) < wanted:
         repeats //= 2
