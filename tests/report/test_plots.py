@@ -80,6 +80,15 @@ def test_the_change_plot_draws_each_interval_and_leaves_a_gap_for_a_broken_case(
     assert "change" not in figures(comparison_of(rows[1:]))
 
 
+def test_a_sweep_without_any_interval_is_in_no_legend_and_has_no_panel():
+    bare = {"low": None, "high": None}
+    rows = [compared(0.05), compared(model="mixtral-8x7b") | bare, broken(model="deepseek-v3")]
+    drawn = figures(comparison_of([*rows, compared(format="int8") | bare]))
+    (legend,) = drawn["change"].legends
+    assert [text.get_text() for text in legend.get_texts()] == ["qwen3-30b-a3b", "deepseek-v3"]
+    assert "overview" not in drawn
+
+
 @pytest.mark.parametrize(
     ("ratio", "labels"),
     [(10, {"10× faster": 0.1, "10× slower": 10}), (1e5, {"100× faster": 0.01}), (1.1, {"-5%": 0.95, "+5%": 1.05})],

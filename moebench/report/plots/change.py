@@ -46,9 +46,9 @@ def stage_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot | 
 
 def overview_plot(document: Document, sweeps: list[Sweep], setting: str) -> Plot | None:
     """Where the change plot has several panels, one that fits a screen: the sweeps that changed most."""
-    if len(_panels([_Line(sweep.name, sweep) for sweep in sweeps])) < 2:
+    if len(_panels(lines := _change_lines(sweeps))) < 2:
         return None
-    most = sorted(sweeps, key=lambda sweep: sweep.interest)[: len(COLOURS)]
+    most = sorted((line.sweep for line in lines), key=lambda sweep: sweep.interest)[: len(COLOURS)]
     merged = [replace(sweep, name=f"{sweep.name} {sweep.format}".strip(), format="") for sweep in most]
     return change_plot(document, merged, setting, "overview")
 
@@ -57,7 +57,7 @@ def change_plot(
     document: Document, sweeps: list[Sweep], setting: str, name: str = "change", of: str = "time"
 ) -> Plot | None:
     """A case without an interval is left out."""
-    panels = _panels([_Line(sweep.name, sweep) for sweep in sweeps])
+    panels = _panels(_change_lines(sweeps))
     rows = [[row for line in panel for row in line.sweep.cells.values()] for panel in panels]
     changes = [[*filter(None, map(log_change, own))] for own in rows]
     if not any(changes):
@@ -80,6 +80,15 @@ def change_plot(
         axes.set_ylim(low, high)
         _mark_cut_intervals(axes, low, high)
     return Plot(name, f"{title}, with its interval, against tokens", sheet.figure)
+
+
+def _change_lines(sweeps: list[Sweep]) -> list[_Line]:
+    """A sweep with nothing to draw gets no colour, panel or name in the legend."""
+    return [
+        _Line(sweep.name, sweep)
+        for sweep in sweeps
+        if any(log_change(row) or row.get("verdict") == "broke" for row in sweep.cells.values())
+    ]
 
 
 def _mark_cut_intervals(axes: Axes, low: float, high: float) -> None:
