@@ -6,7 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from moebench.backends import BACKENDS
 
-_KERNEL = re.compile(rb"^(?:def fused_moe\(|fused_moe *=)", re.MULTILINE)
+_KERNEL = re.compile(rb"^(?:(?:def|class) +fused_moe\b|fused_moe *[:=])", re.MULTILINE)
+_EXPORT = re.compile(rb"^[^#\n]*\w +as +fused_moe\b", re.MULTILINE)
 _SOURCE_FOLDERS = ("", "src/", "python/")
 _MOST_KERNEL_FILES = 4
 
@@ -37,7 +38,9 @@ def _registered(files: Collection[str]) -> Iterator[str]:
 
 def _kernel_files(root: Path, files: Collection[str]) -> Iterator[str]:
     for path in sorted(path for path in files if path.endswith(".py") and not is_test(path)):
-        if (root / path).is_file() and _KERNEL.search((root / path).read_bytes()):
+        source = (root / path).read_bytes() if (root / path).is_file() else b""
+        # Any other file that imports a kernel is a script or a caller, which a probe must not run.
+        if _KERNEL.search(source) or (PurePosixPath(path).name == "__init__.py" and _EXPORT.search(source)):
             yield path
 
 

@@ -179,6 +179,21 @@ def test_among_many_kernels_those_nearest_to_the_change_are_probed(tmp_path, cha
     assert (found[0], sorted(found)) == ("z/k.py:fused_moe", sorted(f"{path}:fused_moe" for path in expected))
 
 
+@pytest.mark.parametrize(
+    ("path", "text", "is_kernel"),
+    [
+        ("pk/__init__.py", "from .impl import (\n    run as fused_moe,\n)\n", True),
+        ("k.py", "fused_moe: Callable = compile(run)\n", True),
+        ("k.py", "class fused_moe:\n    pass\n", True),
+        ("pk/__init__.py", "from .impl import fused_moe  # known as fused_moe\n", False),  # impl.py is found
+        ("bench.py", "from pk import run as fused_moe\n", False),
+        ("k.py", "def fused_moe_kernel():\n    fused_moe = 1\n", False),
+    ],
+)
+def test_a_kernel_is_found_however_it_gets_its_name(tmp_path, path, text, is_kernel):
+    assert backends_in(write(tmp_path, {path: text}), [path], []) == [f"{path}:fused_moe"] * is_kernel
+
+
 def test_the_base_runs_a_renamed_kernel_under_its_former_name(tmp_path):
     commit(tmp_path, {"old.py": kernel()})
     (tmp_path / "old.py").unlink()
