@@ -53,7 +53,8 @@ def read_invocation(label: str, options: Arguments) -> Invocation:
         given = {text.partition("=")[0] for text in overrides}
         kept = (text for text in header.overrides if text.partition("=")[0] not in given)
         names, overrides = header.scenarios, (*kept, *overrides)
-    scenarios = [open_scenario(name) for name in names or ("tuning" if label == "tune" else DEFAULT,)]
+    texts = store.read_header(continued).scenarios if continued and store.is_run(continued) else {}
+    scenarios = [open_scenario(name, texts.get(name)) for name in names or ("tuning" if label == "tune" else DEFAULT,)]
     return Invocation(label, scenarios, overrides, continued or out, bool(continued))
 
 

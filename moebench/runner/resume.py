@@ -6,7 +6,7 @@ from typing import Any
 
 from moebench.common import changes
 from moebench.errors import InputError
-from moebench.results.records import Header, Record, depends_on_cpu
+from moebench.results.records import Environment, Header, Record, depends_on_cpu
 
 
 def check_resumable(folder: Path, stored: Header, now: Header) -> None:
@@ -27,8 +27,8 @@ def _differences(stored: Header, now: Header) -> Iterator[str]:
     yield from (f"case '{name}' is new" for name in after if name not in before)
     for name in (name for name in before if name in after):
         for side, settings in before[name].sides.items():
-            # A longer timeout changes no number.
-            yield from _changes(f"of case '{name}'", settings, after[name].sides.get(side, {}), "timeout")
+            # Neither a longer timeout nor a note changes a number.
+            yield from _changes(f"of case '{name}'", settings, after[name].sides.get(side, {}), "timeout", "layer_note")
     for old, new in zip(stored.sides, now.sides, strict=True):
         if old.tree != new.tree:
             same_commit = old.commit == new.commit
@@ -40,8 +40,7 @@ def _differences(stored: Header, now: Header) -> Iterator[str]:
             yield f"the variables, built files or kernel files of the {old.name} side changed"
         yield from _changes(f"of the {old.name} side", old.env, new.env)
         if old.environment and new.environment:
-            predated = ["threads"] * (old.environment.threads is None)
-            yield from _changes(f"of the {old.name} side", dict(old.environment), dict(new.environment), *predated)
+            yield from environment_changes(f"of the {old.name} side", old.environment, new.environment)
     on_cpu = any(depends_on_cpu(case.kind, keys) for case in stored.cases for keys in case.sides.values())
     if on_cpu and stored.cpu and now.cpu and stored.cpu != now.cpu:
         yield f"the CPU was {stored.cpu} and is {now.cpu}"
@@ -50,6 +49,11 @@ def _differences(stored: Header, now: Header) -> Iterator[str]:
     if stored.serving_rule and now.serving_rule and stored.serving_rule.looks != now.serving_rule.looks:
         first, *later = stored.serving_rule.looks
         yield f"--launches was {'not given' if later else first}"
+
+
+def environment_changes(owner: str, old: Environment, new: Environment) -> list[str]:
+    """The first release did not store the threads."""
+    return _changes(owner, dict(old), dict(new), *["threads"] * (old.threads is None))
 
 
 def _changes(owner: str, old: dict[str, Any], new: dict[str, Any], *free: str) -> list[str]:

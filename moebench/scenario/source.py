@@ -6,6 +6,7 @@ from pathlib import Path
 
 from moebench.errors import InputError, suggest
 from moebench.files import read_text, user_path
+from moebench.privacy import scrub
 from moebench.scenario.reader import Given, parse
 
 DEFAULT = "quick"
@@ -26,7 +27,8 @@ def shipped_scenarios() -> dict[str, str]:
     return {file.stem: read_text(file, limit_mib=1).partition("\n")[0].lstrip("# ") for file in files}
 
 
-def open_scenario(name: str) -> Scenario:
+def open_scenario(name: str, resumed: str | None = None) -> Scenario:
+    """`resumed` is the text that a run stored. That stands for a shipped scenario which an upgrade has changed."""
     path = user_path(name)
     if not os.path.exists(path) or path.is_dir():  # noqa: PTH110 - pathlib raises on a name that is too long
         shipped = name.strip().lower()
@@ -37,4 +39,6 @@ def open_scenario(name: str) -> Scenario:
             raise InputError(f"scenario '{name}' is neither a file nor a shipped name. {hint}")
         path = SHIPPED / f"{shipped}.yaml"
     text = read_text(path, limit_mib=4)
+    if resumed and path != user_path(name) and resumed != scrub(text):
+        text = resumed
     return Scenario(name, text, parse(text, name, path.absolute().parent))

@@ -16,6 +16,7 @@ from moebench.errors import InputError
 from moebench.files import write_whole
 from moebench.results import Stored, store
 from moebench.results.records import Environment
+from moebench.runner.resume import environment_changes
 from moebench.tuning.entries import Entry
 
 HEADER, JOURNAL, TABLES = "tuning.json", "trials.jsonl", "configs"
@@ -89,9 +90,7 @@ def write_tables(folder: Path, texts: Mapping[str, str]) -> Path | None:
 
 def _check_resumable(folder: Path, stored: TuningHeader, now: TuningHeader) -> None:
     differences = [f"the cases of {name} changed" for name, *_ in changes(stored.targets, now.targets)]
-    differences += [
-        f"{k} was {old} and is {new}" for k, old, new in changes(*map(vars, (stored.environment, now.environment)))
-    ]
+    differences += environment_changes("of the search", stored.environment, now.environment)
     if stored.from_scratch != now.from_scratch:
         differences.append(f"it began {'with' if stored.from_scratch else 'without'} --from-scratch")
     if differences:

@@ -116,12 +116,19 @@ def test_the_journal_refuses_a_second_writer_another_card_and_a_damaged_line(tmp
         assert "another moebench is writing" in refusal(header())
     with folder.open_journal(tmp_path, header()) as journal:
         assert journal.entries == [survey_of()]
-    assert "device was A and is B" in refusal(header(device="B"))
+    assert "device of the search was A and is B" in refusal(header(device="B"))
     assert "without --from-scratch" in refusal(header().model_copy(update={"from_scratch": True}))
     damaged = (tmp_path / folder.JOURNAL).read_text() + "{}\n"
     (tmp_path / folder.JOURNAL).write_text(damaged)
     assert "trials.jsonl:2: damaged entry" in refusal(header())
     assert (tmp_path / folder.JOURNAL).read_text() == damaged
+
+
+def test_a_tuning_that_stored_no_threads_goes_on_with_any(tmp_path):
+    for threads in (None, 4):
+        with folder.open_journal(tmp_path, header(threads=threads)) as journal:
+            journal.add(survey_of())
+    assert journal.entries == [survey_of()] * 2
 
 
 def test_a_table_that_the_user_edited_is_kept(tmp_path):
