@@ -50,6 +50,8 @@ class Declaration:
 
 def fp8_range(format: Format, largest: object) -> Declaration | None:
     """For a kernel whose FP8 activations end at `largest`. None where that is what the format says anyway."""
+    if f"{format.activations}-fnuz240" not in FNUZ_RULES:  # its activations have no such range
+        return None
     if largest not in (FP8_MAX, *FNUZ_MAXES):
         raise ValueError(f"fp8_max is {largest!r}, but it should be 448 for e4m3fn, or 240 or 224 for e4m3fnuz")
     rule = f"{format.activations}-fnuz{largest:g}"

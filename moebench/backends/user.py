@@ -18,19 +18,17 @@ from torch import Tensor
 from moebench.backends.base import Builder, Declaration, Layer, Setting, fp8_range
 from moebench.errors import suggest
 from moebench.formats.facts import FP8_MAX
-from moebench.formats.variants import SWIGLU, variant_named
+from moebench.formats.variants import SWIGLU, VARIANTS, is_users, variant_named
 from moebench.formats.weights import Experts
 
 
 def load(variant: str | None) -> Builder:
     source, _, name = (variant or "").rpartition(":")
     kernel = _callable(source, _import(source), name)
-    declared = getattr(kernel, "variants", None)
-    declared = [declared] if isinstance(declared, str) else declared
-    known = None if declared is None else [variant_named(each).name for each in declared]
+    known = _declared_variants(kernel)
 
     def build(experts: Experts, setting: Setting) -> Layer:
-        if known is not None and experts.variant not in known:
+        if known and experts.variant not in known:
             raise NotImplementedError(f"{name} declares the variants {', '.join(known)}, and not {experts.variant}")
         if inspect.isclass(kernel):
             if not experts.block and hasattr(kernel, "forward_block") and "__call__" not in dir(kernel):
@@ -52,6 +50,14 @@ def load_activation(file: str, name: str) -> Callable[[Tensor, Tensor], Tensor]:
     if not (isinstance(result, Tensor) and result.shape == gate.shape and result.isfinite().all()):
         raise ValueError(f"the activation {name}(gate, up) must return finite values in the shape of gate")
     return function
+
+
+def _declared_variants(kernel: object) -> list[str]:
+    """An attribute `variants` that names no activation is the kernel's own, such as a table of its tile sizes."""
+    value = getattr(kernel, "variants", None)
+    names = [str(each) for each in value] if isinstance(value, list | tuple | set | frozenset | dict) else [str(value)]
+    declares = any(name.lower() in VARIANTS or is_users(name) for name in names)
+    return [variant_named(name).name for name in names] if declares else []
 
 
 def _callable(source: str, module: object, name: str) -> Any:
@@ -84,9 +90,10 @@ class _FromClass(Layer):
             self._call, self.runs_block = self._kernel.forward_block, True
         if not callable(self._call):
             raise TypeError(f"{type(self._kernel).__name__} needs a method __call__(x, topk_weights, topk_ids)")
-        self.declaration = fp8_range(experts.format, getattr(self._kernel, "fp8_max", FP8_MAX))
         if getattr(self._kernel, "quantizes_activations", True) is False and experts.format.activations:
             self.declaration = Declaration("activations stay in 16 bits", None)
+        else:
+            self.declaration = fp8_range(experts.format, getattr(self._kernel, "fp8_max", FP8_MAX))
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         output: Tensor = self._call(*arguments)

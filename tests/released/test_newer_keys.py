@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
+from blocks import outcome
 from commands import kernel, moebench, write
 from released.interface import HERE, copy_runs
+from worker.test_wrong_kernels import builder
 
 from moebench import specs
+from moebench.cli.measuring import read_invocation
 from moebench.results import store
 from moebench.runner.request import RunRequest
 from moebench.runner.resume import check_resumable
@@ -60,6 +64,37 @@ def test_a_new_key_that_is_not_at_its_default_makes_another_case(tmp_path, new_k
     (tmp_path / "base-2/run.json").write_text(json.dumps(header))
     row = moebench(tmp_path, "compare", "base-1", "base-2", "--to", "json").rows[1]
     assert (row["verdict"], row["reason"]) == ("unmatched", "not the same case: its activation changed")
+
+
+def test_a_note_on_the_layer_does_not_stop_a_resume(tmp_path):
+    old, new = (store.read_header(HERE / "runs/base-1") for _ in range(2))
+    new.cases[0].sides["run"]["layer_note"] = "the config names no activation"
+    check_resumable(tmp_path, old, new)
+
+
+def test_a_resumed_run_keeps_its_version_of_a_shipped_scenario(tmp_path, monkeypatch):
+    header = json.loads((copy_runs(tmp_path) / "base-1/run.json").read_text())
+    header["scenarios"] = dict.fromkeys(("formats", "s.yaml"), "tokens: 3")
+    write(tmp_path, {"base-1/run.json": json.dumps(header), "s.yaml": "tokens: 5"})
+    monkeypatch.chdir(tmp_path)
+    options = {"dry_run": False, "out": Path("base-1"), "resume": True, "scenarios": (), "overrides": ()}
+    assert [each.text for each in read_invocation("run", options).scenarios] == ["tokens: 3", "tokens: 5"]
+
+
+@pytest.mark.parametrize(
+    "own", [{"variants": {"small": 16}}, {"variants": ("split_k",)}, {"variants": 2}, {"fp8_max": None}]
+)
+def test_a_released_kernel_may_have_attributes_of_its_own(own):
+    class Kernel:
+        def __init__(self, experts):
+            self.w1, self.w2 = experts.w1.dequantize(), experts.w2.dequantize()
+
+        def __call__(self, x, weights, ids):
+            gate, up = torch.einsum("mh,mknh->mkn", x.float(), self.w1[ids]).chunk(2, -1)
+            return torch.einsum("mki,mkhi,mk->mh", torch.nn.functional.silu(gate) * up, self.w2[ids], weights)
+
+    spec = specs.TrialSpec(hidden=64, intermediate=32, experts=4, top_k=2, format="bf16", tokens=2)
+    assert outcome(builder(type("Kernel", (Kernel,), own)), spec)["status"] == "ok"
 
 
 def test_a_released_tuning_still_knows_its_target(tmp_path, new_key):
