@@ -59,8 +59,8 @@ class Side:
         if not source.endswith(".py"):
             return written
         path = user_path(source)
-        here, beside = ((start / path).resolve() for start in (Path.cwd(), folder or Path.cwd()))
-        copies = [self.own(here), None if path.is_absolute() else self.root / path, self.own(beside)]
+        here, beside = (start.resolve() / path for start in (Path.cwd(), folder or Path.cwd()))
+        copies = [*self._copies(here), None if path.is_absolute() else self.root / path, *self._copies(beside)]
         renamed = {self.root / new: self.root / old for new, old in self.former_paths.items()}
         if found := next((own for file in copies if file and (own := renamed.get(file, file)).is_file()), None):
             return f"{found}:{name}"
@@ -68,7 +68,15 @@ class Side:
         for lost in (file for file in copies if file and self.name != BASE):
             if any((root / lost.relative_to(self.root)).is_file() for root in self.foreign):
                 return f"{lost}:{name}"
-        return next((f"{file}:{name}" for file in (beside, here) if file.is_file()), written)
+        return next((f"{file.resolve()}:{name}" for file in (beside, here) if file.is_file()), written)
+
+    def _copies(self, path: Path) -> list[Path | None]:
+        """A link leads where it does on this side, and only then where it does in the user's tree."""
+        own = self.own(Path(os.path.normpath(path)))
+        target = own and own.resolve()
+        if target and not target.is_relative_to(self.root):
+            target = self.own(target) or own
+        return [target, self.own(path.resolve())]
 
 
 def find_interpreter(option: str, given: str | None) -> str:

@@ -101,6 +101,8 @@ class Worker:
     def load(self, spec: Message, copies: int, second_layer: bool) -> None:
         self.unload()
         self._enter("load")
+        if self._provenance:
+            self._provenance.of_reference.add(spec.get("variant_file"))
         self._group = LoadedWeights(
             self._build, TrialSpec(**spec), copies, self._clock.device, self._enter, second_layer
         )

@@ -35,14 +35,18 @@ class Provenance:
         self._seen_files: set[Path] = set()
         self._opened: set[str] = set()
         self._opened_library = False
+        self._executed: set[str] = set()  # runpy and a loader's exec_module leave nothing in sys.modules
+        self.of_reference: set[str | None] = set()  # files that the harness executes, alike on all sides
         sys.addaudithook(self._note_open)
 
     def report(self) -> dict[str, dict[str, str]]:
         modules_before = len(self._seen_modules)
         code, packages = self._new_modules()
         folders = {self._root, *self._package_folders()}
+        places = folders | self._repository  # a path in the code, or a library path, can lead to the user's own tree
+        executed, self._executed = [Path(name).resolve() for name in self._executed - self.of_reference], set()
+        code += [file for file in executed if _under(file, places) and self._is_own(file)]
         if self._opened_library or len(self._seen_modules) > modules_before:
-            places = folders | self._repository  # a library path can lead to the user's own build
             code += [file for file in _mapped_libraries() if _under(file, places) and self._is_own(file)]
         self._opened_library = False
         opened, self._opened = [Path(name).resolve() for name in self._opened], set()
@@ -52,6 +56,8 @@ class Provenance:
     def _note_open(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and isinstance(arguments[0], str | Path) and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
             self._opened.add(str(arguments[0]))
+        elif event == "exec" and (name := getattr(arguments[0], "co_filename", "")).endswith(".py"):
+            self._executed.add(name)
         elif event == "ctypes.dlopen":
             self._opened_library = True
 
@@ -62,6 +68,7 @@ class Provenance:
             members = _members(name)
             if not isinstance(members.get("__file__"), str):
                 continue
+            self._executed.discard(members["__file__"])
             file, top = Path(members["__file__"]).resolve(), name.partition(".")[0]
             if top in ("moebench", "__main__", "__mp_main__"):
                 files += [file] if name.startswith("moebench.kernels") else []

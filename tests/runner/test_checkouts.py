@@ -203,6 +203,19 @@ def test_the_current_folder_comes_first_and_a_pr_cannot_borrow_the_kernel_that_i
     assert backend_of(pr, "k.py:f", repo) == f"{pr.root}/k.py:f"
 
 
+@pytest.mark.parametrize("absolute", [False, True])
+def test_each_side_follows_its_own_link_to_a_kernel(repo, absolute):
+    write(repo, {"old/k.py": "", "new/k.py": ""})
+    commits = []
+    for target in ("old", "new"):
+        (repo / "current").unlink(missing_ok=True)
+        (repo / "current").symlink_to(repo / target if absolute else target)
+        commits.append(commit(repo, {}))
+    base, pr = sides(repo, base=commits[0])
+    assert backend_of(base, f"{repo}/current/k.py:f", repo) == f"{base.root}/old/k.py:f"
+    assert backend_of(pr, f"{repo}/current/k.py:f", repo) == f"{pr.root}/new/k.py:f"
+
+
 def test_a_versioned_library_is_a_binary(repo):
     write(repo, {".git/info/exclude": "*.so.1", "engine/libops.so.1": "", "csrc/ops.c": "changed"})
     with pytest.raises(InputError, match=r"libops\.so\.1"):
@@ -294,21 +307,24 @@ def test_triton_caches_are_pruned_unless_a_command_uses_them(tmp_path, monkeypat
 def test_provenance_covers_binaries_and_data_but_not_generated_code(tmp_path, need):
     need(shutil.which("cc") and sys.platform == "linux", "a C compiler and Linux")
     side = write(tmp_path / "side", {"k.py": "", "tiles.json": "{}", "unread.json": "", "ops.c": "int x;"})
-    write(tmp_path, {"triton-cache/launcher.py": ""})
+    write(tmp_path, {"triton-cache/launcher.py": "", "side/by_path.py": "", "side/activation.py": ""})
     subprocess.run(["cc", "-shared", "ops.c", "-o", "ops.so"], cwd=side, check=True)
     code = """
-import ctypes, os, sys
+import ctypes, os, runpy, sys
 from moebench.worker.provenance import Provenance
 watch = Provenance(set()); watch.report()
 sys.path.append(os.environ["TRITON_CACHE_DIR"])
 import k, launcher, json, yaml
 open("tiles.json").read(); first = watch.report()
 ctypes.CDLL("./ops.so"); second = watch.report()
-print(*first["code"], *first["data"], *second["code"], *first["packages"].keys() & {"yaml"})
+watch.of_reference.add("activation.py")
+runpy.run_path("by_path.py"); runpy.run_path("activation.py"); third = watch.report()
+print(*first["code"], *first["data"], *second["code"], *third["code"], *first["packages"].keys() & {"yaml"})
 """
     variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "triton-cache")}
     done = subprocess.run([sys.executable, "-c", code], cwd=side, env=variables, capture_output=True, text=True)
-    assert [Path(word).name for word in done.stdout.split()] == ["k.py", "tiles.json", "ops.so", "yaml"], done.stderr
+    names = [Path(word).name for word in done.stdout.split()]
+    assert names == ["k.py", "tiles.json", "ops.so", "by_path.py", "yaml"], done.stderr
 
 
 def test_a_table_that_a_variable_names_is_not_called_borrowed(repo):
