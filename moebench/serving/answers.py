@@ -7,7 +7,7 @@ from decimal import Decimal
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
 _BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _ANNOUNCED = re.compile(r"(?:####|\banswer(?:\*\*)?(?: is\b:?|:))\s*(.+)", re.IGNORECASE)
-_LETTER = re.compile(r"(?<![\w'\u2019\\-])(?!A [a-z](?<!A i))[A-H](?![\w'\u2019-])")  # not the article, as in "A dog"
+_LETTER = re.compile(r"(?<![\w'\u2019\\-])(?![AI] [a-z](?<![AI] i))[A-J](?![\w'\u2019-])")  # not "A dog", "I see"
 
 
 def expected_answer(cell: str) -> str:
@@ -26,7 +26,7 @@ def is_correct(reply: str, expected: str) -> bool:
         return False  # cut off while thinking
     marked = _BOXED.findall(final) or _ANNOUNCED.findall(final)
     text = marked[-1] if marked else final
-    if re.fullmatch(r"\(?[A-Ha-h]\)?", expected):
+    if re.fullmatch(r"\(?[A-Ja-j]\)?", expected):
         letters = _LETTER.findall(text.upper() if len(text.strip()) <= 3 else text)
         return letters[:1] == [expected.strip("()").upper()]
     if _NUMBER.fullmatch(expected := expected.removeprefix("$")):

@@ -19,7 +19,8 @@ _CHAT = ("messages", "conversations", "conversation")
 _ANSWER = ("answer", "final_answer", "expected_answer", "ground_truth", "target", "label")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
-_LETTERS = "ABCDEFGH"
+_LETTERS = "ABCDEFGHIJ"
+_IMAGES = re.compile(r"images|image_\d+")
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,36 @@ def _prompt(where: str, row: object, folder: Path) -> Prompt | None:
     content = next((filled[key] for key in (*_CHAT, *_TEXT) if key in filled), None)
     try:
         if isinstance(content, list):
-            turns = _conversation(content, "messages" in filled)
+            turns = _conversation(content, "messages" in filled or not filled.keys() & _CHAT)
         elif isinstance(content, str):
-            turns = [("user", "\n".join([content.strip(), *_choices(filled)]))]
+            turns = _question(content, filled)
         elif key := next((key for key in (*_CHAT, *_TEXT) if key in cells), None):
             raise InputError(f"'{key}' holds no text. Fill it in, or remove the row.")
         else:
             raise InputError(f"no prompt among {', '.join(cells)}. Give text as 'prompt', 'question' or 'problem'.")
-        image = images.from_cell(filled["image"], folder) if "image" in filled else None
+        image = _image(filled, folder)
         answer = _answer(filled)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     return Prompt(tuple(turns), image, answer) if turns else None
+
+
+def _question(content: str, cells: dict[str, Any]) -> list[tuple[str, str]]:
+    """With what Alpaca, Dolly, LongBench and their like keep in other columns."""
+    texts = {key: value.strip() for key, value in cells.items() if isinstance(value, str)}
+    material = texts.get("input") if content is cells.get("instruction") else None
+    context = texts.get("context", "")
+    parts = [None if context in content else context, content.strip(), material, *_choices(cells)]
+    system = [("system", texts[key]) for key in ("system", "system_prompt") if key in texts]
+    return [*system[:1], ("user", "\n".join(filter(None, parts)))]
+
+
+def _image(cells: dict[str, Any], folder: Path) -> str | None:
+    values = [cells["image"]] if "image" in cells else [cells[key] for key in cells if _IMAGES.fullmatch(key)]
+    found = [each for value in values for each in (value if isinstance(value, list) else [value])]
+    if len(found) > 1:
+        raise InputError(f"it has {len(found)} images, and a request takes one. Remove the row, or keep one image.")
+    return images.from_cell(found[0], folder) if found else None
 
 
 def _conversation(messages: list[Any], whole: bool) -> list[tuple[str, str]]:
@@ -82,7 +101,15 @@ def _conversation(messages: list[Any], whole: bool) -> list[tuple[str, str]]:
 
 def _choices(cells: dict[str, Any]) -> list[str]:
     listed = cells.get("choices") or cells.get("options")
+    if isinstance(listed, dict):  # ARC's lists of texts and labels, or a text for each letter
+        return _choices({"choices": listed["text"]} if "text" in listed else {_key(k): v for k, v in listed.items()})
+    if isinstance(listed, str):
+        if str(cells.get("answer")).strip().isdigit():
+            raise InputError("its choices are one text, so a number cannot name the answer. Give its letter.")
+        return [listed.strip()]
     if isinstance(listed, list):
+        if len(listed) > len(_LETTERS):
+            raise InputError(f"it has more than {len(_LETTERS)} choices. Write them into the question.")
         return [f"{letter}. {choice}" for letter, choice in zip(_LETTERS, listed, strict=False)]
     columns = [f"{letter}. {cells[letter.lower()]}" for letter in _LETTERS if letter.lower() in cells]
     return columns if len(columns) > 1 else []

@@ -47,6 +47,32 @@ def test_every_shape_gives_the_same_prompt(tmp_path, name, text):
     assert read(tmp_path, name, text) == (ASKED,)
 
 
+@pytest.mark.parametrize(
+    ("row", "texts"),
+    [
+        ({"instruction": "Translate.", "input": "Bonjour"}, ["Translate.\nBonjour"]),
+        ({"input": "Who?", "context": "A story."}, ["A story.\nWho?"]),
+        ({"system_prompt": "Be brief.", "question": "Who?"}, ["Be brief.", "Who?"]),
+        ({"question": "Q", "choices": {"text": ["x", "y"], "label": ["A", "B"]}}, ["Q\nA. x\nB. y"]),
+        ({"question": "Q", "options": {"A": "x", "B": "y"}}, ["Q\nA. x\nB. y"]),
+        ({"question": "Q", "options": "['x', 'y']"}, ["Q\n['x', 'y']"]),
+        ({"prompt": [{"role": role, "content": "x"} for role in ("user", "assistant", "user")]}, ["x"] * 3),
+    ],
+)
+def test_no_part_of_a_prompt_is_dropped(tmp_path, row, texts):
+    assert [text for _, text in read(tmp_path, "a.jsonl", json.dumps(row))[0].turns] == texts
+
+
+def test_ten_choices_and_a_list_of_images(tmp_path):
+    (tmp_path / "a.png").write_bytes(png())
+    row = {"question": "Q", "options": list("klmnopqrst"), "images": ["a.png"]}
+    (prompt,) = read(tmp_path, "a.jsonl", json.dumps(row))
+    assert (prompt.turns[0][1][-4:], prompt.image[:14]) == ("J. t", "data:image/png")
+    assert [is_correct("I pick B, not J", letter) for letter in "BIJ"] == [True, False, False]
+    with pytest.raises(InputError, match="2 images"):
+        read(tmp_path, "b.jsonl", json.dumps(row | {"image_2": "a.png"}))
+
+
 def test_answers_as_spreadsheets_write_them(tmp_path):
     prompts = read(tmp_path, "a.csv", "question;answer\nA?;3,5\nB?;0.125\nC?;−7\nD?;NaN\nE?;−0,5")
     assert [prompt.answer for prompt in prompts] == ["3.5", "0.125", "-7", None, "-0.5"]
