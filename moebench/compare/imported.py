@@ -126,13 +126,19 @@ class Differences:
             return cls(texts, f"not the same workload: {', '.join(sorted(workload))} differed")
         if len({result.device for result in both}) > 1:
             return cls(texts, "the runs come from different devices")
+        timed = [repr(result.summary) for result in both if result.summary.ttft.median or result.summary.tpot.median]
+        if len(set(timed)) < len(timed):  # as in a sweep's summary and in its own file
+            return cls(texts, "a result appears twice")
         mixed = [key for key in setup if any(len(values(key, side)) > 1 for side in (base, pr))]
         return cls(texts, f"the results of one side differ in their settings: {', '.join(mixed)}" if mixed else None)
 
 
 def _unlike_outcomes(results: list[Imported]) -> Iterator[str]:
     """What was asked for may be alike, or unknown, while the work that was done is not."""
-    for key, most in {**dict.fromkeys(LENGTHS, 1 + SAME_LENGTH), "text_tokens": _OTHER_LENGTH, "completed": 1}.items():
+    limits = {**dict.fromkeys(LENGTHS, 1 + SAME_LENGTH), "text_tokens": _OTHER_LENGTH}
+    if any(result.summary.failed is None for result in results):
+        limits["completed"] = 1  # the only sign of failures in such a file
+    for key, most in limits.items():
         found = [value for result in results if (value := _outcomes(result)[key])]
         if found and max(found) > most * min(found):
             yield key
@@ -140,7 +146,7 @@ def _unlike_outcomes(results: list[Imported]) -> Iterator[str]:
 
 def _outcomes(result: Imported) -> dict[str, float | None]:
     summary = result.summary
-    completed = summary.requests if summary.failed is None else None  # the only sign of failures in such a file
+    completed = summary.requests and summary.requests - (summary.failed or 0)
     return {key: getattr(summary, key) for key in LENGTHS} | {"text_tokens": result.text_tokens, "completed": completed}
 
 

@@ -62,8 +62,13 @@ def fails_more(base: tuple[int, int], pr: tuple[int, int]) -> bool:
     (old, old_sent), (new, new_sent) = base, pr
     if not (old and new):
         return new > old
-    ways = (math.comb(new_sent, n) * math.comb(old_sent, old + new - n) for n in range(new, old + new + 1))
-    return 100 * sum(ways) < math.comb(old_sent + new_sent, old + new)
+    failed, all_ways = old + new, _log_ways(old_sent + new_sent, old + new)
+    ways = (_log_ways(new_sent, n) + _log_ways(old_sent, failed - n) for n in range(new, min(failed, new_sent) + 1))
+    return math.fsum(math.exp(each - all_ways) for each in ways) < 0.01
+
+
+def _log_ways(among: int, chosen: int) -> float:
+    return math.lgamma(among + 1) - math.lgamma(chosen + 1) - math.lgamma(among - chosen + 1)
 
 
 def acceptance_length(drafts: Drafts, output_tokens: Sequence[int]) -> float | None:

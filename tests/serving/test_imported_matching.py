@@ -32,6 +32,37 @@ def launches(make, tpot, **changes):
     return [[make(median_tpot_ms=tpot * noise, **changes)] for noise in (1, 1.001, 0.999)]
 
 
+def under_64(requests):
+    return vllm(
+        max_concurrency=64, num_prompts=requests, completed=requests, inputs=25 * requests, outputs=3 * requests
+    )
+
+
+@pytest.mark.parametrize(
+    ("base", "pr", "cause"),
+    [
+        ([vllm(run_number=0, max_num_seqs=n) for n in (32, 32, 64)], [vllm(run_number=0)] * 3, "max_num_seqs"),
+        ([vllm(**{"ignore-eos": True})] * 3, [vllm(**{"ignore-eos": False})] * 3, "ignore-eos"),
+        ([under_64(4)] * 3, [under_64(640)] * 3, "num_prompts"),
+        (
+            [sglang(completed=8, total_input_tokens=800, total_output_tokens=88, total_output_tokens_retokenized=88)]
+            * 3,
+            [sglang(errors=["", "boom"] * 4)] * 3,
+            "completed",
+        ),
+    ],
+)
+def test_files_that_did_other_work_get_no_verdict(desk, base, pr, cause):
+    files = [[own | {"median_tpot_ms": 5 + index // 3 + index / 1000}] for index, own in enumerate(base + pr)]
+    (row,) = compared(desk, files[:3], files[3:])
+    assert (row["verdict"], cause in row["reason"]) == ("unresolved", True)
+
+
+def test_a_result_in_a_summary_and_in_its_own_file_is_not_two_launches(desk):
+    rows = compared(desk, [[vllm(), vllm(max_concurrency=2)], [vllm()]], launches(vllm, 6))
+    assert (rows[0]["verdict"], rows[0]["reason"]) == ("unresolved", "a result appears twice")
+
+
 def test_sweeps_match_by_load_whatever_their_order_and_measured_lengths(desk):
     def sweep(rates, outputs, factor):
         return [vllm(outputs=outputs, request_rate=rate, median_tpot_ms=rate * factor) for rate in rates]
@@ -149,3 +180,9 @@ def test_a_file_is_not_paired_by_chance_with_one_of_several_stored_cases(desk):
     run = Path(__file__).parents[1] / "results/frozen/1-serving-run"
     rows = desk.moebench("compare", run, write(desk, "pr", vllm())).rows
     assert [row["verdict"] for row in rows] == ["unmatched"] * 6
+
+
+def test_a_cell_that_is_too_noisy_keeps_its_reason(desk):
+    row = compared(desk, *([[vllm(median_tpot_ms=ms)] for ms in side] for side in ((5, 7), (6, 8))))[0]
+    table = desk.moebench("compare", "base*", "pr*", to="table").stdout
+    assert ("too noisy" in table, row["reason"] in table) == (True, True)

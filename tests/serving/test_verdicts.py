@@ -102,6 +102,10 @@ def test_more_failures_are_judged_by_fishers_test(base_failed):
         assert fails_more((base_failed, 40), (failed, 48)) == expected
 
 
+def test_thousands_of_failures_are_judged_too():
+    assert [fails_more((6000, 60_000), (failed, 60_000)) for failed in (6100, 6300)] == [False, True]
+
+
 @pytest.mark.parametrize(("base_failed", "pr_failed", "broke"), [(0, 1, True), (1, 2, False), (1, 20, True)])
 def test_a_pr_that_fails_more_requests_broke_however_fast_the_rest_are(base_failed, pr_failed, broke):
     match = measured(random.Random(0), FIVE_LAUNCHES, 4, slowdown=0.9)

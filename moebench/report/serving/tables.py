@@ -155,8 +155,11 @@ def _is_too_noisy(row: Row) -> bool:
 def _change(row: Row, footnotes: Footnotes) -> str:
     delta, low, high, verdict = row["delta"], row["low"], row["high"], row["verdict"]
     words = [change(delta, 1)] if known(delta) else []
+    said_elsewhere = verdict in _SHOWN_ABOVE or row["pairs_needed"]
+    reasons = [f"{verdict}: {row['reason']}"] if row["reason"] and not said_elsewhere else []
     if _is_too_noisy(row):
-        return f"too noisy {footnotes.marks([f'{change(delta, 1)}, but anywhere from {interval(low, high)}'])}"
+        bounds = f"{change(delta, 1)}, but anywhere from {interval(low, high)}"
+        return f"too noisy {footnotes.marks([bounds, *reasons])}"
     if known(low) and known(high):
         # Rounded up, and about the estimate as it is printed, so that it is never narrower than it is.
         reach = max(high - round(delta, 3), round(delta, 3) - low)
@@ -164,8 +167,6 @@ def _change(row: Row, footnotes: Footnotes) -> str:
         misleads = reach >= _WIDEST_SYMMETRIC or (verdict in CHANGED and reach >= abs(round(delta, 3)))
         words += [f"({interval(low, high)})" if misleads else f"±{100 * reach:.1f}"]
     words += [verdict] if verdict != "unresolved" or not words else []
-    said_elsewhere = verdict in _SHOWN_ABOVE or row["pairs_needed"]
-    reasons = [f"{verdict}: {row['reason']}"] if row["reason"] and not said_elsewhere else []
     return " ".join(filter(None, [*words, footnotes.marks(reasons)]))
 
 

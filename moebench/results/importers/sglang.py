@@ -41,7 +41,8 @@ def read(objects: list[Object]) -> Iterator[Imported]:
             "request_rate": "trace" if is_trace else None,
             "num_prompts": len(result.get("errors") or []) or None,
         }
-        workload = r"^(dataset_name|random_|sharegpt_|request_rate)" + ("" if concurrency or rate else "|^num_prompts")
+        all_at_once = not rate and (not concurrency or count(result, "completed") < concurrency)
+        workload = r"^(dataset_name|random_|sharegpt_|request_rate)" + "|^num_prompts" * all_at_once
         tokens = min(count(result, "total_output_tokens"), count(result, _TEXT_TOKENS))
         yield Imported(
             _summary(result),

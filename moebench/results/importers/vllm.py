@@ -1,6 +1,8 @@
 """`vllm bench serve --save-result`: one object, or one a line. Its definitions are moebench's."""
 
+import re
 from collections.abc import Iterator
+from itertools import dropwhile
 
 from moebench.results.importers.base import (
     Imported,
@@ -18,10 +20,10 @@ from moebench.results.serving import Percentiles, Summary
 
 # Any other key is a setting: --metadata and `vllm bench sweep` add their own.
 _NO_SETTING = (
-    r"_ms$|put$|^(total|spec_decode)_|^(date|run_number|duration|completed|failed|rtfx|max_output_tokens_per_s"
+    r"_ms$|put:?$|^(total|spec_decode)_|^(date|run_number|duration|completed|failed|rtfx|max_output_tokens_per_s"
     r"|max_concurrent_requests|model_id|max_concurrency|request_rate)$"
 )
-_WORKLOAD = r"^(burstiness|ramp_up_|dataset|ignore_eos|temperature)|(input|output|prefix)_len$|range_ratio$"
+_WORKLOAD = r"^-*(burstiness|ramp.up.|dataset|ignore.eos|temperature)|(input|output|prefix).len$|range.ratio$"
 
 
 def recognises(content: Object) -> bool:
@@ -31,11 +33,13 @@ def recognises(content: Object) -> bool:
 def read(objects: list[Object]) -> Iterator[Imported]:
     for result in objects:
         concurrency, rate = count(result, "max_concurrency", 0) or None, number(result, "request_rate")
+        all_at_once = not rate and (not concurrency or count(result, "completed") < concurrency)
+        swept = dropwhile(lambda key: key != "run_number", result)  # a sweep appends the flags that it set
         settings = Settings.of(
             {key: value for key, value in result.items() if not isinstance(value, list)},
             ignored=_NO_SETTING,
-            workload=_WORKLOAD if concurrency or rate else f"{_WORKLOAD}|^num_prompts$",  # all are sent at once
-            setup=r"^(backend|endpoint_type|tokenizer_id)$",
+            workload=f"{_WORKLOAD}|^num_prompts$" if all_at_once else _WORKLOAD,
+            setup=rf"^({'|'.join(['backend', 'endpoint_type', 'tokenizer_id', *map(re.escape, swept)])})(\.|$)",
         )
         yield Imported(_summary(result), str(result.get("model_id") or ""), concurrency, rate, settings)
 
