@@ -14,11 +14,12 @@ from moebench.results.serving import Drafts, Percentiles, Reply, Served
 from moebench.serving.answers import is_correct
 from moebench.serving.client import Batch, Client
 from moebench.serving.counters import GENERATED, PREEMPTED, counted_between, drafts_in, read_counters
-from moebench.serving.stream import Parsed, parse
+from moebench.serving.stream import NO_TOKEN, Parsed, parse
 from moebench.serving.workload import PATHS, Request, Workload
 
 _REFUSALS = (400, 404, 405, 422)
 _OTHERS_TOKENS = 1.25  # the server's count over ours, beyond what a last step's surplus drafts explain
+_FEWEST_EVENTS = 0.8  # for each token: some end a reply or a character, and get none of their own
 _KEY_HINT = ". Set MOEBENCH_API_KEY to the server's key"
 
 
@@ -41,13 +42,15 @@ class Measurement:
     salt: str | None = None  # keeps the prefix cache of earlier requests out
     shares_counters: bool = False  # the other side's requests go to the same server
     first_tokens_a_turn: int = 1
+    first_tokens_wanted: int | None = None  # in all, where the other side has had its requests already
     first_token_error: str | None = None
+    first_token_ms: list[float] = field(default_factory=list)
     texts: list[str | None] = field(default_factory=list)  # of the timed replies, once there is an outcome
     _dropped: set[str] = field(default_factory=set)  # the fields that the server refused
     _batches: list[Batch] = field(default_factory=list)
     _counted: Counter[str] = field(default_factory=Counter)  # by the server, over the timed requests
     _counters: Counter[str] | None = None  # as last read
-    _first_token_ms: list[float] = field(default_factory=list)
+    _further_failures: list[Reply] = field(default_factory=list)
     _further: int = 0  # requests after the timed ones
 
     @property
@@ -85,14 +88,17 @@ class Measurement:
                 self._counted.update(counted_between(before, await self._read_counters()))
             self._counters = before
             return {"seconds": self._batches[-1].seconds}
-        if not (first_tokens and self.workload.is_serial) or self.first_token_error:
+        has_enough = len(self.first_token_ms) == self.first_tokens_wanted
+        if not (first_tokens and self.workload.is_serial) or self.first_token_error or has_enough:
             return {}
         replies = [(await self._send_further(1)).reply for _ in range(self.first_tokens_a_turn)]
         for reply in replies:
             cached = reply.cached_tokens and not self.workload.spec.prefix_cache
             self.first_token_error = self.first_token_error or reply.error or ("it was cached" if cached else None)
+        excuses = (NO_TOKEN, *(f"HTTP {status}" for status in _REFUSALS))  # a sound server may not serve one token
+        self._further_failures += [reply for reply in replies if reply.error and not reply.error.startswith(excuses)]
         times = [reply.ttft_ms for reply in replies if reply.ttft_ms]
-        self._first_token_ms += times
+        self.first_token_ms += times
         return {} if self.first_token_error else {"first_token_ms": fmean(times), "seconds": sum(times) / 1000}
 
     async def steps_for(self, tokens: int) -> int:
@@ -118,13 +124,15 @@ class Measurement:
             notes.append("the server answered other clients meanwhile, so its counters of speculation were not used")
         served.replies = [
             _checked(each, sent, self.workload) for each, sent in zip(parsed, self._requests, strict=True)
-        ]
+        ] + self._further_failures
         ends = ([raw.sent_ms + (each.reply.latency_ms or math.inf) for raw, each in batch] for batch in batches)
         served.seconds = round(
             sum(min(max(own) / 1000, b.seconds) for own, b in zip(ends, self._batches, strict=True)), 6
         )
         served.drafts, served.cache_was_full = _sum(parsed) or counted, self._counted[PREEMPTED] > 0
-        served.first_token_ms = [] if self.first_token_error else [round(ms, 3) for ms in self._first_token_ms]
+        if not (served.drafts or self.workload.spec.speculative) and 2 * sum(map(_lacks_events, parsed)) > len(parsed):
+            notes.append("the server counted more tokens than it sent chunks: if it hid some, TPOT is too low")
+        served.first_token_ms = [] if self.first_token_error else [round(ms, 3) for ms in self.first_token_ms]
         busy = sum(batch.computed_seconds for batch in self._batches) / sum(batch.seconds for batch in self._batches)
         lag = Percentiles.of(ms for batch in self._batches for ms in batch.lags_ms).p90 or 0.0
         served.client_busy, served.client_lag_ms = round(busy, 3), round(lag, 3)
@@ -160,7 +168,9 @@ class Measurement:
         return bool(named)
 
     def _notes(self) -> list[str]:
-        notes = []
+        notes, spec = [], self.workload.spec
+        if spec.request_rate is None and spec.requests < (spec.concurrency or 0):
+            notes.append("there were fewer requests than the concurrency, so it was never reached")
         if self._form != self.workload.forms[0]:
             notes.append("the server refused token ids and was sent as many words, so input lengths are approximate")
         if refused := sorted(self._dropped - {"cache_salt", *self.fields}):
@@ -182,6 +192,13 @@ def _checked(parsed: Parsed, request: Request, workload: Workload) -> Reply:
     if request.answer is not None:
         reply.correct = reply.error is None and is_correct(parsed.text, request.answer)
     return reply
+
+
+def _lacks_events(parsed: Parsed) -> bool:
+    """Hidden tokens that the usage does not name look just like several tokens in a chunk."""
+    reply = parsed.reply
+    streamed = (reply.output_tokens or 0) - reply.hidden_tokens
+    return not (reply.buffered or reply.held_back) and parsed.events + 1 < _FEWEST_EVENTS * streamed
 
 
 def _sum(parsed: list[Parsed]) -> Drafts | None:

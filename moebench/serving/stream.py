@@ -15,6 +15,8 @@ _THOUGHTS = ("reasoning", "reasoning_content", "tool_calls")
 _LONGEST_ERROR = 400
 _PING = re.compile(r"[: ]*(ping|pong|keep[- _]?alive|heart[- _]?beat)\b.*", re.IGNORECASE)
 _HELD_BACK = 1.1  # the server's own decoding time over ours, beyond which the first text was not the first token
+_SEVERAL_TOKENS = 3  # words or events, which no single token makes
+NO_TOKEN = "the reply holds no streamed token"
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Parsed:
     finish: str | None = None
     drafts: Drafts | None = None
     whole_text: str = ""
+    events: int = 0  # that stand for tokens
 
 
 def parse(capture: RawReply) -> Parsed:
@@ -55,7 +58,7 @@ def _events(chunks: Sequence[Chunk]) -> Iterator[tuple[float, str]]:
     for arrival, chunk in [*chunks, (chunks[-1][0], b"\n\n")] if chunks else []:
         *lines, unread = (unread + chunk).split(b"\n")
         for line in lines:
-            name, _, value = line.rstrip(b"\r").decode(errors="replace").partition(":")
+            name, _, value = line.rstrip(b"\r").decode("utf-8-sig", errors="replace").partition(":")
             if name == "data":
                 data.append(value.strip())
                 arrived = arrival
@@ -83,6 +86,7 @@ class _Reading:
     finish_time: float = 0.0
     done: bool = False
     has_thought: bool = False
+    has_begun: bool = False
     last: dict[str, dict[str, Any]] = field(default_factory=lambda: {"usage": {}, "timings": {}, "sglext": {}})
 
     def take(self, arrival: float, data: str) -> None:
@@ -99,11 +103,12 @@ class _Reading:
             thought = next((str(delta[key]) for key in _THOUGHTS if delta.get(key)), "")
             if text or thought:
                 self.text_times.append(arrival)
-                self.has_thought |= bool(thought)
+                self.has_thought |= bool(thought) or "think>" in text
                 self.answer.append(text)
                 self.everything.append(thought + text)
-            elif not (delta.get("role") or choice.get("finish_reason")):
+            elif (self.has_begun or not delta.get("role")) and not choice.get("finish_reason"):
                 self.silent_times.append(arrival)
+            self.has_begun = True
             if choice.get("finish_reason") and self.finish is None:
                 self.finish, self.finish_time = str(choice["finish_reason"]), arrival
 
@@ -113,10 +118,12 @@ class _Reading:
         usage, timings = self.last["usage"], self.last["timings"]
         inputs, outputs = usage.get("prompt_tokens"), usage.get("completion_tokens", timings.get("predicted_n"))
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", timings.get("cache_n"))
+        if inputs and outputs and usage.get("total_tokens") == inputs + outputs + self._thoughts:
+            outputs += self._thoughts  # some servers count them apart
         silent = self._silent_tokens(outputs)
         times = self.text_times or silent or ([self.finish_time] if self.finish else [])
         if not times or not (self.finish or self.done):
-            what = "the stream ended before its reply did" if times else "the reply holds no streamed token"
+            what = "the stream ended before its reply did" if times else NO_TOKEN
             raise _Refused(broken or what)
         first, end, whole = times[0], max(times[-1], self.finish_time), "".join(self.everything)
         reply = Reply(
@@ -130,15 +137,23 @@ class _Reading:
             or timings.get("predicted_ms", 0) > _HELD_BACK * (end - first) + 1,
             text_hash=hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:12],
         )
-        self._check_counts(reply)
-        return Parsed(reply, "".join(self.answer), self.finish, self._drafts(), whole)
+        self._check_counts(reply, silent)
+        events = len(self.text_times) + len(silent)
+        return Parsed(reply, "".join(self.answer), self.finish, self._drafts(), whole, events)
+
+    @property
+    def _thoughts(self) -> int:
+        """The server's count of reasoning tokens. SGLang gives it beside the other counts."""
+        usage = self.last["usage"]
+        details = usage.get("completion_tokens_details") or {}
+        return details.get("reasoning_tokens") or usage.get("reasoning_tokens") or 0
 
     def _silent_tokens(self, tokens: object) -> list[float]:
         """Some servers greet with an empty chunk. It is no token if there are more events than tokens."""
         events = len(self.silent_times) + (len(self.text_times) or bool(self.finish))
         return self.silent_times[max(0, events - tokens) :] if isinstance(tokens, int) else self.silent_times
 
-    def _check_counts(self, reply: Reply) -> None:
+    def _check_counts(self, reply: Reply, silent: list[float]) -> None:
         """Holds the server's counts against what it streamed."""
         counts = (reply.input_tokens, reply.output_tokens, reply.cached_tokens)
         tokens, events = reply.output_tokens, len(self.text_times)
@@ -146,17 +161,24 @@ class _Reading:
             raise _Refused(f"its usage is impossible: {counts[0]} tokens in and {tokens} out, in {events} events")
         if not (tokens and events):
             return
-        thoughts = (self.last["usage"].get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+        thoughts, first = self._thoughts, self.text_times[0]
+        before_text = sum(time < first for time in silent)
         sizes = [len(text.encode(errors="replace")) for text in self.everything]
         shown = sum(sizes) + len(self.silent_times)  # a token is at least a byte, or an event without text
         if thoughts > 0 and not self.has_thought and events <= tokens - thoughts:
             reply.hidden_tokens = thoughts
         elif 2 * shown < tokens and not self.silent_times:
             reply.hidden_tokens, reply.buffered = tokens - shown, True  # how many, and when, is not known
+        elif before_text > 1 and events + len(silent) + 1 >= tokens:  # each token had an event, but for a closing one
+            reply.hidden_tokens = before_text
+        reply.held_back &= not reply.hidden_tokens
         # No speculation makes the first step long: it gives one token.
-        soon = self.text_times[0] + min(1.0, 0.02 * self.text_times[0])
+        soon = first + min(1.0, 0.02 * first)
         at_once = sum(size for size, time in zip(sizes, self.text_times, strict=True) if time <= soon)
         reply.buffered |= not reply.held_back and at_once > (0.1 + 2 / (tokens - reply.hidden_tokens)) * sum(sizes)
+        pieces = sum(len(text.split()) or 1 for text in self.everything[: self.text_times.count(first)])
+        in_bundles = 2 * len(set(self.text_times)) <= tokens - reply.hidden_tokens
+        reply.buffered |= in_bundles and pieces >= _SEVERAL_TOKENS
 
     def _drafts(self) -> Drafts | None:
         if details := self.last["sglext"].get("spec_tokens_details"):

@@ -23,11 +23,11 @@ parser.add_argument("--reply", default="", help="the first token's text")
 parser.add_argument("--journal", help="a file that gets a line of JSON for the start and for each request")
 parser.add_argument("--key")
 parser.add_argument("--helper", action="store_true", help="start a process that leaves the session")
-parser.add_argument("--strict", action="store_true", help="refuse token ids and fields beyond OpenAI's")
+parser.add_argument("--strict", action="store_true", help="no token ids, and no fields or paths beyond OpenAI's")
 parser.add_argument("--profile", help="a folder for traces, in the form of torch's profiler")
 parser.add_argument("--kernels", default=os.environ.get("PACED_KERNELS", "attention=1000,experts=2000"), help="µs")
 parser.add_argument("--room", type=int, default=os.environ.get("PACED_ROOM"), help="how many may be awake at once")
-faults = ["start", "request", "long", "hang", "third", "short", "cache", "no-usage", "refuse", "stall"]
+faults = ["start", "request", "long", "hang", "third", "short", "cache", "no-usage", "refuse", "stall", "one"]
 parser.add_argument("--wrong", default=os.environ.get("PACED_WRONG", ""), help="the sums that it gets wrong")
 parser.add_argument("--fault", choices=faults, default=os.environ.get("PACED_FAULT"))
 options = parser.parse_args()
@@ -92,7 +92,7 @@ def refusal(body):
         return 422, {"detail": f"Unexpected fields in the request: {unknown}"}
     if options.strict and isinstance(body.get("prompt"), list):
         return 400, {"error": {"message": "prompt must be a string"}}
-    if options.fault == "third" and body["seed"] == 2:
+    if (options.fault == "third" and body["seed"] == 2) or (options.fault == "one" and body["max_tokens"] == 1):
         return 500, {"error": {"message": "no slot is free"}}
     return None
 
@@ -144,7 +144,7 @@ async def connection(reader, writer):
             headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
             data, path = await reader.readexactly(int(headers.get("content-length", 0))), start.split()[1]
             arrived = time.perf_counter()
-            if path == "/metrics" and options.accept:
+            if path == "/metrics" and options.accept and not options.strict:
                 answer(writer, 200, "".join(f'vllm:{k}_total{{engine="0"}} {v}.0\n' for k, v in counters.items()))
             elif options.key and path != "/health" and headers.get("authorization") != f"Bearer {options.key}":
                 answer(writer, 401, {"error": f"wrong key: {headers.get('authorization')}"})

@@ -164,3 +164,9 @@ def test_only_serving_loads_the_http_client_and_nothing_loads_torch(desk):
         done = as_process(desk.folder, "run", *arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert (done.status, "click" in imported, absent in imported) == (0, True, False)
+
+
+def test_the_row_says_when_the_load_was_not_reached_and_when_tokens_had_no_chunk(desk):
+    scenario = desk.scenario("concurrency: 4\nwarmup: 1\noutput_tokens: 13\n", "--accept 3 --strict")
+    notes = " ".join(desk.moebench("run", scenario).rows[0]["notes"])
+    assert ("never reached" in notes, "more tokens than it sent chunks" in notes) == (True, True)

@@ -66,6 +66,13 @@ def test_servers_that_lack_memory_beside_others_start_again_with_fewer(desk, roo
     assert [(row["pr_status"], row["base_status"], row["pairs"]) for row in done.rows] == [("ok", "ok", 3)] * 2
     assert done.rows[0]["sharing"] == [sharing]
     assert "going on with fewer" in done.stderr
+    records = [json.loads(line) for line in (desk.folder / "out/records.jsonl").read_text().splitlines()]
+    assert all(len({len(own["serving"]["first_token_ms"]) for own in r["sides"].values()}) == 1 for r in records)
+
+
+def test_a_pr_that_fails_requests_for_one_token_broke(desk):
+    done = ab(desk, desk.scenario("requests: 1\nwarmup: 1\n"), 1, "--pr-env", "PACED_FAULT=one")
+    assert (done.status, done.rows[0]["verdict"], done.rows[0]["pr_failed_requests"]) == (3, "broke", 1)
 
 
 def test_a_server_is_crashed_only_if_it_lacks_memory_alone(desk):

@@ -144,6 +144,33 @@ def test_reasoning_that_is_not_streamed_is_left_out_of_tpot():
     assert (summary.tpot.median, summary.hiding) == (10, 1)
 
 
+THOUGHT = [chat(reasoning_content="hm ")] * 30
+
+
+@pytest.mark.parametrize(
+    ("events", "hiding"),
+    [
+        ([*[chat(content="")] * 30, *WORDS, usage(38)], 1),
+        ([*[chat(role="assistant", content="")] * 31, *WORDS, usage(38)], 1),
+        ([*WORDS, usage(38, reasoning_tokens=30)], 1),
+        ([*THOUGHT, *WORDS, usage(8, prompt_tokens=5, total_tokens=43, reasoning_tokens=30)], 0),
+        ([f"\ufeffdata: {json.dumps(WORDS[0])}", *WORDS[1:], usage(8)], 0),
+    ],
+)
+def test_tpot_is_the_pace_of_the_stream_however_reasoning_is_sent_and_counted(events, hiding):
+    summary = summarize(Served(replies=[stream(*events).reply], seconds=1))
+    assert (summary.tpot.median, summary.hiding, summary.held_back) == (10, hiding, 0)
+
+
+def test_a_long_reply_in_bundles_gives_no_tpot_unless_its_first_token_came_alone():
+    bundle, closing = chat(content=" word" * 4), [chat("length"), usage(201)]
+    assert stream(*[bundle] * 50, *closing).reply.buffered
+    assert not stream(WORDS[0], *[bundle] * 50, *closing).reply.buffered
+    flushes = [[WORDS[0]] * 4] * 50 + [closing]
+    chunks = ["".join(f"data: {json.dumps(event)}\n\n" for event in flush).encode() for flush in flushes]
+    assert parse(RawReply(200, [(10.0 * i, chunk) for i, chunk in enumerate(chunks, 1)])).reply.buffered
+
+
 def test_one_reply_without_usage_leaves_no_rate():
     summary = summarize(Served(replies=[stream(*WORDS, usage(8)).reply, stream(*WORDS).reply], seconds=1))
     assert (summary.tpot.median, summary.tokens_per_second, summary.uncounted) == (10, None, 1)

@@ -48,6 +48,7 @@ class BatchContext:
     awake: Server | None = None  # where the others sleep
     salts: dict[int, str] = field(default_factory=lambda: defaultdict(lambda: secrets.token_hex(8)))  # by replicate
     texts: dict[tuple[str, int], list[str | None]] = field(default_factory=dict)  # of the side that finished first
+    first_tokens: dict[tuple[str, int], int] = field(default_factory=dict)  # that side's requests for one token
 
     def __post_init__(self) -> None:
         self.start_progress = StartProgress(self.state.progress.say)
@@ -95,6 +96,8 @@ class ServerSession:
         self._measurement = Measurement(server.client, self._plan.workload, server.model, server.fields, salt)
         self._measurement.shares_counters = self._is_shared
         self._measurement.first_tokens_a_turn = SLEEPER_REQUESTS if self._context.sharing == "sleeping" else 1
+        if self._context.sharing == "alone" and self.side.name in TIMED_SIDES:  # so both get the same prompts
+            self._measurement.first_tokens_wanted = self._context.first_tokens.get((self._name, self._replicate))
         server.limit_time(self._plan.workload.spec.timeout)
         self._run("warm-up", self._measurement.warm_up())
         return False
@@ -112,6 +115,10 @@ class ServerSession:
         server, measurement = self._running(), self._measurement
         while measurement.has_timed_requests_left:  # a side that gives only a status took no turn
             self._run("requests", measurement.take_turn(first_tokens=False))
+        while measurement.first_tokens_wanted and self.sample():
+            pass
+        if measurement.first_token_ms:
+            self._context.first_tokens[self._name, self._replicate] = len(measurement.first_token_ms)
         try:
             outcome = measurement.outcome(self._launch_facts(server))
         except Unanswered as error:
