@@ -14,6 +14,7 @@ from moebench.compare.document import Row
 from moebench.compare.interval import mean
 from moebench.compare.launches import Launches
 from moebench.compare.matching import Match, sides_of
+from moebench.compare.same_work import more_failures, unlike_forms
 from moebench.compare.stages import STAGE_US, Stage
 
 SUMMARIES = ("tokens_per_second", "step_ms", "gpu_step_ms", "gpu_prompt_ms")
@@ -38,7 +39,7 @@ def _with_rule(method: Method, **changed: float) -> Method:
 
 
 def _serving_details(matches: Sequence[Match]) -> list[Row]:
-    timed = [match for match in matches if match.base.status == match.pr.status == "ok"]
+    timed = [match for match in matches if _did_the_same_work(*sides_of(match))]
     kernels = [list(dict.fromkeys(name for side in sides_of(match) for name in side.kernels)) for match in timed]
     replaced = [_replaced(*sides_of(match)) for match in timed]
     tasks = [(match, task) for match in matches for task in tasks_of(match)]
@@ -51,6 +52,10 @@ def _serving_details(matches: Sequence[Match]) -> list[Row]:
         found += _kernel_rows(match, names, one_sided, _with_half_the_error(match.method, kernel_shares))
     share = 1 / 4 if any(side.launches for match in matches for side in sides_of(match)) else 1
     return found + [accuracy_detail(match, task, share * match.method.rule.alpha / len(tasks)) for match, task in tasks]
+
+
+def _did_the_same_work(base: Launches, pr: Launches) -> bool:
+    return base.status == pr.status == "ok" and not (more_failures(base, pr) or unlike_forms(base, pr))
 
 
 def summary(base: Launches, pr: Launches, metric: str, method: Method, cases: int) -> Comparison:

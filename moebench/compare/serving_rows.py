@@ -9,7 +9,8 @@ from moebench.compare.document import Row
 from moebench.compare.launches import Launches, has_first_tokens, series_of
 from moebench.compare.matching import Match, sides_of
 from moebench.compare.measured import agreed_keys, gpus_of
-from moebench.compare.serving import Agreement, agreement, fails_more, mean_of
+from moebench.compare.same_work import OTHER_REQUESTS, have_same_requests, more_failures, unlike_forms
+from moebench.compare.serving import Agreement, agreement, mean_of
 from moebench.compare.settling import wants_launches
 from moebench.compare.verdict import pairs_needed
 from moebench.results.records import Rule
@@ -21,7 +22,6 @@ CASE_KEYS = (
 )
 TIMES = ("ttft", "tpot", "itl", "latency")
 PREDICTED = ("predicted_delta", "predicted_low", "predicted_high")
-OTHER_REQUESTS = "the sides were sent different requests"
 
 
 def run_row(name: str, side: Launches) -> Row:
@@ -43,7 +43,7 @@ def run_row(name: str, side: Launches) -> Row:
 def comparison_rows(match: Match, cases: int = 1) -> list[Row]:
     """`cases` counts the table's serving cases."""
     base, pr = sides_of(match)
-    same_requests = _inputs(base) == _inputs(pr)
+    same_requests = have_same_requests(base, pr)
     agreed = agreement(base.served, pr.served) if base.served and pr.served and same_requests else None
     greedy = base.key("temperature") == pr.key("temperature") == 0
     shared: Row = {
@@ -95,13 +95,10 @@ def _numbers(side: Launches) -> Row:
 
 def _judged(metric: str, match: Match, cases: int) -> Row:
     base, pr = sides_of(match)
-    method = replace(match.method, obstacle=match.method.obstacle or _unlike_forms(base, pr))
+    method = replace(match.method, obstacle=match.method.obstacle or unlike_forms(base, pr))
     result = compare(*series_of(base, pr, metric), method)
-    counts = [(side.failed or 0, sum(launch.requests or 0 for launch in side.launches)) for side in (base, pr)]
-    if base.status == pr.status == "ok" and base.failed is not None and fails_more(*counts):
-        # The median of the requests that survived would flatter the PR.
-        where = f"against {counts[0][0]:,} of {counts[0][1]:,} on the base" if base.failed else "on the PR alone"
-        result = result.overruled("broke", f"{where}, {next(pr.doubts())}")
+    if failures := more_failures(base, pr):  # The median of the requests that survived would flatter the PR.
+        result = result.overruled("broke", failures)
     elif result.verdict == "unresolved" and not result.reason:
         ratios, rule = result.all_ratios, method.rule
         is_over = len(ratios) >= rule.looks[-1] or (
@@ -141,16 +138,6 @@ def _launch_facts(base: Launches, pr: Launches) -> Row:
     for part in ("step", "prompt"):
         row[f"{part}_waits_for_host"] = base.waits_for_host(f"gpu_{part}_ms") or pr.waits_for_host(f"gpu_{part}_ms")
     return row
-
-
-def _inputs(side: Launches) -> set[str | None]:
-    return {outcome.inputs for outcome in side.outcomes if outcome.serving}
-
-
-def _unlike_forms(base: Launches, pr: Launches) -> str | None:
-    """With the same keys, requests differ only if one side's server refused their first form."""
-    unlike = base.served and pr.served and base.keys == pr.keys and _inputs(base) != _inputs(pr)
-    return OTHER_REQUESTS if unlike else None
 
 
 def _by_side(old: list[str], new: list[str], base: Launches, pr: Launches) -> list[str]:

@@ -112,6 +112,7 @@ def test_a_pr_that_fails_more_requests_broke_however_fast_the_rest_are(base_fail
     for own, failed in ((match.base, base_failed), (match.pr, pr_failed)):
         own.launches = [replace(each, requests=32, failed=failed * (i == 0)) for i, each in enumerate(own.launches)]
     assert comparison_rows(match)[1]["verdict"] == ("broke" if broke else "faster")
+    assert ("faster" in {detail["verdict"] for detail in details_of([match])}) != broke
 
 
 def test_a_strained_client_is_reported():
