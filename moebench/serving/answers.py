@@ -3,8 +3,10 @@
 import re
 import unicodedata
 from decimal import Decimal
+from fractions import Fraction
 
-_NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/[1-9]\d*)?")
+_FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\s*\{(\d+)\}\s*\{(\d+)\}")
 _BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _ANNOUNCED = re.compile(r"(?:####|\banswer(?:\*\*)?(?: is\b:?|:))\s*(.+)", re.IGNORECASE)
 _LETTER = re.compile(r"(?<![\w'\u2019\\-])(?![AI] [a-z](?<![AI] i))[A-J](?![\w'\u2019-])")  # not "A dog", "I see"
@@ -29,14 +31,19 @@ def is_correct(reply: str, expected: str) -> bool:
     if re.fullmatch(r"\(?[A-Ja-j]\)?", expected):
         letters = _LETTER.findall(text.upper() if len(text.strip()) <= 3 else text)
         return letters[:1] == [expected.strip("()").upper()]
-    if _NUMBER.fullmatch(expected := expected.removeprefix("$")):
-        numbers = _NUMBER.findall(text.replace("{,}", ",").replace("−", "-"))
-        return bool(numbers) and _value(numbers[0 if marked else -1]) == _value(expected)
+    if _NUMBER.fullmatch(number := _without_latex(expected.removeprefix("$"))):
+        numbers = _NUMBER.findall(_without_latex(text))
+        return bool(numbers) and _value(numbers[0 if marked else -1]) == _value(number)
     return f" {_words(expected)} " in f" {_words(text)} "
 
 
-def _value(number: str) -> Decimal:
-    return Decimal(number.replace(",", ""))
+def _without_latex(text: str) -> str:
+    return _FRACTION.sub(r"\1/\2", text).replace("{,}", ",").replace("−", "-")
+
+
+def _value(number: str) -> Fraction:
+    above, _, below = number.replace(",", "").partition("/")
+    return Fraction(Decimal(above)) / Fraction(Decimal(below or 1))
 
 
 def _words(text: str) -> str:
