@@ -45,7 +45,7 @@ def judged(logs: np.ndarray) -> History:
     for place, times in enumerate(np.exp(logs).tolist()):
         readings = {row: Reading("ok", value, None) for row, value in zip(rows, times, strict=True)}
         date = START + timedelta(days=place)
-        runs.append(RunSummary(str(place), f"{place:040x}", False, date, date, [], None, readings, 0))
+        runs.append(RunSummary(str(place), f"{place:040x}", False, date, date, [], None, readings, 0, ""))
     return build_history(runs, [], [], 0.01)
 
 

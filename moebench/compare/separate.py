@@ -62,6 +62,8 @@ def separate(base: Sequence[Results], pr: Sequence[Results], margin: float, comm
     named = zip((BASE, PR), runs, (old, new), strict=True)
     sides = [_side(name, own[0], cases, changed) for name, own, cases in named if own]
     warnings = [NOT_INTERLEAVED, *([f"No time gets a verdict: {obstacle}."] if obstacle else [])]
+    if (versions := sorted({run.header.moebench for side in runs for run in side}))[1:]:
+        warnings.append(f"The runs were made by moebench {' and '.join(versions)}, whose timing may differ.")
     if any(kernel_runs) and not all(kernel_runs):
         warnings.append(f"Only the {'base' if kernel_runs[0] else 'PR'} has kernel cases, so they are left out.")
     environment = sides[0].environment if all(kernel_runs) else None

@@ -49,6 +49,7 @@ class RunSummary:
     environment: Environment | None
     readings: dict[Row, Reading]
     unmeasured: int  # cases without a record
+    version: str  # of moebench
     cpu: str | None = None
     folder: str | None = None  # where the command ran, if below the repository's root
 
@@ -126,9 +127,8 @@ def _summary(name: str, run: store.Run, rows: dict[Row, Row]) -> RunSummary:
     created = _date(header.created)
     date = _date(side.commit_date) if side.commit and side.commit_date else created
     code = side.commit, side.dirty, date
-    return RunSummary(
-        name, *code, created, header.command, environment, readings, unmeasured, header.cpu, header.folder
-    )
+    origin = header.moebench, header.cpu, header.folder
+    return RunSummary(name, *code, created, header.command, environment, readings, unmeasured, *origin)
 
 
 def _keys(case: StoredCase) -> str:

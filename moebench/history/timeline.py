@@ -62,7 +62,8 @@ class Finding:
         """In the machine and its software, which may be the cause."""
         old, new = (self.previous or self.point).run, self.point.run
         cpus = [f"CPU {old.cpu} → {new.cpu}"] if old.cpu and new.cpu and old.cpu != new.cpu else []
-        return [*cpus, *environment_differences(old.environment, new.environment)]
+        harness = [f"moebench {old.version} → {new.version}"] if old.version != new.version else []
+        return [*cpus, *harness, *environment_differences(old.environment, new.environment)]
 
     @property
     def command(self) -> str | None:

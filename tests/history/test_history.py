@@ -116,8 +116,9 @@ def test_another_device_or_other_keys_are_no_change(tmp_path, old, new):
     assert bool(done.json["warnings"]) == ("hidden" in old)
 
 
-def test_a_new_torch_is_named_beside_the_change(tmp_path):
-    store(tmp_path, 6, 150, edit=lambda text: re.sub('"torch": "[^"]*"', '"torch": "9.0"', text))
+@pytest.mark.parametrize("name", ["torch", "moebench"])
+def test_an_upgrade_is_named_beside_the_change(tmp_path, name):
+    store(tmp_path, 6, 150, edit=lambda text: re.sub(f'"{name}": "[^"]*"', f'"{name}": "9.0"', text))
     assert history_of(tmp_path, [100] * 5).json["changes"][0]["differences"][0].endswith("→ 9.0")
 
 

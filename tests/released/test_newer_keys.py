@@ -52,6 +52,7 @@ def test_a_released_run_compares_and_pools_with_a_new_run_that_has_a_new_key(tmp
         timed = [row for row in done.rows if row.get("tokens") in (1, 2) or row["kind"] == "serving"]
         assert [row["delta"] is not None for row in timed] == [True] * 4
         assert "unmatched" not in {row["verdict"] for row in done.rows}
+        assert any("made by moebench 0.1.0 and " in text for text in done.json["warnings"])
         assert not any("differ in" in text for row in timed for text in row.get("warnings", ()))
 
     old, new = (store.read_header(tmp_path / name) for name in ("base-1", "base-new"))
