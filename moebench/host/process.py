@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -50,6 +51,8 @@ class ManagedProcess:
         os.close(theirs)
         assert self._supervisor.stdin
         self._input, self._reports = self._supervisor.stdin, os.fdopen(reports, "rb", 0)
+        for file in (self._log, self._reports):  # both are read after the process has stopped
+            weakref.finalize(self, file.close)
         request = {"args": list(command), "cwd": str(folder), "env": dict(variables), "pass_fds": list(pass_fds)}
         with suppress(BrokenPipeError), open(self._input.fileno(), "w", closefd=False) as stream:
             print(json.dumps(request | {"grace_seconds": grace_seconds}), file=stream)

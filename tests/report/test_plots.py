@@ -163,7 +163,7 @@ def test_a_huge_sweep_keeps_what_changed_and_says_what_it_shows():
         assert "of 1,051 cases" in words
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")  # as for a missing glyph
 def test_awkward_names_are_drawn_as_text():
     for plot in section_plots(full_of("_$\\nope{$ 模型 -->" + TEXT, is_comparison=True)):
         assert any(text.startswith("_$\\nope{") for text in texts(plot.figure))

@@ -42,6 +42,13 @@ def test_a_command_that_cannot_start_says_why(tmp_path):
     process.stop()
 
 
+def test_a_forgotten_process_closes_its_files(tmp_path, recwarn):
+    process = shell("true", tmp_path)
+    process.stop()
+    del process
+    assert [str(each.message) for each in recwarn] == []
+
+
 def test_stopping_gives_grace_and_ends_a_daemon(tmp_path):
     process = shell(f"trap 'touch cleaned; exit' TERM; {DAEMON}; sleep 600 & wait", tmp_path, grace_seconds=30)
     wait_for(process.log_tail)
