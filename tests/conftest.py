@@ -1,10 +1,12 @@
 import gc
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from tuning import forks
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("quick")
@@ -20,6 +22,8 @@ SLOW = (
     *("serving/test_launchers.py", "tuning/test_command.py", "tuning/test_candidates.py", "formats/test_limits.py"),
     *("serving/test_sharing.py", "report/test_plots.py", "test_notebooks.py", "test_package.py"),
 )
+# Their subject is what a worker reports, and not how it starts or ends.
+FORKED = ("cli/test_ab.py", "auto/*", "github/*", "backends/test_user_variants.py")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -57,3 +61,19 @@ def shared_data():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["MOEBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def forking_python(tmp_path_factory):
+    settled = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.environ.get("PYTHONPATH")}
+    with forks.interpreter(
+        tmp_path_factory.mktemp("python"), forks.import_torch, forks.start_as_usual, settled
+    ) as path:
+        yield path
+
+
+@pytest.fixture(autouse=True)
+def forked_workers(request, monkeypatch):
+    """Saves each worker the import of torch. Those of a moebench that runs as a process still start anew."""
+    if any(request.path.match(f"tests/{pattern}") for pattern in FORKED):
+        monkeypatch.setattr(sys, "executable", request.getfixturevalue("forking_python"))

@@ -3,6 +3,7 @@
 They are processes of their own and run the real worker; only the seconds of importing are saved.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -19,6 +20,9 @@ from contextlib import contextmanager
 SHIM = """\
 #!{python} -IS
 import json, os, socket, sys
+is_worker = len(sys.argv) == 3 and sys.argv[1].endswith("boot.py") and '"requests"' in sys.argv[2]
+if not is_worker or any(os.environ.get(name) != value for name, value in {settled!r}.items()):
+    os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 setup = json.loads(sys.argv[2])
 pipes = [setup[name] for name in ("requests", "replies")]
 server = socket.socket(socket.AF_UNIX)
@@ -33,12 +37,15 @@ os.kill(os.getpid(), -status) if status < 0 else sys.exit(status)
 """
 
 
-def listen(folder):
-    """The server's socket, and the path of the interpreter."""
+def listen(folder, settled=None):
+    """The server's socket, and the path of the interpreter.
+
+    `settled` has variables that count only as a process starts. A worker that has others starts in the usual way.
+    """
     server, address, shim = socket.socket(socket.AF_UNIX), str(folder / "s"), folder / "python"
     server.bind(address)
     server.listen(32)
-    shim.write_text(SHIM.format(python=sys.executable, address=address))
+    shim.write_text(SHIM.format(python=sys.executable, address=address, settled=settled or {}))
     shim.chmod(0o755)
     return server, shim
 
@@ -95,11 +102,23 @@ def _work(asked, descriptors, prepare):
 
 
 @contextmanager
-def interpreter(folder, warm_up, plant):
+def interpreter(folder, warm_up, plant, settled=None):
     """Gives the path of a `python` whose workers are forks of one process that ran `warm_up`."""
-    server, python = listen(folder)
+    server, python = listen(folder, settled)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), warm_up) as pool:
         serving = pool.submit(serve, server, plant)
         yield str(python)
         stop(server)
         serving.result()
+
+
+def import_torch():
+    os.environ["OMP_NUM_THREADS"] = "1"
+    import torch  # noqa: F401
+
+    gc.freeze()
+
+
+def start_as_usual():
+    sys.pycache_prefix = os.environ.get("PYTHONPYCACHEPREFIX")
+    sys.dont_write_bytecode = bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
