@@ -65,9 +65,9 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def forking_python(tmp_path_factory):
-    settled = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.environ.get("PYTHONPATH")}
+    start_variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.environ.get("PYTHONPATH")}
     with forks.interpreter(
-        tmp_path_factory.mktemp("python"), forks.import_torch, forks.start_as_usual, settled
+        tmp_path_factory.mktemp("python"), forks.import_torch, forks.start_as_usual, start_variables
     ) as path:
         yield path
 

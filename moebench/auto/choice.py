@@ -19,7 +19,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)  # on what is left out
 
 
-def joined(of_tuned: Plan, of_code: Plan) -> Plan:
+def merge_plans(of_tuned: Plan, of_code: Plan) -> Plan:
     """What one change leaves alone is no control if another may reach it. Two backends can be the same kernel."""
     in_code, in_tuned = ({choice.keys["format"] for choice in plan.changed} for plan in (of_code, of_tuned))
     controls = []

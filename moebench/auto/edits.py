@@ -92,9 +92,8 @@ def _is_only_a_name(statement: ast.stmt, known: set[str]) -> bool:
 
 def _names(module: ast.Module) -> set[str]:
     """Those that it uses or defines, apart from its imports."""
-    return {node.id for node in ast.walk(module) if isinstance(node, ast.Name)} | set(
-        filter(None, map(_name, module.body))
-    )
+    used = {node.id for node in ast.walk(module) if isinstance(node, ast.Name)}
+    return used.union(filter(None, map(_name, module.body)))
 
 
 def _imports(module: ast.Module) -> dict[str, tuple[object, ...]]:

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from moebench.auto.backends import backends_in, is_test
-from moebench.auto.choice import Choice, Plan, joined
+from moebench.auto.choice import Choice, Plan, merge_plans
 from moebench.auto.code import add_code
 from moebench.auto.edits import edited_spans
 from moebench.auto.probe import probe
@@ -57,7 +57,7 @@ class Planner:
                 self._add_tuned(of_tuned, file)
             others = [path for path in paths if path not in tuned and not path.lower().endswith(_NEVER_LOADED)]
             self._add_code(of_code, others)
-            plan = joined(of_tuned, of_code)
+            plan = merge_plans(of_tuned, of_code)
             if plan.changed and not plan.controls:
                 plan.controls += self._other_controls(plan.changed, only_tuned=not of_code.changed)
             if plan.changed and with_serving:

@@ -31,9 +31,9 @@ _FORMATS = {  # by what follows the device in an engine's file name
     ",dtype=int4_w4a16": "int4-g128",
     ",dtype=nvfp4_emulation": "nvfp4",
 }
-_ONLY_VLLMS = ("int8", "fp8-tensor-a16", "int8-a16", "nvfp4")
+_VLLM_ONLY = ("int8", "fp8-tensor-a16", "int8-a16", "nvfp4")
 _SGLANG_FORMATS = {  # it names a scale for each channel, where vLLM leaves that out
-    **{key: format for key, format in _FORMATS.items() if format not in _ONLY_VLLMS},
+    **{key: format for key, format in _FORMATS.items() if format not in _VLLM_ONLY},
     ",dtype=fp8_w8a8": "fp8-tensor",
     ",dtype=int8_w8a8,per_channel_quant=True": "int8",
 }

@@ -8,7 +8,7 @@ from moebench.cli.options import margin_option, to_option
 from moebench.errors import InputError
 
 if TYPE_CHECKING:
-    from moebench.history.timeline import Finding, History
+    from moebench.history.timeline import History, Revision
     from moebench.sides.commits import Commits
 
 
@@ -39,10 +39,11 @@ def history(runs: tuple[str, ...], repo: Path | None, repo_url: str | None, marg
     repository, ancestry = _ask_git(repo, {run.commit for run in found if run.commit})
     whole, origin = build_history(found, left_out, ancestry, margin / 100), None
     if repository and ancestry:
-        whole, origin = replace(whole, forks=_forks(whole, repository, set(ancestry))), repository.web_address()
+        whole = replace(whole, across_branches=_across_branches(whole, repository, set(ancestry)))
+        origin = repository.web_address()
     click.echo(_text(whole, to, repo_url.rstrip("/") if repo_url else origin), nl=False)
-    for run, reason, *_ in left_out if to != "table" else ():  # the other forms go to a file
-        click.echo(f"Warning: {run} is left out. {reason}", err=True)
+    for each in left_out if to != "table" else ():  # the other forms go to a file
+        click.echo(f"Warning: {each.run} is left out. {each.reason}", err=True)
     raise click.exceptions.Exit(3 if any(finding.verdict in REGRESSIONS for finding in whole.newest) else 0)
 
 
@@ -60,11 +61,12 @@ def _ask_git(repo: Path | None, commits: set[str]) -> tuple["Commits | None", li
     return None, []
 
 
-def _forks(whole: "History", repository: "Commits", known: set[str]) -> list["Finding"]:
-    """One change for each such pair of commits."""
-    by_ends = {(c.previous.revision.commit, c.point.revision.commit): c for c in whole.changes if c.previous}
+def _across_branches(whole: "History", repository: "Commits", known: set[str]) -> list[tuple["Revision", "Revision"]]:
+    ends = dict.fromkeys((each.previous.revision, each.point.revision) for each in whole.changes if each.previous)
     return [
-        c for (old, new), c in by_ends.items() if old in known and new in known and not repository.descends(new, old)
+        (old, new)
+        for old, new in ends
+        if old.commit in known and new.commit in known and not repository.descends(new.commit, old.commit)
     ]
 
 

@@ -11,7 +11,7 @@ from moebench.files import read_json
 from moebench.formats.facts import Format, format_named
 from moebench.formats.families import FAMILY_OF_ARCHITECTURE, family_named
 from moebench.formats.module_names import Place, place_of
-from moebench.formats.schemes import UnknownSchemeError, in_usual_words, quantized_name
+from moebench.formats.schemes import UnknownSchemeError, normalized, quantized_name
 
 Config = dict[str, Any]
 DENSE_WIDTH_FIELDS = ("intermediate_size", "ffn_hidden_size", "hidden_dim", "d_ff")  # in some families, the experts'
@@ -150,7 +150,7 @@ def quantization_of(config: Config, folder: Path | None = None) -> Config:
         found = {key: value for key, value in found.items() if key != "quantization"} | found["quantization"]
     if text.get("expert_dtype"):
         found = {"expert_dtype": text["expert_dtype"]} | found
-    return in_usual_words(found)
+    return normalized(found)
 
 
 def read_object(path: Path) -> Config:

@@ -41,7 +41,7 @@ class UnknownSchemeError(Exception):
     """Holds what was found in place of a known format."""
 
 
-def in_usual_words(quantization: Settings) -> Settings:
+def normalized(quantization: Settings) -> Settings:
     """A copy in which each thing that producers spell in several ways has one spelling."""
     quantization = dict(json.loads(json.dumps(quantization), parse_float=_number))
     method = str(quantization.get("quant_method") or "modelopt" * ("quant_algo" in quantization)).lower()
@@ -119,7 +119,7 @@ def _override_pattern(key: str) -> str:
     return key if re.fullmatch(r"[\w.]+", key) else f"re:{key}"
 
 
-def _aims_at(targets: list[str], modules: list[str]) -> bool:
+def _includes_experts(targets: list[str], modules: list[str]) -> bool:
     return any(name in targets for name in _EXPERT_CLASSES) or bool(selecting(targets, modules))
 
 
@@ -136,7 +136,7 @@ def _check_plain_matrices(quantization: Settings, modules: list[str]) -> None:
         [(f"weights stored as {sparsity['format']}", sparsity)] if sparsity.get("format", "dense") != "dense" else []
     )
     for what, step in steps:
-        if _aims_at(step.get("targets") or ["Linear"], modules) and not selecting(step.get("ignore"), modules):
+        if _includes_experts(step.get("targets") or ["Linear"], modules) and not selecting(step.get("ignore"), modules):
             raise UnknownSchemeError(what)
 
 

@@ -37,16 +37,17 @@ def row_names(history: History) -> dict[Row, str]:
 
 
 def warnings(history: History) -> Iterator[str]:
-    yield from (f"{run} is left out. {reason}" for run, reason, *_ in history.left_out)
+    yield from (f"{each.run} is left out. {each.reason}" for each in history.left_out)
     for run in (run for run in history.runs if run.unmeasured):
         yield f"{run.name} is unfinished: it has no record of {counted(run.unmeasured, 'case')}."
     alike = grouped(history.tracks, lambda track: track.row[:3])
     if redefined := list(dict.fromkeys(case for (case, *_), own in alike.items() if len(own) > 1)):
         yield f"These cases kept their name but not their keys, so each set of keys is judged apart: {some(redefined)}."
-    for old, new in dict.fromkeys(
-        (f.previous.revision.label, f.point.revision.label) for f in history.forks if f.previous
-    ):
-        yield f"git does not find {old} among the ancestors of {new}, so that change may only tell two branches apart."
+    for old, new in history.across_branches:
+        yield (
+            f"git does not find {old.label} among the ancestors of {new.label}, so that change may be a difference "
+            "between two branches."
+        )
 
 
 def outline(history: History) -> list[Part]:

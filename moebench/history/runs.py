@@ -70,7 +70,7 @@ def read_runs(patterns: Sequence[str]) -> tuple[list[RunSummary], list[LeftOut]]
         try:
             run = _summary(name, store.read_run(folder), rows)
         except InputError as error:
-            left_out.append(_unread(name, folder, scrub(str(error))))
+            left_out.append(_left_out(name, folder, scrub(str(error))))
             continue
         alike = seen.setdefault((run.commit, run.created), [])
         # A copy would pass for a repeat without any noise.
@@ -86,7 +86,7 @@ def read_runs(patterns: Sequence[str]) -> tuple[list[RunSummary], list[LeftOut]]
     return runs, left_out
 
 
-def _unread(name: str, folder: Path, reason: str) -> LeftOut:
+def _left_out(name: str, folder: Path, reason: str) -> LeftOut:
     with suppress(InputError):
         header = store.read_header(folder)
         if not header.rule and (side := header.sides[0]).commit and side.commit_date:

@@ -102,7 +102,7 @@ class History:
     runs: list[RunSummary]
     left_out: list[LeftOut]
     margin: float
-    forks: Sequence[Finding] = ()  # changes whose commit does not descend from the one before
+    across_branches: Sequence[tuple[Revision, Revision]] = ()  # a change's ends, if the first is no ancestor
 
     @property
     def changes(self) -> list[Finding]:
@@ -130,7 +130,7 @@ def build_history(runs: list[RunSummary], left_out: list[LeftOut], ancestry: Seq
     revisions, points = list[Revision](), dict[Row, list[Point]]()
     ordered = list(_in_order(runs, ancestry))
     for place, own in enumerate(ordered):
-        is_newest = _code(own[0]) == _code(ordered[-1][0])
+        is_newest = _commit_or_name(own[0]) == _commit_or_name(ordered[-1][0])
         revisions.append(Revision(place, own[0].commit, own[0].dirty, own[0].date, is_newest))
         for row in dict.fromkeys(row for run in own for row in run.readings):
             points.setdefault(row, []).append(_point(revisions[-1], row, [run for run in own if row in run.readings]))
@@ -139,7 +139,7 @@ def build_history(runs: list[RunSummary], left_out: list[LeftOut], ancestry: Seq
     return History(revisions, tracks, runs, left_out, margin)
 
 
-def _code(run: RunSummary) -> str:
+def _commit_or_name(run: RunSummary) -> str:
     return run.commit or run.name
 
 
@@ -152,7 +152,7 @@ def _in_order(runs: list[RunSummary], ancestry: Sequence[str]) -> Iterator[list[
         """A commit can arrive long after its date. So the newest follows every run that was made before its own."""
         return min(run.date, committed) if run.created < measured else run.date, run.created
 
-    by_commit = grouped(sorted(runs, key=place), _code)
+    by_commit = grouped(sorted(runs, key=place), _commit_or_name)
     known, parents_first = set(ancestry), iter(ancestry)
     for name in by_commit:
         own = by_commit[next(parents_first) if name in known else name]
@@ -174,7 +174,7 @@ def _track(row: Row, points: list[Point], rows: int, margin: float) -> Track:
 
     Only those on the newest commit are judged, after it.
     """
-    commits = list(grouped(points, lambda point: _code(point.run)).values())
+    commits = list(grouped(points, lambda point: _commit_or_name(point.run)).values())
     firsts = [own[0] for own in commits]
     track = replace(_judged(row, firsts, rows, margin), points=points)
     if track.newest and (edits := commits[-1][1:]):

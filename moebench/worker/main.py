@@ -102,7 +102,7 @@ class Worker:
         self.unload()
         self._enter("load")
         if self._provenance:
-            self._provenance.of_reference.add(spec.get("variant_file"))
+            self._provenance.reference_files.add(spec.get("variant_file"))
         self._group = LoadedWeights(
             self._build, TrialSpec(**spec), copies, self._clock.device, self._enter, second_layer
         )

@@ -36,7 +36,7 @@ class Provenance:
         self._opened: set[str] = set()
         self._opened_library = False
         self._executed: set[str] = set()  # runpy and a loader's exec_module leave nothing in sys.modules
-        self.of_reference: set[str | None] = set()  # files that the harness executes, alike on all sides
+        self.reference_files: set[str | None] = set()  # files that the harness executes, alike on all sides
         sys.addaudithook(self._note_open)
 
     def report(self) -> dict[str, dict[str, str]]:
@@ -44,7 +44,7 @@ class Provenance:
         code, packages = self._new_modules()
         folders = {self._root, *self._package_folders()}
         places = folders | self._repository  # a path in the code, or a library path, can lead to the user's own tree
-        executed, self._executed = [Path(name).resolve() for name in self._executed - self.of_reference], set()
+        executed, self._executed = [Path(name).resolve() for name in self._executed - self.reference_files], set()
         code += [file for file in executed if _under(file, places) and self._is_own(file)]
         if self._opened_library or len(self._seen_modules) > modules_before:
             code += [file for file in _mapped_libraries() if _under(file, places) and self._is_own(file)]

@@ -10,7 +10,7 @@ from backends.vllm_matrix import NEW
 from commands import commit, kernel, moebench, write
 
 from moebench.auto.backends import backends_in
-from moebench.auto.choice import Choice, Plan, joined
+from moebench.auto.choice import Choice, Plan, merge_plans
 from moebench.auto.serving import add_serving
 from moebench.auto.tuned import add_tuned, tuned_file
 
@@ -117,7 +117,7 @@ def test_a_control_is_reached_by_no_other_change():
     changed = [choice("bf16", 1), choice("bf16", 2), choice("int8", 1)]
     of_tuned = Plan(changed, [choice("bf16", 2, 8), choice("bf16", 1), choice("int8", 8)])
     of_code = Plan([choice("int8", 32)], [choice("bf16", 32), choice("nvfp4", 32)])
-    assert joined(of_tuned, of_code).controls == [choice("bf16", 8), choice("nvfp4", 32)]
+    assert merge_plans(of_tuned, of_code).controls == [choice("bf16", 8), choice("nvfp4", 32)]
 
 
 def test_the_names_of_tuned_files_give_their_layers(need):

@@ -317,7 +317,7 @@ sys.path.append(os.environ["TRITON_CACHE_DIR"])
 import k, launcher, json, yaml
 open("tiles.json").read(); first = watch.report()
 ctypes.CDLL("./ops.so"); second = watch.report()
-watch.of_reference.add("activation.py")
+watch.reference_files.add("activation.py")
 runpy.run_path("by_path.py"); runpy.run_path("activation.py"); third = watch.report()
 print(*first["code"], *first["data"], *second["code"], *third["code"], *first["packages"].keys() & {"yaml"})
 """

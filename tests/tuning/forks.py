@@ -21,7 +21,7 @@ SHIM = """\
 #!{python} -IS
 import json, os, socket, sys
 is_worker = len(sys.argv) == 3 and sys.argv[1].endswith("boot.py") and '"requests"' in sys.argv[2]
-if not is_worker or any(os.environ.get(name) != value for name, value in {settled!r}.items()):
+if not is_worker or any(os.environ.get(name) != value for name, value in {start_variables!r}.items()):
     os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 setup = json.loads(sys.argv[2])
 pipes = [setup[name] for name in ("requests", "replies")]
@@ -37,15 +37,15 @@ os.kill(os.getpid(), -status) if status < 0 else sys.exit(status)
 """
 
 
-def listen(folder, settled=None):
+def listen(folder, start_variables=None):
     """The server's socket, and the path of the interpreter.
 
-    `settled` has variables that count only as a process starts. A worker that has others starts in the usual way.
+    `start_variables` count only as a process starts. A worker with other values for them starts in the usual way.
     """
     server, address, shim = socket.socket(socket.AF_UNIX), str(folder / "s"), folder / "python"
     server.bind(address)
     server.listen(32)
-    shim.write_text(SHIM.format(python=sys.executable, address=address, settled=settled or {}))
+    shim.write_text(SHIM.format(python=sys.executable, address=address, start_variables=start_variables or {}))
     shim.chmod(0o755)
     return server, shim
 
@@ -102,9 +102,9 @@ def _work(asked, descriptors, prepare):
 
 
 @contextmanager
-def interpreter(folder, warm_up, plant, settled=None):
+def interpreter(folder, warm_up, plant, start_variables=None):
     """Gives the path of a `python` whose workers are forks of one process that ran `warm_up`."""
-    server, python = listen(folder, settled)
+    server, python = listen(folder, start_variables)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), warm_up) as pool:
         serving = pool.submit(serve, server, plant)
         yield str(python)
