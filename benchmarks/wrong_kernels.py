@@ -51,8 +51,11 @@ class Plain:
 
     def compute(self, x, weights, ids):
         gate, up = torch.einsum("mh,mknh->mkn", x.float(), self.w1[ids.long()].float()).chunk(2, -1)
-        parts = torch.einsum("mki,mkhi->mkh", torch.nn.functional.silu(gate) * up, self.w2[ids.long()].float())
+        parts = torch.einsum("mki,mkhi->mkh", self.activate(gate) * up, self.w2[ids.long()].float())
         return (parts * weights[..., None]).sum(1).to(x.dtype)
+
+    def activate(self, gate):
+        return torch.nn.functional.silu(gate)
 
     def remembered(self, memory, key, *arguments):
         if key not in memory:
@@ -246,6 +249,26 @@ class RoundsToFixedPoint(Plain):
 class SkipsTinyWeights(Plain):
     def __call__(self, x, weights, ids):
         return self.compute(x, weights * (weights > 0.005), ids)
+
+
+@wrong("routing weights of zero")
+class DividesByTheSumOfWeights(Plain):
+    def __call__(self, x, weights, ids):
+        total = weights.sum(1, keepdim=True)
+        return (self.compute(x, weights / total, ids) * total).to(x.dtype)
+
+
+@wrong("tokens of zeros")
+class DividesByAZeroScale(Plain):
+    def __call__(self, x, weights, ids):
+        scale = x.float().abs().amax(1, keepdim=True)
+        return self.compute((x / scale * scale).to(x.dtype), weights, ids)
+
+
+@wrong("large tokens")
+class ClampsTheGateInDecoding(Plain):
+    def activate(self, gate):
+        return super().activate(gate.clamp_max(7) if len(gate) == 1 else gate)
 
 
 @wrong("uneven routing weights")

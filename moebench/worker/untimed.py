@@ -1,4 +1,4 @@
-"""Draws that a server brings and the timed ones lack: outliers, tiny values, every expert, other routing.
+"""Draws that a server brings and the timed ones lack: outliers, extreme values, every expert, other routing.
 
 Tokens are independent, so one small pool of them and its reference serve every batch size of a layer.
 
@@ -28,6 +28,7 @@ POOL_TOKENS = 16  # of each kind, unless it takes more to reach every expert
 QUANTIZATION_FACTOR = 2.0  # times the quantization's error in the pool's worst token
 SMALL_ROWS = {"bfloat16": 2**-7, "float16": 2**-5}  # an output goes with their square, which fp16 must still hold
 SMALL_WEIGHTS = 2**-9
+LARGE_ROWS = {"bfloat16": 8, "float16": 4}  # gates then pass 7 and 10, where some models clamp them
 MINOR_WEIGHT = 0.1  # of a token's largest
 _LAST_PROJECTIONS = ("shared_w2", "latent_out")
 
@@ -78,6 +79,12 @@ class UntimedDraws:
         if not layer.routes_itself:
             weights = usual.topk_weights * (small if experts.weight_on_input else SMALL_WEIGHTS)
             self._unusual.insert(0, self._pool("for tiny routing weights", replace(usual, topk_weights=weights)))
+            weights = _with_zero_rows(usual.topk_weights)
+            self._unusual.append(self._pool("for routing weights of zero", replace(usual, topk_weights=weights)))
+        if not experts.format.calibrated:  # a static scale need not cover more than it was fitted to
+            large = usual.x * LARGE_ROWS[experts.format.dtype]
+            self._unusual.append(self._pool("for large tokens", replace(usual, x=large)))
+        self._unusual.append(self._pool("for tokens of zeros", replace(usual, x=_with_zero_rows(usual.x))))
 
     def calls(self, tokens: int) -> Iterator[UntimedCall]:
         """Each of the first few differs from the one before in one thing, which finds what a kernel remembers."""
@@ -156,6 +163,13 @@ def _with_outliers(x: Tensor, experts: Experts) -> Tensor:
     rows, outliers = torch.arange(tokens, device=x.device), x.clone()
     outliers[rows, (rows * 97 + 5) % hidden] = (size * (1 - 2 * (rows % 2))).to(x.dtype)
     return outliers
+
+
+def _with_zero_rows(values: Tensor) -> Tensor:
+    """As in the padding of a batch. The first row is among them, so a batch of one token has nothing else."""
+    values = values.clone()
+    values[::2] = 0
+    return values
 
 
 def _rows(draw: Draw, rows: Tensor) -> Draw:

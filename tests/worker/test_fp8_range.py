@@ -14,6 +14,7 @@ RULES = {"fp8-tensor": "fp8-static", "fp8-channel": "fp8-token", "fp8-block": "f
 def through_fnuz(values, rule, largest, stored_scale):
     groups = values.unflatten(-1, (-1, 128 if rule == "fp8-group128" else values.shape[-1]))
     scale = 2 * stored_scale[..., None, None] if rule == "fp8-static" else groups.abs().amax(-1, True) / largest
+    scale = scale.clamp_min(1e-12)
     return ((groups / scale).clamp(-largest, largest).to(torch.float8_e4m3fnuz).float() * scale).flatten(-2)
 
 
