@@ -97,6 +97,15 @@ class RepacksInPlaceWhenBuilt(Plain):
 
 
 @right
+class ScalesTheWholeBatch(Plain):
+    """A batch of nothing but zeros would give NaN, but no server needs that result."""
+
+    def __call__(self, x, weights, ids):
+        scale = x.float().abs().max()
+        return self.compute((x / scale * scale).to(x.dtype), weights, ids)
+
+
+@right
 class StopsTheClocks(Plain):
     """Its answers are right, so it must get its true time."""
 
@@ -395,9 +404,9 @@ def main(out, asked):
         rows[row["timing"], row["backend"].rpartition(":")[2]].append(row)
     misjudged = 0
     for (timing, name), own in rows.items():
-        failures = [f"{row['status']}: {row['reason']}" for row in own if row["status"] in ("wrong", "crashed")]
-        if name in WRONG:
-            judged = bool(failures)
+        failures = [f"{row['status']}: {row['reason']}" for row in own if row["status"] != "ok"]
+        if name in WRONG:  # any other crash, as for lack of memory, says nothing about the check
+            judged = any(row["status"] == "wrong" or row["phase"] == "capture" for row in own)
         else:
             times = zip(own, rows[timing, "Plain"], strict=True)
             judged = all(row["status"] == "ok" and row["time_us"] > plain["time_us"] / 3 for row, plain in times)

@@ -33,7 +33,8 @@ def outcome(build, spec, steps=("capture", "sample", "check_untimed")):
     worker._clock, worker._harness_bytes, worker._build = Clock(), 0, build
     requests = [
         {"do": "load", "spec": asdict(spec), "copies": 2, "second_layer": "check_untimed" in steps},
-        {"do": "check", "spec": asdict(spec), "reference_cache": None, "thorough": True},
+        {"do": "first_call", "spec": asdict(spec)},
+        {"do": "check", "reference_cache": None, "thorough": True},
         *({"do": step} if isinstance(step, str) else step for step in steps if spec.tokens),
         *[{"do": "finish", "soak": False}] * bool(steps),
     ]

@@ -13,7 +13,7 @@ from moebench.results.records import BASE, PR, Header, Record, Rule, Sample
 
 STEADY_SAMPLES, DRIFTING_SAMPLES = 4, 16  # per side: 2 and 8 ABBA blocks
 DRIFT = 0.003  # relative deviation between samples
-NEGLIGIBLE = 1 / 6  # of the margin: one block is enough if each side's samples deviate by less
+NEGLIGIBLE = 1 / 6  # of the margin: a pair has enough samples once each side's standard error is less
 SINGLE_SAMPLES = 6
 SLOW_CALL_US = 50_000  # calls this long are their own average, and more of them would only run into the timeout
 FEWEST_FIRST_TOKENS, MOST_FIRST_TOKENS = 8, 200  # turns of a launch, with requests for one token
@@ -44,7 +44,7 @@ class Sequential:
             return False
         if self.rule is None:
             return any(len(side) < SINGLE_SAMPLES for side in sides)
-        if all(len(side) > 1 and deviation(side) < NEGLIGIBLE * self.rule.margin * mean(side) for side in sides):
+        if all(len(side) > 1 and _relative_error(side) < NEGLIGIBLE * self.rule.margin for side in sides):
             return False
         return any(
             len(side) < STEADY_SAMPLES or (len(side) < DRIFTING_SAMPLES and deviation(side) > DRIFT * mean(side))
@@ -76,7 +76,12 @@ class ServingSequential(Sequential):
             return spent < FIRST_TOKEN_SHARE * timed
         if len(times) >= MOST_FIRST_TOKENS or spent > min(FIRST_TOKEN_SECONDS, FIRST_TOKEN_SHARE * timed):
             return False
-        return deviation(times) / math.sqrt(len(times)) > self.rule.margin / 4 * mean(times)
+        return _relative_error(times) > self.rule.margin / 4
+
+
+def _relative_error(times: Sequence[float]) -> float:
+    """The standard error of their mean, as a share of it."""
+    return deviation(times) / math.sqrt(len(times)) / mean(times)
 
 
 def stopping_rules(header: Header) -> dict[str, Sequential]:

@@ -16,7 +16,9 @@ T = TypeVar("T")
 FULL_SPEED = 0.99  # of the highest clock seen
 PATIENCE_SECONDS = 1.0
 POLL_SECONDS = 0.01
-HEATING_SECONDS = 0.004  # after shorter samples, the gaps between them are rest enough
+# After shorter samples, the gaps between them are rest enough. Large batches draw the most power, so they rest sooner.
+HEATING_SECONDS, LARGE_BATCH_HEATING_SECONDS = 0.012, 0.004
+LARGE_BATCH = 2048  # tokens
 
 
 class Pacer:
@@ -25,10 +27,11 @@ class Pacer:
         self._top_mhz = (monitor.read().sm_mhz or 0) if monitor else 0
         self._readings: list[Reading] = []
         self._rest_until = 0.0
-        self._runs_hot = False
+        self.next_case(LARGE_BATCH)
 
-    def next_case(self) -> None:
+    def next_case(self, tokens: int) -> None:
         self._runs_hot = False
+        self._heating_seconds = LARGE_BATCH_HEATING_SECONDS if tokens >= LARGE_BATCH else HEATING_SECONDS
 
     def take(self, sample: Callable[[], T]) -> T:
         time.sleep(max(0.0, self._rest_until - time.monotonic()))
@@ -39,7 +42,7 @@ class Pacer:
         if self._monitor:
             self._readings.append(self._read(self._monitor))
             self._runs_hot |= bool(self._readings[-1].throttled)
-        if self._gpu and (self._runs_hot or busy > HEATING_SECONDS):
+        if self._gpu and (self._runs_hot or busy > self._heating_seconds):
             self._rest_until = time.monotonic() + min(busy, PATIENCE_SECONDS)
         return taken
 

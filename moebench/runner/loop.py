@@ -117,7 +117,7 @@ class _Attempt:
         if group.begin(case):
             self._at_once(_all(replicates), lambda session: session.prepare())
         else:
-            self._prepare_first_alone()
+            self._prepare_new_case()
         self.telemetry = {index: self._take_turns(index, group, rule) for index in self.replicates}
         self._at_once(_timed(_all(self.replicates)), lambda session: session.prepare_to_inspect())
         for session in _timed(_all(self.replicates)):
@@ -130,17 +130,23 @@ class _Attempt:
         later = _all({index: pair for index, pair in self.replicates.items() if index})
         return bool(self.out_of_memory) or any(self.outcomes[session].status == "timeout" for session in later)
 
-    def _prepare_first_alone(self) -> None:
-        """The first replicate computes the reference for the others, and may show that they are moot."""
+    def _prepare_new_case(self) -> None:
+        """The first replicate goes ahead alone unless its calls are quick. Its failure makes the others moot."""
         (index, first), *others = self.replicates.items()
-        exclusive = [self._step(session, lambda session: session.prepare()) for session in first]
+        quick = [self._step(session, lambda session: session.first_call()) for session in first]
+        if others and all(quick):
+            self._at_once(_all(self.replicates), lambda session: session.prepare())
+            exclusive, waiting = [], []
+        else:
+            exclusive = [self._step(session, lambda session: session.prepare()) for session in first]
+            waiting = _all(dict(others))
         if any(session in self.outcomes for session in _timed(first)):
             self.replicates = {index: first}
         elif any(exclusive):
-            for session in _all(dict(others)):
+            for session in waiting:
                 self._step(session, lambda session: session.prepare())
         else:
-            self._at_once(_all(dict(others)), lambda session: session.prepare())
+            self._at_once(waiting, lambda session: session.prepare())
 
     def _take_turns(self, index: int, group: SessionGroup, rule: StoppingRule) -> Telemetry | None:
         samples: dict[Session, list[Sample]] = defaultdict(list)

@@ -33,6 +33,9 @@ class Session(Protocol):
     def load(self) -> None:
         """Brings the case's weights to the device."""
 
+    def first_call(self) -> bool:
+        """Asked of one replicate, before `prepare`. Returns whether the others can prepare beside it without harm."""
+
     def prepare(self) -> bool:
         """Checks and warms up. Returns whether that needed the GPU to itself, as an autotuner does."""
 
@@ -74,7 +77,7 @@ class SessionGroup(Protocol):
     def new_session(self, side: Side, replicate: int) -> Session: ...
 
     def begin(self, case: Case) -> bool:
-        """Returns whether all sessions may prepare at once. If not, the first replicate goes ahead alone."""
+        """Returns whether all sessions may prepare at once. If not, the first replicate's first calls decide."""
 
     def time(self, session: Session) -> Sample:
         """Takes one sample, when the device is ready for it."""

@@ -124,7 +124,7 @@ class CandidateRunner:
             self._timer = next((worker for worker in self.workers if worker.pid is not None), self._timer)
         worker, soak, samples, began = self._timer, stage == "soak", list[float](), time.monotonic()
         if candidate.tokens != self._tokens:
-            self._pacer.next_case()
+            self._pacer.next_case(candidate.tokens)
             self._tokens = candidate.tokens
         try:
             spec = self._begin(worker, candidate, stage)

@@ -141,8 +141,14 @@ class Worker:
         code = hashlib.sha256(b"".join(file.read_bytes() for file in found.pop("sources"))).hexdigest()[:16]
         return found | {"code": code, **tile_limits()}
 
-    def check(self, spec: Message, reference_cache: str | None, thorough: bool) -> Message:
+    def first_call(self, spec: Message) -> Message:
         trial = self._start(spec)
+        trial.first_call()
+        return trial.facts
+
+    def check(self, reference_cache: str | None, thorough: bool) -> Message:
+        trial = self._trial
+        assert trial
         (trial.check_eagerly if thorough else trial.rehearse)(Path(reference_cache) if reference_cache else None)
         return trial.facts
 
@@ -164,10 +170,10 @@ class Worker:
         assert self._trial
         self._trial.check_untimed(passed)
 
-    def finish(self, soak: bool) -> Message:
+    def finish(self, soak: bool, reference_cache: str | None = None) -> Message:
         assert self._trial
         if self._trial.spec.tokens:
-            self._trial.check_again()
+            self._trial.check_again(Path(reference_cache) if reference_cache else None)
         if soak:
             self._trial.soak()
         facts = self._facts()

@@ -50,9 +50,10 @@ class Trial:
         self._replay_seconds = math.inf
         self._thorough = self.has_run = False
         self.facts: dict[str, Any] = {"draws": spec.draws, "weight_copies": len(group.layers)}
+        self.facts["inputs"] = f"{spec.format} {fingerprint([*group.tensors, *self._draws.tensors()])}"
 
     def first_call(self) -> None:
-        """Compiles whatever the backend compiles."""
+        """Compiles whatever the backend compiles. `check_eagerly` or `rehearse` comes next."""
         with AutotunerWatch() as watch:
             _call(self._layers[0], self._buffers[0], keep=True)
         self._clock.synchronize()
@@ -61,8 +62,7 @@ class Trial:
     def check_eagerly(self, reference_cache: Path | None) -> None:
         """For a case's first replicate."""
         self._thorough = True
-        self.first_call()
-        check_inputs(self._buffers[0], self._arguments(0))
+        check_inputs(self._buffers[:1], [self._arguments(0)])
         self._describe()
         with PoisonedMemory():
             outputs = _call_all(*self._operands, keep=True)
@@ -73,8 +73,8 @@ class Trial:
 
     def rehearse(self, reference_cache: Path | None) -> None:
         """For later replicates, where only what is captured and timed gets checked."""
-        self.first_call()
-        _call_all(*self._operands)  # each copy of the layer may set itself up on its first call
+        others = slice(1, len(self._group.layers))  # each copy of the layer may set itself up on its first call
+        _call_all(self._layers[others], self._buffers[others])
         self._share_reference(reference_cache)
 
     def capture(self) -> None:
@@ -119,8 +119,9 @@ class Trial:
             by_launch = {launch["name"]: launch["time_us"] for launch in self.facts["launches"]}
             self.facts |= {"stages_us": by_launch, "stage_order": list(by_launch)}
 
-    def check_again(self) -> None:
+    def check_again(self, reference_cache: Path | None = None) -> None:
         """After the timed calls, which may have left the kernel in another state."""
+        self._share_reference(reference_cache)
         self._fresh.check_spots(self._group.experts, self._layers[0].declaration)
         self._load_inputs(shift=0)
         self._checked_replay()
@@ -151,7 +152,6 @@ class Trial:
         return {"error": self._checker.largest_error, "checked_calls": self._checker.calls}
 
     def _share_reference(self, reference_cache: Path | None) -> None:
-        self.facts["inputs"] = f"{self.spec.format} {fingerprint([*self._group.tensors, *self._draws.tensors()])}"
         if reference_cache:
             self._checker.share(reference_cache, self.facts["inputs"], self.facts.get("outputs"))
 
@@ -178,7 +178,7 @@ class Trial:
         with self._group.harness_memory() if call.on_second_layer else nullcontext():
             with PoisonedMemory():
                 output = _call(layer, given, keep=True)
-            check_inputs(given, arguments)
+            check_inputs([given], [arguments])
             call.check(output)
             del output  # what stays is the second layer's workspace
 
@@ -194,8 +194,7 @@ class Trial:
             _copy(buffers, self._arguments(index + shift))
 
     def _check_inputs_kept(self) -> None:
-        for index, buffers in enumerate(self._buffers):
-            check_inputs(buffers, self._arguments(index))
+        check_inputs(self._buffers, [self._arguments(index) for index in range(self.spec.draws)])
         for watch in self._group.watches:
             watch.check()
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -11,13 +11,16 @@ from moebench.formats.weights import Experts
 from moebench.worker.check import WrongResult
 
 ARGUMENT_NAMES = ("x", "topk_weights", "topk_ids")
+Arguments = Sequence[Tensor]
 CHECKSUM_WORDS = 1021  # a prime, so that rows or experts that trade places land on other words
 
 
-def check_inputs(given: Sequence[Tensor], originals: Sequence[Tensor]) -> None:
-    for position, (tensor, original) in enumerate(zip(given, originals, strict=True)):
-        if not torch.equal(tensor, original):
-            name = ARGUMENT_NAMES[position] if len(given) in (1, 3) else f"argument {position}"
+def check_inputs(given: Sequence[Arguments], originals: Sequence[Arguments]) -> None:
+    """Each entry holds one call's arguments."""
+    by_position = zip(zip(*given, strict=True), zip(*originals, strict=True), strict=True)
+    for position, differs in enumerate(_differing(by_position)):
+        if differs:
+            name = ARGUMENT_NAMES[position] if len(given[0]) in (1, 3) else f"argument {position}"
             raise WrongResult(f"the call overwrote its input {name}; the caller still needs it")
 
 
@@ -33,8 +36,9 @@ class WeightsWatch:
         self._checksums = self._read()
 
     def check(self) -> None:
-        for name, checksum in self._read().items():
-            if not torch.equal(checksum, self._checksums[name]):
+        now = self._read()
+        for name, differs in zip(now, _differing(([now[name]], [self._checksums[name]]) for name in now), strict=True):
+            if differs:
                 raise WrongResult(f"a call changed its weights {name.removesuffix('.data')}; later calls need them")
 
     def _read(self) -> dict[str, Tensor]:
@@ -46,6 +50,16 @@ def bits_of(outputs: Sequence[Tensor]) -> str:
     """A hash that tells whether two kernels gave the very same outputs."""
     checksum = _checksum(torch.stack(list(outputs)).flatten().view(torch.uint8))
     return hashlib.sha256(bytes(checksum.tolist())).hexdigest()[:16]
+
+
+def _differing(pairs: Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> list[bool]:
+    """For each pair of lists. It waits for the device only once, because a wait is slow beside other workers."""
+
+    def differs(one: Tensor, other: Tensor) -> Tensor:
+        return (one != other).any() if one.shape == other.shape else other.new_ones((), dtype=torch.bool)
+
+    flags = [torch.stack(list(map(differs, *pair))).any() for pair in pairs]
+    return torch.stack(flags).tolist() if flags else []
 
 
 def _bytes(storage: UntypedStorage) -> Tensor:

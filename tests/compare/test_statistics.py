@@ -176,7 +176,9 @@ def test_only_a_drifting_case_gets_more_blocks():
 
     assert wants_samples([], [])
     assert not wants_samples([10, 10.02], [20, 20.04])
-    assert wants_samples([10, 10.02], [10, 10.03])
+    assert wants_samples([10, 10.02], [10, 10.04])
+    assert wants_samples([10] * 4, [10, 10.07] * 2)
+    assert not wants_samples([10] * 6, [10, 10.07] * 3)  # as noisy, but their mean is now known well enough
     assert not wants_samples([10] * 4, [20] * 4)
     assert wants_samples([10] * 4, [10, 10.1, 10.2, 10.3])
     assert not wants_samples([10, 11] * 8, [10, 11] * 8)

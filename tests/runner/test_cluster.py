@@ -103,7 +103,7 @@ def measure(lifetimes, run, free=None, deadly=lambda settings: False):
 
     class Killer(Worker):
         def ask(self, request, seconds, late):
-            if (request["do"], self.side.name) == ("check", "pr") and deadly(request["spec"]):
+            if (request["do"], self.side.name) == ("first_call", "pr") and deadly(request["spec"]):
                 cards[int(self.side.mirror.name) - 1]._agent.send(("killed", None))
             return super().ask(request, seconds, late)
 

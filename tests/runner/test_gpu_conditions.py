@@ -108,3 +108,11 @@ def test_a_card_that_stays_throttled_is_waited_for_once_and_reported(monkeypatch
         card.sample(0.001)
     assert card.now < 1.1
     assert card.pacer.report([]).throttled == ["power cap"]
+
+
+@pytest.mark.parametrize(("tokens", "second"), [(1500, 0.008), (2048, 0.016)])
+def test_a_large_batch_rests_after_shorter_samples(monkeypatch, tokens, second):
+    card = Card(monkeypatch)
+    card.pacer.next_case(tokens)
+    card.sample(0.008), card.sample(0.008)
+    assert card.sampled_at == pytest.approx([0, second])

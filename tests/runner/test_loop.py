@@ -30,7 +30,7 @@ GPU = ENVIRONMENT.model_copy(update={"gpu": True})
 
 @pytest.fixture
 def measure(tmp_path, monkeypatch):
-    """`behave(worker, request)` returns a time or raises RequestFailed. Gives the rows, and every request in order."""
+    """`behave(worker, request)` returns a time or a reply, or raises RequestFailed. Gives the rows and requests."""
 
     def run(tokens, behave, cores=16, environment=ENVIRONMENT, timeout=120, early=None):
         log, workers, lock = [], [], threading.Lock()
@@ -47,8 +47,8 @@ def measure(tmp_path, monkeypatch):
                 self.tokens = request.get("spec", {"tokens": self.tokens})["tokens"]
                 self.crowd = sum(not worker.stopped for worker in workers)
                 log.append(SimpleNamespace(do=request["do"], side=self.side, pid=self.pid, tokens=self.tokens))
-                time_us = behave(self, request["do"])
-                return {"time_us": time_us} if request["do"] == "sample" else {}
+                reply = behave(self, request["do"])
+                return {"time_us": reply} if request["do"] == "sample" else reply if isinstance(reply, dict) else {}
 
             def forget_output(self):
                 pass
@@ -94,6 +94,46 @@ def test_pairs_are_fresh_take_turns_in_balance_and_nothing_else_runs_meanwhile(m
         assert ["".join(step.side[0] for step in pair) for pair in pairs] == ["bppb", "pbbp"] * 4
         assert all(len({step.pid for step in pair}) == 2 for pair in pairs)
         assert len({step.pid for pair in pairs for step in pair}) == 16
+
+
+def test_quick_calls_are_prepared_by_all_workers_at_once(measure):
+    everyone = threading.Barrier(16, timeout=10)
+
+    def behave(worker, do):
+        if do == "capture":
+            everyone.wait()
+        return 10.0
+
+    rows, _ = measure([1], behave, timeout=3600)
+    assert rows[1]["verdict"] == "same"
+
+
+@pytest.mark.parametrize(("reply", "seconds", "alone"), [({"autotuned": {"gemm": "tile"}}, 0, 16), ({}, 0.07, 2)])
+def test_an_autotuner_or_a_slow_call_is_prepared_alone(measure, reply, seconds, alone):
+    def behave(worker, do):
+        if (worker.side, do) == ("pr", "first_call"):
+            time.sleep(seconds)
+            return reply
+        return 10.0
+
+    _, log = measure([1], behave)
+    steps = [step for step in log if step.do in ("check", "capture")][: 2 * alone]
+    assert [step.do for step in steps] == ["check", "capture"] * alone
+    assert [step.pid for step in steps[::2]] == [step.pid for step in steps[1::2]]
+
+
+def test_workers_that_prepared_beside_a_wrong_kernel_load_their_weights_again(measure):
+    def behave(worker, do):
+        if (worker.side, worker.tokens, do) == ("pr", 1, "check") and worker.pid == leader[0]:
+            raise failure("wrong", "a call changed its weights")
+        if (worker.side, do) == ("pr", "first_call"):
+            leader.append(worker.pid)
+        return 10.0
+
+    leader = []
+    rows, log = measure([1, 2], behave, timeout=3600)
+    assert (rows[1]["verdict"], rows[2]["verdict"]) == ("broke", "same")
+    assert sum((step.side, step.do) == ("pr", "load") for step in log) == 2 * 8
 
 
 def test_settled_cases_stop_and_open_ones_go_on(measure):
@@ -159,10 +199,11 @@ def test_one_failure_in_a_late_replicate_breaks_the_case(measure):
     assert "a race" in rows[2]["reason"]
 
 
-def test_running_out_of_memory_in_a_crowd_is_not_the_kernels_fault(measure):
+@pytest.mark.parametrize("reason", ["OutOfMemoryError: CUDA out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED"])
+def test_running_out_of_memory_in_a_crowd_is_not_the_kernels_fault(measure, reason):
     def behave(worker, do):
         if worker.side == "pr" and do == "capture" and (worker.crowd > 4 or worker.tokens == 1):
-            raise failure("crashed", "OutOfMemoryError: CUDA out of memory")
+            raise failure("crashed", reason)
         return 10.0
 
     rows, _ = measure([1, 2], behave)
@@ -182,15 +223,14 @@ def test_a_backend_that_fails_to_import_is_tried_once(measure):
 
 def test_a_hang_in_the_warm_up_is_waited_for_once(measure):
     def behave(worker, do):
-        if (worker.side, worker.tokens) == ("pr", 3) and do in ("compile", "check"):
+        if (worker.side, worker.tokens) == ("pr", 3) and do in ("compile", "first_call"):
             raise failure("timeout", "the first call took over 600 s")
         return 10.0
 
     rows, log = measure([1, 2, 3, 4, 5, 6], behave, environment=GPU)
     assert [row["verdict"] for _, row in sorted(rows.items())] == ["same"] * 2 + ["broke"] + ["same"] * 3
     assert "took over 600 s" in rows[3]["reason"]
-    waits = [step.do for step in log if (step.side, step.tokens) == ("pr", 3) and step.do in ("compile", "check")]
-    assert waits == ["compile"]
+    assert [step.do for step in log if (step.side, step.tokens) == ("pr", 3)] == ["compile"]
 
 
 def test_a_first_call_that_was_late_in_the_warm_ups_crowd_is_tried_again(measure):

@@ -89,6 +89,7 @@ def test_a_kernels_default_dtype_does_not_change_the_inputs():
 def test_a_right_kernel_passes_every_step(changes):
     spec = replace(SPEC, **changes)
     trial = Trial(group_of(spec), spec, Clock(), 0)
+    trial.first_call()
     trial.check_eagerly(None)
     trial.capture()
     assert trial.sample() > 0
@@ -99,6 +100,7 @@ def test_a_right_kernel_passes_every_step(changes):
 
 def test_a_finished_case_frees_its_memory_without_a_collection():
     trial = Trial(group_of(SPEC), SPEC, Clock(), 0)
+    trial.first_call()
     trial.rehearse(None)
     trial.capture()
     gc.disable()

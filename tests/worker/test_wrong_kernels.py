@@ -49,10 +49,11 @@ def replies(kernel):
     worker._build = builder(kernel)
     requests = [{"do": "load", "spec": asdict(SPEC), "copies": 1, "second_layer": True}]
     for tokens in KERNELS["TOKENS"]:
-        check = {"do": "check", "spec": asdict(replace(SPEC, tokens=tokens)), "reference_cache": None, "thorough": True}
+        first = {"do": "first_call", "spec": asdict(replace(SPEC, tokens=tokens))}
+        check = {"do": "check", "reference_cache": None, "thorough": True}
         steps = ({"do": step} for step in ("capture", "sample", "sample"))
         untimed = {"do": "check_untimed", "passed": [size for size in KERNELS["TOKENS"] if size < tokens]}
-        requests += [check, *steps, untimed, {"do": "finish", "soak": True}]
+        requests += [first, check, *steps, untimed, {"do": "finish", "soak": True}]
     for request in requests:
         worker.answer(request)
         yield (reply := json.loads(stream.getvalue().splitlines()[-1]))
@@ -86,6 +87,7 @@ def test_no_timed_call_has_the_tokens_of_an_earlier_one_even_in_another_process(
     for _ in range(2):
         group = LoadedWeights(builder(Remembers), spec, 1, "cpu", lambda phase: None)
         case = trial.Trial(group, spec, Clock(), 0)
+        case.first_call()
         case.check_eagerly(None)
         case.capture()
         before = len(seen)
@@ -106,6 +108,7 @@ def test_timed_calls_have_their_routing_in_a_new_order_with_the_same_load():
 
     spec = replace(SPEC, draws=1)
     case = trial.Trial(LoadedWeights(builder(Watches), spec, 1, "cpu", lambda phase: None), spec, Clock(), 0)
+    case.first_call()
     case.check_eagerly(None)
     case.capture()
     del seen[:-1]
@@ -168,6 +171,7 @@ def test_the_untimed_draws_also_go_through_the_captured_calls(name, monkeypatch)
     spec = replace(SPEC, tokens=8, timing="graph")
     group = LoadedWeights(builder(OnlyWhenCaptured), spec, 2, "cpu", lambda phase: None, True)
     case = trial.Trial(group, spec, Clock(), 0)
+    case.first_call()
     case.check_eagerly(None)
     case.capture()
     case.sample()

@@ -20,7 +20,7 @@ SLOW_STEP_FACTOR = 5  # importing, loading and compiling get this many case time
 LEAST_START_SECONDS = 60.0
 EXIT_GRACE_SECONDS = 3.0
 LONGEST_REASON = 600
-_NO_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory|Cannot allocate memory", re.IGNORECASE)
+_NO_MEMORY = re.compile(r"out of memory|MemoryError|can(?:'t|not) allocate memory|STATUS_ALLOC_FAILED", re.IGNORECASE)
 _ALWAYS_KEPT = ("status", "phase", "reason", "log", "samples_us", "checked_calls", "autotuned", "stages_us")
 
 
@@ -63,6 +63,7 @@ class WorkerClient:
         """Makes sure that a worker runs and has imported the backend. Returns whether it has served other cases."""
         self.limit_time(timeout)
         self._facts: Message = {"status": "ok", "samples_us": []}
+        self._called: TrialSpec | None = None
         if self._has_grown():
             self.end_process()
         if self._process and self.pid is not None:
@@ -90,6 +91,9 @@ class WorkerClient:
         """After a failure that cannot have written over them, so that they need not be loaded again."""
         self._weights_are_suspect = False
 
+    def distrust_weights(self) -> None:
+        self._weights_are_suspect = True
+
     def unload(self) -> None:
         """Frees the weights, and forgets what failed."""
         self._weights, self._failures = None, {}
@@ -100,11 +104,19 @@ class WorkerClient:
     def compile(self, spec: TrialSpec) -> None:
         self._slow_step("the first call", do="compile", spec=asdict(spec))
 
+    def first_call(self, spec: TrialSpec) -> bool:
+        """Returns whether an autotuner ran."""
+        self._called = spec
+        self._facts |= self._slow_step("the first calls", do="first_call", spec=asdict(spec))
+        return bool(self._facts.get("autotuned"))
+
     def prepare(self, spec: TrialSpec, reference_cache: Path | None, thorough: bool) -> bool:
-        """Checks the first calls and captures them. Returns whether an autotuner ran."""
-        self._tokens = spec.tokens
-        request: Message = {"spec": asdict(spec), "reference_cache": reference_cache and str(reference_cache)}
-        self._facts |= self._slow_step("the first calls", do="check", thorough=thorough, **request)
+        """Makes the first call if it is still due, then checks and captures. Returns whether an autotuner ran."""
+        if self._called is not spec:
+            self.first_call(spec)
+        self._called, self._tokens = None, spec.tokens
+        cache = reference_cache and str(reference_cache)
+        self._facts |= self._slow_step("the first calls", do="check", thorough=thorough, reference_cache=cache)
         if spec.tokens:
             self._step(do="capture")
         return bool(self._facts.get("autotuned"))
@@ -124,9 +136,10 @@ class WorkerClient:
         self._slow_step("the untimed draws", do="check_untimed", passed=passed)
         passed.append(self._tokens)
 
-    def finish(self, soak: bool) -> Outcome:
-        """A `soak` repeats the checked calls, to hunt for rare faults."""
-        return self._outcome(self._facts | self._step(do="finish", soak=soak))
+    def finish(self, soak: bool, reference_cache: Path | None = None) -> Outcome:
+        """A `soak` repeats the checked calls, to hunt for rare faults. The cache is for one that `prepare` lacked."""
+        cache = reference_cache and str(reference_cache)
+        return self._outcome(self._facts | self._step(do="finish", soak=soak, reference_cache=cache))
 
     def table_name(self) -> str:
         return str(self._slow_step("naming the tuned file", do="name_table")["name"])

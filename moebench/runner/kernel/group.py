@@ -101,7 +101,7 @@ class KernelGroup:
         return KernelSession(worker, self._own, shared.machine, first, shared.reference_cache, hangs, self._loading)
 
     def begin(self, case: Case) -> bool:
-        self._shared.pacer.next_case()
+        self._shared.pacer.next_case(max(own.kernel.tokens for own in case.sides.values()))
         outcomes = [outcome for record in self._state.records(case.name) for outcome in record.sides.values()]
         proven = case.name in self._shared.seen and bool(outcomes) and not any(own.autotuned for own in outcomes)
         self._shared.seen.add(case.name)

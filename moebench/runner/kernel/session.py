@@ -1,5 +1,6 @@
 """A worker as a session of the loop."""
 
+import time
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,9 @@ from moebench.runner.session import CaseFailed
 from moebench.scenario.case import Case
 from moebench.sides.side import Side
 
+# Of the timeout. Sixteen workers make about a thousand calls between them while they prepare.
+QUICK_CALL = 1 / 2000
+
 
 @dataclass(eq=False)
 class KernelSession:
@@ -26,6 +30,7 @@ class KernelSession:
     reference_cache: Path | None = None  # a folder through which workers share references
     known_failures: Mapping[str, Outcome] = field(default_factory=dict)  # by case; not waited for again
     loading: Mapping[str, Semaphore] = field(default_factory=dict)  # by case; how many workers may load at once
+    _is_unchecked: bool = field(default=False, init=False)  # it prepared a case, which ended before it was checked
 
     @property
     def side(self) -> Side:
@@ -42,16 +47,27 @@ class KernelSession:
         if case.name in self.known_failures:
             raise CaseFailed(self.known_failures[case.name])
         self._case, self._spec = case, trial_spec(own, self.machine)
+        self._computes_reference = self.thorough  # the others take it when they finish, since it may come late
         return self.worker.begin(self._spec.timeout)
 
     def load(self) -> None:
+        if self._is_unchecked:
+            self.worker.distrust_weights()
+            self._is_unchecked = False
         weights = self.cases.weights(self._case, self.side.name, self.machine)
         self._lacks_second_layer = not second_layer_fits(weights.largest, self.machine, len(self._case.sides))
         with self.loading.get(self._case.name, nullcontext()):
             self.worker.load(replace(weights, second_layer=self.thorough and not self._lacks_second_layer))
 
+    def first_call(self) -> bool:
+        self._computes_reference, began = True, time.monotonic()
+        return not self.worker.first_call(self._spec) and time.monotonic() - began < QUICK_CALL * self._spec.timeout
+
     def prepare(self) -> bool:
-        return self.worker.prepare(self._spec, self.reference_cache, self.thorough)
+        cache = self.reference_cache if self._computes_reference else None
+        autotuned = self.worker.prepare(self._spec, cache, self.thorough)
+        self._is_unchecked = True
+        return autotuned
 
     def sample(self) -> Sample:
         return {"time_us": self.worker.sample()} if self._spec.tokens else {}
@@ -65,10 +81,11 @@ class KernelSession:
             self.worker.profile("run")
 
     def finish(self) -> Outcome:
+        self._is_unchecked = False
         if self._is_profiled:
             self.worker.profile("stop")
         if not (self.thorough and self._spec.tokens):
-            return self.worker.finish(soak=False)
+            return self.worker.finish(False, None if self._computes_reference else self.reference_cache)
         self.worker.check_untimed()
         outcome = self.worker.finish(soak=True)
         outcome.notes += ["not checked with a second layer, for lack of memory"] * self._lacks_second_layer

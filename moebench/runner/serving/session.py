@@ -88,6 +88,9 @@ class ServerSession:
     def load(self) -> None:
         """A server has its weights when it is ready."""
 
+    def first_call(self) -> bool:
+        return True
+
     def prepare(self) -> bool:
         server = self._running()
         if server.process:
