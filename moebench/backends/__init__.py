@@ -133,7 +133,6 @@ BACKENDS = {
             "Clone deepseek-ai/DeepGEMM and run its install.sh.",
             "2.5.0 to 2.8.1",
             "deep_gemm",
-            untested="has not run on a GPU",
         ),
         jit=JitInfo(
             links={f"deep_gemm/include/{name}": f"third-party/cutlass/include/{name}" for name in ("cute", "cutlass")},
