@@ -79,12 +79,11 @@ class UntimedDraws:
         if not layer.routes_itself:
             weights = usual.topk_weights * (small if experts.weight_on_input else SMALL_WEIGHTS)
             self._unusual.insert(0, self._pool("for tiny routing weights", replace(usual, topk_weights=weights)))
-            weights = _with_zero_rows(usual.topk_weights, first=0)
+            weights = _with_zero_rows(usual.topk_weights, first=int(experts.weight_on_input))
             self._unusual.append(self._pool("for routing weights of zero", replace(usual, topk_weights=weights)))
         if not experts.format.calibrated:  # a static scale need not cover more than it was fitted to
             large = usual.x * LARGE_ROWS[experts.format.dtype]
             self._unusual.append(self._pool("for large tokens", replace(usual, x=large)))
-        # As in the padding of a batch, which always has a real token too: a scale may be taken over all of them.
         self._unusual.append(self._pool("for tokens of zeros", replace(usual, x=_with_zero_rows(usual.x, first=1))))
 
     def calls(self, tokens: int) -> Iterator[UntimedCall]:
@@ -167,6 +166,7 @@ def _with_outliers(x: Tensor, experts: Experts) -> Tensor:
 
 
 def _with_zero_rows(values: Tensor, first: int) -> Tensor:
+    """As in padding. A matmul's input keeps its first row, since one scale may be taken over the whole batch."""
     values = values.clone()
     values[first::2] = 0
     return values

@@ -13,6 +13,13 @@ from moebench.worker.experts import experts_of
 from moebench.worker.untimed import UntimedDraws, second_layer_weights
 
 
+@pytest.mark.parametrize("variant", ["swiglu", "llama4"])
+def test_no_batch_gives_the_first_matmul_nothing_but_zeros(variant):
+    spec = TrialSpec(hidden=128, intermediate=128, experts=4, top_k=1, format="bf16", tokens=1, variant=variant)
+    for call in UntimedDraws(experts_of(spec, "cpu"), Layer, spec).calls(1):
+        assert (call.draw.x * (call.draw.topk_weights if variant == "llama4" else 1)).any(), call.what
+
+
 @pytest.mark.parametrize("name", [*NAMES, "fp8-tensor-dynamic"])
 def test_right_kernels_pass_and_a_lost_token_fails(name):
     spec = TrialSpec(hidden=128, intermediate=128, experts=4, top_k=2, format=name, tokens=16)
