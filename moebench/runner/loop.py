@@ -136,17 +136,23 @@ class _Attempt:
         quick = [self._step(session, lambda session: session.first_call()) for session in first]
         if others and all(quick):
             self._at_once(_all(self.replicates), lambda session: session.prepare())
-            exclusive, waiting = [], []
         else:
-            exclusive = [self._step(session, lambda session: session.prepare()) for session in first]
-            waiting = _all(dict(others))
-        if any(session in self.outcomes for session in _timed(first)):
+            self._prepare_first_alone(first, _all(dict(others)))
+        if self._has_failed(first):
             self.replicates = {index: first}
-        elif any(exclusive):
-            for session in waiting:
+
+    def _prepare_first_alone(self, first: list[Session], others: list[Session]) -> None:
+        exclusive = [self._step(session, lambda session: session.prepare()) for session in first]
+        if self._has_failed(first):
+            return
+        if any(exclusive):
+            for session in others:
                 self._step(session, lambda session: session.prepare())
         else:
-            self._at_once(waiting, lambda session: session.prepare())
+            self._at_once(others, lambda session: session.prepare())
+
+    def _has_failed(self, pair: list[Session]) -> bool:
+        return any(session in self.outcomes for session in _timed(pair))
 
     def _take_turns(self, index: int, group: SessionGroup, rule: StoppingRule) -> Telemetry | None:
         samples: dict[Session, list[Sample]] = defaultdict(list)

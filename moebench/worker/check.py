@@ -42,22 +42,24 @@ class Checker:
         self.calls = 0
         self._sketch: Tensor | None = None
 
-    def share(self, folder: Path, inputs: str, outputs: str | None = None) -> None:
+    def share(self, folder: Path, inputs: str, outputs: str | None = None, is_base: bool = False) -> None:
         """Takes the sketch that another process left for these inputs, or leaves one.
 
-        With a hash of its `outputs`, it takes the sketch only if another process has measured the error of those.
+        A first replicate gives a hash of its `outputs`, and needs their exact error. The base always measures it.
+        Another side takes the sketch only if the base has had the same outputs, whose error is then its own too.
         """
         layer = self.experts.activation, self.experts.weight_on_input
         key = f"{inputs} {layer} {self.activations} {self.declaration and self.declaration.text}"
         file = folder / hashlib.sha256(key.encode()).hexdigest()
         measured = file.with_suffix(f".of-{outputs}") if outputs else file
-        if measured.exists():
+        if measured.exists() and not (outputs and is_base):
             self._sketch = torch.load(file, map_location=self.draws.x.device, weights_only=True)
         else:
             partial = file.with_suffix(f".{os.getpid()}")
             torch.save(self._project(self.expected), partial)
             partial.replace(file)
-            measured.touch()
+            if is_base:
+                measured.touch()
 
     def check(self, outputs: Sequence[Tensor]) -> None:
         """One output per draw. Raises WrongResult."""

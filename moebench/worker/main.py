@@ -146,10 +146,13 @@ class Worker:
         trial.first_call()
         return trial.facts
 
-    def check(self, reference_cache: str | None, thorough: bool) -> Message:
-        trial = self._trial
+    def check(self, reference_cache: str | None, thorough: bool, is_base: bool = False) -> Message:
+        trial, cache = self._trial, Path(reference_cache) if reference_cache else None
         assert trial
-        (trial.check_eagerly if thorough else trial.rehearse)(Path(reference_cache) if reference_cache else None)
+        if thorough:
+            trial.check_eagerly(cache, is_base)
+        else:
+            trial.rehearse(cache)
         return trial.facts
 
     def capture(self) -> None:

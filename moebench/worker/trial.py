@@ -59,7 +59,7 @@ class Trial:
         self._clock.synchronize()
         self.has_run, self.facts["autotuned"] = True, watch.choices | self._layers[0].autotuned(self.spec.tokens)
 
-    def check_eagerly(self, reference_cache: Path | None) -> None:
+    def check_eagerly(self, reference_cache: Path | None, is_base: bool = False) -> None:
         """For a case's first replicate."""
         self._thorough = True
         check_inputs(self._buffers[:1], [self._arguments(0)])
@@ -68,7 +68,7 @@ class Trial:
             outputs = _call_all(*self._operands, keep=True)
         self._check_inputs_kept()
         self.facts["outputs"] = bits_of(outputs)
-        self._share_reference(reference_cache)
+        self._share_reference(reference_cache, is_base)
         self._checker.check(outputs)
 
     def rehearse(self, reference_cache: Path | None) -> None:
@@ -151,9 +151,9 @@ class Trial:
     def tally(self) -> dict[str, Any]:
         return {"error": self._checker.largest_error, "checked_calls": self._checker.calls}
 
-    def _share_reference(self, reference_cache: Path | None) -> None:
+    def _share_reference(self, reference_cache: Path | None, is_base: bool = False) -> None:
         if reference_cache:
-            self._checker.share(reference_cache, self.facts["inputs"], self.facts.get("outputs"))
+            self._checker.share(reference_cache, self.facts["inputs"], self.facts.get("outputs"), is_base)
 
     def _arguments(self, index: int) -> tuple[Tensor, ...]:
         return self._layers[0].arguments(self._draws.draw(index))

@@ -79,12 +79,15 @@ class UntimedDraws:
         if not layer.routes_itself:
             weights = usual.topk_weights * (small if experts.weight_on_input else SMALL_WEIGHTS)
             self._unusual.insert(0, self._pool("for tiny routing weights", replace(usual, topk_weights=weights)))
-            weights = _with_zero_rows(usual.topk_weights, first=int(experts.weight_on_input))
+            weights = _with_zero_rows(usual.topk_weights)
             self._unusual.append(self._pool("for routing weights of zero", replace(usual, topk_weights=weights)))
-        if not experts.format.calibrated:  # a static scale need not cover more than it was fitted to
+        # A static scale need not cover more than it was fitted to, and a user's activation may grow too fast.
+        if not (experts.format.calibrated or experts.activation.function):
             large = usual.x * LARGE_ROWS[experts.format.dtype]
             self._unusual.append(self._pool("for large tokens", replace(usual, x=large)))
-        self._unusual.append(self._pool("for tokens of zeros", replace(usual, x=_with_zero_rows(usual.x, first=1))))
+        self._unusual.append(self._pool("for tokens of zeros", replace(usual, x=_with_zero_rows(usual.x))))
+        # A user's activation may have no value there, as when it divides by a norm.
+        self._unusual = [pool for pool in self._unusual if pool.expected.isfinite().all()]
 
     def calls(self, tokens: int) -> Iterator[UntimedCall]:
         """Each of the first few differs from the one before in one thing, which finds what a kernel remembers."""
@@ -165,10 +168,10 @@ def _with_outliers(x: Tensor, experts: Experts) -> Tensor:
     return outliers
 
 
-def _with_zero_rows(values: Tensor, first: int) -> Tensor:
-    """As in padding. A matmul's input keeps its first row, since one scale may be taken over the whole batch."""
+def _with_zero_rows(values: Tensor) -> Tensor:
+    """As in padding. The first row stays, since one scale may be taken over the whole batch."""
     values = values.clone()
-    values[first::2] = 0
+    values[1::2] = 0
     return values
 
 

@@ -7,17 +7,30 @@ from formats.simulated import PLACEMENTS, simulate
 
 from moebench.backends.base import Layer
 from moebench.formats.facts import NAMES
+from moebench.formats.variants import Activation
 from moebench.specs import TrialSpec
 from moebench.worker.check import WrongResult
 from moebench.worker.experts import experts_of
 from moebench.worker.untimed import UntimedDraws, second_layer_weights
 
 
-@pytest.mark.parametrize("variant", ["swiglu", "llama4"])
-def test_no_batch_gives_the_first_matmul_nothing_but_zeros(variant):
-    spec = TrialSpec(hidden=128, intermediate=128, experts=4, top_k=1, format="bf16", tokens=1, variant=variant)
+def test_no_batch_has_nothing_but_zeros():
+    spec = TrialSpec(hidden=128, intermediate=128, experts=4, top_k=1, format="bf16", tokens=1)
     for call in UntimedDraws(experts_of(spec, "cpu"), Layer, spec).calls(1):
-        assert (call.draw.x * (call.draw.topk_weights if variant == "llama4" else 1)).any(), call.what
+        assert (call.draw.x * call.draw.topk_weights).any(), call.what
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda gate, up: gate.exp() * up, lambda gate, up: gate * up / (gate * up).square().mean(-1, True).sqrt()],
+    ids=["grows fast", "has no value at zero"],
+)
+def test_a_users_activation_gets_no_draw_that_it_cannot_take(function):
+    spec = TrialSpec(hidden=128, intermediate=128, experts=4, top_k=2, format="bf16", tokens=16)
+    experts = replace(experts_of(spec, "cpu"), activation=Activation("own.py:own", function=function))
+    for call in UntimedDraws(experts, Layer, spec).calls(spec.tokens):
+        if not call.on_second_layer:
+            call.check(simulate(experts, call.draw.x, call.draw.topk_weights, call.draw.topk_ids, "fused"))
 
 
 @pytest.mark.parametrize("name", [*NAMES, "fp8-tensor-dynamic"])

@@ -130,6 +130,21 @@ def test_later_processes_check_against_the_sketch_and_fall_back_when_in_doubt(tm
     assert len(references) == 2
 
 
+@pytest.mark.parametrize(
+    ("order", "measured"),
+    [(("base", "pr"), {"base"}), (("third", "pr", "base"), {"third", "pr", "base"}), (("base", "base"), {"base"})],
+)
+def test_a_side_leaves_out_its_error_only_if_the_base_has_measured_it(tmp_path, order, measured):
+    experts, draws, errors = group_of(SPEC).experts, seeded_draws(SPEC, "cpu"), {}
+    outputs = list(Checker(experts, draws, None).expected.bfloat16())
+    for side in order:
+        checker = Checker(experts, draws, None)
+        checker.share(tmp_path, "inputs", "same bits", is_base=side == "base")
+        checker.check(outputs)
+        errors[side] = checker.largest_error
+    assert {side for side, error in errors.items() if error} == measured
+
+
 def test_fresh_memory_is_nan_during_the_check():
     x = torch.zeros(5, 3, dtype=torch.bfloat16)
     with PoisonedMemory():

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from moebench.host.disk import require_disk_space
 from moebench.host.machine import Machine
-from moebench.results.records import Outcome
+from moebench.results.records import BASE, Outcome
 from moebench.runner.kernel.process import Message, RequestFailed, WorkerProcess
 from moebench.runner.session import CaseFailed
 from moebench.sides.origins import name_loaded, origin, scrub_log
@@ -115,8 +115,8 @@ class WorkerClient:
         if self._called is not spec:
             self.first_call(spec)
         self._called, self._tokens = None, spec.tokens
-        cache = reference_cache and str(reference_cache)
-        self._facts |= self._slow_step("the first calls", do="check", thorough=thorough, reference_cache=cache)
+        request: Message = {"reference_cache": reference_cache and str(reference_cache), "thorough": thorough}
+        self._facts |= self._slow_step("the first calls", do="check", is_base=self.side.name == BASE, **request)
         if spec.tokens:
             self._step(do="capture")
         return bool(self._facts.get("autotuned"))

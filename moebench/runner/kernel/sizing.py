@@ -108,8 +108,8 @@ def loads_at_once(spec: KernelSpec, machine: Machine, workers: int) -> int:
 
 
 def _room(spec: KernelSpec, machine: Machine) -> float:
-    """For workers, once the first pair has its second layers."""
-    return _usable(spec, machine) - 2 * layer_bytes(spec)
+    """For workers, once the first pair has its second layers. Both of its sides may compute the reference at once."""
+    return _usable(spec, machine) - 2 * layer_bytes(spec) - reference_bytes(spec, machine)
 
 
 def _usable(spec: KernelSpec, machine: Machine) -> float:
