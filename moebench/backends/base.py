@@ -54,8 +54,9 @@ def fp8_range(format: Format, largest: object) -> Declaration | None:
         return None
     if largest not in (FP8_MAX, *FNUZ_MAXES):
         raise ValueError(f"fp8_max is {largest!r}, but it should be 448 for e4m3fn, or 240 or 224 for e4m3fnuz")
-    rule = f"{format.activations}-fnuz{largest:g}"
-    return Declaration(f"activations are e4m3fnuz, up to {largest:g}", rule) if rule in FNUZ_RULES else None
+    if largest == FP8_MAX:
+        return None
+    return Declaration(f"activations are e4m3fnuz, up to {largest:g}", f"{format.activations}-fnuz{largest:g}")
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ class Worker:
             release_idle_memory()
 
     def compile(self, spec: Message) -> None:
-        self._start(spec).first_call()
+        self.first_call(spec)
         self._trial = None
 
     def name_table(self) -> Message:

@@ -11,11 +11,10 @@ from moebench.formats.weights import Experts
 from moebench.worker.check import WrongResult
 
 ARGUMENT_NAMES = ("x", "topk_weights", "topk_ids")
-Arguments = Sequence[Tensor]
 CHECKSUM_WORDS = 1021  # a prime, so that rows or experts that trade places land on other words
 
 
-def check_inputs(given: Sequence[Arguments], originals: Sequence[Arguments]) -> None:
+def check_inputs(given: Sequence[Sequence[Tensor]], originals: Sequence[Sequence[Tensor]]) -> None:
     """Each entry holds one call's arguments."""
     by_position = zip(zip(*given, strict=True), zip(*originals, strict=True), strict=True)
     for position, differs in enumerate(_differing(by_position)):

@@ -70,6 +70,11 @@ def per_request(content: Object, key: str, requests: int) -> float | None:
     return (count(content, key, 0) / requests or None) if requests else None
 
 
+def sent_all_at_once(result: Object, concurrency: int | None, rate: float | None) -> bool:
+    """Then the number of requests is the load."""
+    return not rate and (not concurrency or count(result, "completed") < concurrency)
+
+
 def flat_spread(result: Object, metric: str) -> Percentiles:
     """From keys such as `median_ttft_ms`."""
     return Percentiles(*(number(result, f"{name}_{metric}_ms") for name in ("median", "mean", "p90", "p99")))

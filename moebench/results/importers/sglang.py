@@ -14,6 +14,7 @@ from moebench.results.importers.base import (
     flat_spread,
     number,
     per_request,
+    sent_all_at_once,
     streams,
     without_text,
 )
@@ -41,7 +42,7 @@ def read(objects: list[Object]) -> Iterator[Imported]:
             "request_rate": "trace" if is_trace else None,
             "num_prompts": len(result.get("errors") or []) or None,
         }
-        all_at_once = not rate and (not concurrency or count(result, "completed") < concurrency)
+        all_at_once = sent_all_at_once(result, concurrency, rate)
         workload = r"^(dataset_name|random_|sharegpt_|request_rate)" + "|^num_prompts" * all_at_once
         tokens = min(count(result, "total_output_tokens"), count(result, _TEXT_TOKENS))
         yield Imported(

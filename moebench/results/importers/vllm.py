@@ -12,6 +12,7 @@ from moebench.results.importers.base import (
     flat_spread,
     number,
     per_request,
+    sent_all_at_once,
     streams,
     without_text,
 )
@@ -33,7 +34,7 @@ def recognises(content: Object) -> bool:
 def read(objects: list[Object]) -> Iterator[Imported]:
     for result in objects:
         concurrency, rate = count(result, "max_concurrency", 0) or None, number(result, "request_rate")
-        all_at_once = not rate and (not concurrency or count(result, "completed") < concurrency)
+        all_at_once = sent_all_at_once(result, concurrency, rate)
         swept = dropwhile(lambda key: key != "run_number", result)  # a sweep appends the flags that it set
         settings = Settings.of(
             {key: value for key, value in result.items() if not isinstance(value, list)},

@@ -88,10 +88,11 @@ class WorkerClient:
             self._set_up(weights, "loading", do="load", spec=asdict(weights.largest), **layers)
 
     def trust_weights(self) -> None:
-        """After a failure that cannot have written over them, so that they need not be loaded again."""
+        """For when nothing can have written over them unseen, so that they need not be loaded again."""
         self._weights_are_suspect = False
 
     def distrust_weights(self) -> None:
+        """The next `load` makes them again."""
         self._weights_are_suspect = True
 
     def unload(self) -> None:
@@ -137,7 +138,7 @@ class WorkerClient:
         passed.append(self._tokens)
 
     def finish(self, soak: bool, reference_cache: Path | None = None) -> Outcome:
-        """A `soak` repeats the checked calls, to hunt for rare faults. The cache is for one that `prepare` lacked."""
+        """A `soak` repeats the checked calls, to hunt for rare faults. Give the cache here or in `prepare`."""
         cache = reference_cache and str(reference_cache)
         return self._outcome(self._facts | self._step(do="finish", soak=soak, reference_cache=cache))
 

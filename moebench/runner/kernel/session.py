@@ -17,7 +17,7 @@ from moebench.runner.session import CaseFailed
 from moebench.scenario.case import Case
 from moebench.sides.side import Side
 
-# Of the timeout. Sixteen workers make about a thousand calls between them while they prepare.
+# A share of the timeout. Sixteen workers make about 1,000 calls in all while they prepare, and those must fit in it.
 QUICK_CALL = 1 / 2000
 
 
@@ -30,7 +30,6 @@ class KernelSession:
     reference_cache: Path | None = None  # a folder through which workers share references
     known_failures: Mapping[str, Outcome] = field(default_factory=dict)  # by case; not waited for again
     loading: Mapping[str, Semaphore] = field(default_factory=dict)  # by case; how many workers may load at once
-    _is_unchecked: bool = field(default=False, init=False)  # it prepared a case, which ended before it was checked
 
     @property
     def side(self) -> Side:
@@ -47,13 +46,10 @@ class KernelSession:
         if case.name in self.known_failures:
             raise CaseFailed(self.known_failures[case.name])
         self._case, self._spec = case, trial_spec(own, self.machine)
-        self._computes_reference = self.thorough  # the others take it when they finish, since it may come late
+        self._computes_reference = self.thorough  # the other sessions read it from the cache in `finish`
         return self.worker.begin(self._spec.timeout)
 
     def load(self) -> None:
-        if self._is_unchecked:
-            self.worker.distrust_weights()
-            self._is_unchecked = False
         weights = self.cases.weights(self._case, self.side.name, self.machine)
         self._lacks_second_layer = not second_layer_fits(weights.largest, self.machine, len(self._case.sides))
         with self.loading.get(self._case.name, nullcontext()):
@@ -66,7 +62,7 @@ class KernelSession:
     def prepare(self) -> bool:
         cache = self.reference_cache if self._computes_reference else None
         autotuned = self.worker.prepare(self._spec, cache, self.thorough)
-        self._is_unchecked = True
+        self.worker.distrust_weights()  # until `finish`, which is left out if the first replicate fails
         return autotuned
 
     def sample(self) -> Sample:
@@ -81,7 +77,7 @@ class KernelSession:
             self.worker.profile("run")
 
     def finish(self) -> Outcome:
-        self._is_unchecked = False
+        self.worker.trust_weights()
         if self._is_profiled:
             self.worker.profile("stop")
         if not (self.thorough and self._spec.tokens):
