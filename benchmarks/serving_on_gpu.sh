@@ -23,12 +23,14 @@ export VLLM_HOST_IP=127.0.0.1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCC
 export VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0 # neither need be installed
 export OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1  # each launch has one core to start on
 unset PYTHONDONTWRITEBYTECODE                             # each launch would compile vLLM's source again
-graphs="--cudagraph-capture-sizes 1 2 4 8 128"            # the prompt's too
+graphs="--cudagraph-capture-sizes 1 2 4 8 128 256"        # the prompts' too
 # The last two choose kernels that need neither FlashInfer nor FlashAttention 2.
 vision="--skip-mm-profiling --gdn-prefill-backend triton --mm-encoder-attn-backend TORCH_SDPA"
 qwen3="model: qwen3-30b-a3b, server_args: $graphs"
 qwen3_6="model: qwen3.6-35b-a3b, lm_head: int8, image: 320x240, server_args: $graphs $vision"
-marlin=(--base main --pr marlin-blocks)
+# Sixteen servers of this size fit on an H200. Their replies are long, so a launch needs few.
+speculating="layers: 12, experts: 16, launches: 8, output_tokens: 512, requests: 2, warmup: 1"
+marlin=(--base fixed-attention --pr marlin-blocks)
 
 ab() { # NAME CASE FLAG...
   local site resume=()
@@ -45,26 +47,28 @@ against_itself() { # NAME CASE FLAG...
 }
 
 step() {
-  local began
+  local began keys
   case $1 in
-  plain) ab plain "name: Qwen3-30B-A3B-W4A16_128, $qwen3" "${marlin[@]}" ;;
+  plain) ab plain "name: Qwen3-30B-A3B-W4A16_128, $qwen3, requests: 4" "${marlin[@]}" ;;
   eagle3)
-    ab eagle3 "name: Qwen3-30B-A3B-W4A16_EAGLE3, $qwen3, speculative: {method: eagle3, acceptance: 1.87}" "${marlin[@]}"
+    keys="$speculating, speculative: {method: eagle3, acceptance: 1.87}"
+    ab eagle3 "name: Qwen3-30B-A3B-W4A16_EAGLE3, $qwen3, $keys" "${marlin[@]}"
     ;;
   image)
-    ab image "name: Qwen3.6-35B-A3B-W4A16_image, $qwen3_6, system_tokens: 4k, input_tokens: 1k, output_tokens: 100" \
-      "${marlin[@]}"
+    keys="experts: 16, system_tokens: 4k, input_tokens: 1k, output_tokens: 100, requests: 4"
+    ab image "name: Qwen3.6-35B-A3B-W4A16_image, $qwen3_6, $keys" "${marlin[@]}"
     ;;
   mtp)
-    ab mtp "name: Qwen3.6-35B-A3B-W4A16_MTP, $qwen3_6, temperature: 1.0, speculative: {method: mtp, acceptance: 2.5}" \
-      "${marlin[@]}"
+    keys="$speculating, temperature: 1.0, speculative: {method: mtp, acceptance: 2.5}"
+    ab mtp "name: Qwen3.6-35B-A3B-W4A16_MTP, $qwen3_6, $keys" "${marlin[@]}"
     ;;
   table) (cd "$out" && python -P -m moebench report $(ls -d plain eagle3 image mtp 2>/dev/null) --out table) ;;
   identical)
-    ab identical "$qwen3, requests: 4, input_tokens: [8, 32, 128, 256, 512], output_tokens: [16, 32]" --base main --pr main
+    keys="experts: 16, launches: 6, requests: 2, input_tokens: [8, 32, 64, 128, 256], output_tokens: [16, 32]"
+    ab identical "$qwen3, $keys" --base main --pr main
     ;;
   planted)
-    ab planted "name: planted, $qwen3" --base spin --pr spin --margin 0.5 \
+    ab planted "name: planted, $qwen3, experts: 8, launches: 8, requests: 4" --base spin --pr spin --margin 0.5 \
       --base-env SPIN_CYCLES=1000 --pr-env SPIN_CYCLES=2600
     ;;
   sharing) python "$here/sharing.py" "$out/sharing" $graphs ;;

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Puts an installed vLLM under git, as a source checkout with precompiled extensions would be, and makes branches.
 # The one that is left checked out changes tuned Hopper configs: cd REPO && PYTHONPATH=$PWD moebench ab batch-size
-# Two others change code that int4 reaches, for serving_on_gpu.sh. `slow-sum` changes one small stage in int4.
+# `marlin-blocks` and `spin` change code that int4 reaches, for serving_on_gpu.sh. `slow-sum` changes one small stage.
 # Usage: vllm_branch.sh SITE_PACKAGES REPO
 set -Eeuo pipefail
 
@@ -16,10 +16,24 @@ commit() { git add -A && git -c user.name=moebench -c user.email=moebench@exampl
 git init -q -b main
 commit "vLLM as released"
 
+# Without FlashInfer, each launch would compile and try about a hundred configs of the linear-attention kernels.
+git checkout -qb fixed-attention
+cat >>vllm/model_executor/layers/fla/ops/__init__.py <<'PYTHON'
+
+import gc
+
+from triton.runtime import Autotuner
+
+for tuner in gc.get_objects():
+    if type(tuner) is Autotuner and tuner.base_fn.__module__.startswith(__name__):
+        tuner.configs = [config for config in tuner.configs if config.num_warps == 4][:1]
+PYTHON
+commit "Give each linear-attention kernel one config"
+
 marlin=vllm/model_executor/layers/fused_moe/experts/marlin_moe.py
 git checkout -qb marlin-blocks
-sed -i 's/for block_size_m in \[8, 16,/for block_size_m in [16,/' $marlin
-commit "Give Marlin blocks of at least 16 rows"
+sed -i 's/for block_size_m in \[8, 16, 32,/for block_size_m in [32,/' $marlin
+commit "Give Marlin blocks of at least 32 rows"
 
 git checkout -qb spin main
 sed -i 's/^        ops.moe_sum(input, output)$/&\n        torch.cuda._sleep(int(__import__("os").environ["SPIN_CYCLES"]))/' $marlin
