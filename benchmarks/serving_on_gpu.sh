@@ -68,7 +68,7 @@ step() {
     ab identical "$qwen3, $keys" --base main --pr main
     ;;
   planted)
-    ab planted "name: planted, $qwen3, experts: 8, launches: 8, requests: 4" --base spin --pr spin --margin 0.5 \
+    ab planted "name: planted, $qwen3, experts: 8, launches: 6, requests: 4" --base spin --pr spin --margin 0.5 \
       --base-env SPIN_CYCLES=1000 --pr-env SPIN_CYCLES=2600
     ;;
   sharing) python "$here/sharing.py" "$out/sharing" $graphs ;;
