@@ -64,7 +64,7 @@ step() {
     ;;
   table) (cd "$out" && python -P -m moebench report $(ls -d plain eagle3 image mtp 2>/dev/null) --out table) ;;
   identical)
-    keys="experts: 16, launches: 6, requests: 2, input_tokens: [8, 32, 64, 128, 256], output_tokens: [16, 32]"
+    keys="layers: 12, experts: 16, launches: 6, requests: 2, input_tokens: [8, 32, 64, 128, 256], output_tokens: [16, 32]"
     ab identical "$qwen3, $keys" --base main --pr main
     ;;
   planted)
