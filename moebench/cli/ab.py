@@ -103,6 +103,7 @@ def ab(**options: Any) -> None:
             options["budget"],
             looks,
             options["placement"],
+            options["launches"] or 0,
         )
         request.possible_cases()  # a mistake shows before any process starts
         return request

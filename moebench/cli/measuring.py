@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from threading import Thread
@@ -91,9 +92,11 @@ def rule_of(options: Arguments) -> Rule:
 
 
 def serving_looks(launches: int | None, asked: Invocation) -> tuple[int, ...]:
-    """Without `--launches`, a resumed run keeps its own."""
+    """A resumed run keeps its own, if `--launches` is one of them or is not given."""
     stored = store.read_header(asked.folder).serving_rule if asked.folder and asked.resumes else None
-    return (launches,) if launches else stored.looks if stored else SERVING_LOOKS
+    if stored and launches in (None, *stored.looks):
+        return stored.looks
+    return (launches,) if launches else SERVING_LOOKS
 
 
 def rule_words(options: Arguments, launches: Sequence[str] = ()) -> list[str]:
@@ -113,7 +116,8 @@ def measure(asked: Invocation, request: RunRequest, sides: list[Side], progress:
     if of_kind("kernel", request.possible_cases()):  # while the first workers start, the controller is idle
         Thread(target=lambda: [import_module(name) for name in ("scipy.special", "matplotlib.figure")]).start()
     continued = store.read_header(asked.folder) if asked.folder and asked.resumes else None
-    folder, run = execute(request, sides, choose_folder, open_executor, stopping_rules, progress, continued)
+    rules = partial(stopping_rules, fewest_launches=request.fewest_launches)
+    folder, run = execute(request, sides, choose_folder, open_executor, rules, progress, continued)
     progress.working_on("drawing the report")
     report = Report(document_of(run))
     report.write(folder)

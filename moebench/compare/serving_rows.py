@@ -116,7 +116,9 @@ def _judged(metric: str, match: Match, cases: int) -> Row:
 def _what_it_would_take(pairs: int, needed: int | None, is_over: bool, rule: Rule) -> str:
     if not is_over:
         planned = next(look for look in rule.looks if look > pairs)
-        return f"only {pairs} of {planned} pairs of launches were made: --resume continues"
+        # After a look, the case may be settled in its own run and not in a joined table, whose intervals are wider.
+        flags = f"--resume --launches {planned}" if pairs >= rule.looks[0] else "--resume"
+        return f"only {pairs} of {planned} pairs of launches were made: {flags} continues"
     if pairs < 2:
         return "one launch cannot show its own noise: run again with --launches 5"
     if needed is None:

@@ -55,10 +55,11 @@ class Sequential:
 @dataclass(frozen=True)
 class ServingSequential(Sequential):
     cases: int = 1  # that share the details' error
+    fewest_launches: int = 0
 
     def is_open(self, records: list[Record], method: Method) -> bool:
         base, pr = (Launches.stored({}, records, side) for side in (BASE, PR))
-        if len(method.rule.looks) == 1:  # a number of launches was asked for
+        if len(method.rule.looks) == 1 or len(base.replicates) < self.fewest_launches:  # a number was asked for
             return base.status == pr.status == "ok"
         return wants_launches(base, pr, method, self.cases)
 
@@ -84,12 +85,12 @@ def _relative_error(times: Sequence[float]) -> float:
     return deviation(times) / math.sqrt(len(times)) / mean(times)
 
 
-def stopping_rules(header: Header) -> dict[str, Sequential]:
-    """By case."""
+def stopping_rules(header: Header, fewest_launches: int = 0) -> dict[str, Sequential]:
+    """By case. Going on to a later look adds no error, since each look has its part whether it is reached or not."""
     served = sum(case.kind == "serving" for case in header.cases)
     served *= 1 if served == len(header.cases) else 2  # kernel cases take half of the details' error
     rules = {case.name: (case.kind, header.rule_of(case)) for case in header.cases}
     return {
-        name: ServingSequential(rule, served) if kind == "serving" else Sequential(rule)
+        name: ServingSequential(rule, served, fewest_launches) if kind == "serving" else Sequential(rule)
         for name, (kind, rule) in rules.items()
     }

@@ -29,6 +29,7 @@ class RunRequest:
     budget_seconds: float | None = None
     serving_looks: tuple[int, ...] = (1,)  # numbers of launches of each side's server
     placement: Placement = field(default_factory=Placement)
+    fewest_launches: int = 0  # even of a serving case that is settled sooner
     _planned: dict[bool, list[Case]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:

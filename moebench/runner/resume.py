@@ -48,7 +48,8 @@ def _differences(stored: Header, now: Header) -> Iterator[str]:
         yield from _changes("of the verdict rule", dict(stored.rule), dict(now.rule), "rows", "early")
     if stored.serving_rule and now.serving_rule and stored.serving_rule.looks != now.serving_rule.looks:
         first, *later = stored.serving_rule.looks
-        yield f"--launches was {'not given' if later else first}"
+        others = f"not given, so it can now only be one of {', '.join(map(str, (first, *later)))}"
+        yield f"--launches was {others if later else first}"
 
 
 def environment_changes(owner: str, old: Environment, new: Environment) -> list[str]:

@@ -6,6 +6,7 @@ import psutil
 import pytest
 from commands import SMALL, as_process, write
 
+from moebench.cli import measuring
 from moebench.host.process import ManagedProcess
 from moebench.host.scratch import scratch_folder
 from moebench.runner.serving import server as servers
@@ -134,6 +135,17 @@ def test_a_budget_leaves_pairs_for_resume(desk):
     assert "--launches was 3" in desk.moebench(*arguments, "--resume", "--launches", 4).stderr
     assert desk.moebench(*arguments, "--resume").rows[0]["pairs"] == 3
     assert len(desk.journal("helper")) == 6
+
+
+def test_a_settled_run_can_go_on_to_a_later_look(desk, monkeypatch):
+    monkeypatch.setattr(measuring, "SERVING_LOOKS", (4, 5, 6))
+    scenario = desk.scenario("warmup: 1\nrequests: 1\noutput_tokens: 2\n", "--ttft 40 --step 40")
+    arguments = ["ab", scenario, "--pr-env", "A=1", "--margin", 99, "--out", "out", "--resume"]
+    assert [row["verdict"] for row in desk.moebench(*arguments).rows] == ["same"] * 2
+    assert len(desk.journal("helper")) == 8
+    assert "can now only be one of 4, 5, 6" in desk.moebench(*arguments, "--launches", 7).stderr
+    assert desk.moebench(*arguments, "--launches", 5).status == 0
+    assert len(desk.journal("helper")) == 10
 
 
 def test_kernel_and_serving_cases_give_one_report(desk, monkeypatch):
