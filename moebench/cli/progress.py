@@ -1,5 +1,6 @@
 """Progress on stderr: a bar with the time left on a terminal, a line now and then in a log."""
 
+import math
 import time
 
 from rich.console import Console
@@ -24,11 +25,11 @@ class ProgressDisplay:
             console=self._console,
             transient=True,
             refresh_per_second=2,  # drawing takes a core from CPU timings
-            speed_estimate_period=600,
+            speed_estimate_period=math.inf,
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=None)
-        self._logged = time.monotonic()
+        self._logged, self._logged_count = time.monotonic(), 0.0
         self._failed: set[str] = set()
 
     def __enter__(self) -> "ProgressDisplay":
@@ -44,9 +45,17 @@ class ProgressDisplay:
 
     def plan(self, replicates: int) -> None:
         self._bar.update(self._task, total=self._bar.tasks[0].completed + replicates)
+        self._bar.advance(self._task, 0)  # or the speed would be that at which one batch's records arrive
 
     def working_on(self, text: str) -> None:
+        """A log gets its line here, since a batch's records come together and the first would give too low a count."""
         self._bar.update(self._task, description=_printable(text))
+        task = self._bar.tasks[0]
+        is_due = task.completed > self._logged_count and time.monotonic() - self._logged > LOG_EVERY_SECONDS
+        if is_due and not self._console.is_terminal:
+            self._logged, self._logged_count = time.monotonic(), task.completed
+            left = f", about {task.time_remaining:.0f} s {self._left}" if task.time_remaining else ""
+            self.say(f"{task.completed:.0f} of {task.total:.0f} measured{left}")
 
     def under_way(self, cases: list[str]) -> None:
         """Only an agent beside another GPU has anybody to tell."""
@@ -57,11 +66,6 @@ class ProgressDisplay:
             if outcome.status not in ("ok", "skipped") and record.case not in self._failed:
                 self._failed.add(record.case)
                 self.say(f"{record.case}: {outcome.status}" + (f" on {side}" if len(record.sides) > 1 else ""))
-        task = self._bar.tasks[0]
-        if not self._console.is_terminal and time.monotonic() - self._logged > LOG_EVERY_SECONDS:
-            self._logged = time.monotonic()
-            left = f", about {task.time_remaining:.0f} s {self._left}" if task.time_remaining else ""
-            self.say(f"{task.completed:.0f} of {task.total:.0f} measured{left}")
 
 
 def _printable(text: str) -> str:
