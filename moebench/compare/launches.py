@@ -116,8 +116,8 @@ class Launches(Measured):
 
     def gpu_share(self, metric: str) -> float | None:
         """Of a step's or a prompt's time by the client's clock, the part in which kernels ran."""
-        gpu, wall = mean_of(self.series(metric).values.values()), self.typical("ttft_ms")
-        wall = self.step_time_ms if metric == "gpu_step_ms" else wall
+        gpu, ttft = (mean_of(self.series(name).values.values()) for name in (metric, "first_token_ms"))
+        wall = self.step_time_ms if metric == "gpu_step_ms" else ttft or self.typical("ttft_ms")
         return gpu / wall if gpu and wall else None
 
     def waits_for_host(self, metric: str) -> bool:

@@ -118,6 +118,9 @@ def test_instances_of_one_template_are_shown_from_where_they_differ():
     types = ", ".join(["1125899906909960l"] * 4)
     names = [f"void marlin_moe::Marlin<{types}, {tile}, 4>(int4 const*, int4*)" for tile in ("128, true", "128, false")]
     assert list(short_names(names).values()) == ["Marlin<…, true, 4>", "Marlin<…, false, 4>"]
+    dense = names[0].replace("marlin_moe::", "marlin::")
+    expected = ["marlin_moe::Marlin<…, true, 4>", "Marlin<…, false, 4>", "marlin::Marlin<…, true, 4>"]
+    assert list(short_names([*names, dense]).values()) == expected
 
 
 def test_a_huge_run_sheds_launches_before_times():

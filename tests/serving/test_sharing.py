@@ -1,6 +1,7 @@
 """Many launches alive at once. The paced server's memory is a lock, and a stand-in reports the GPU's free bytes."""
 
 import json
+import re
 from itertools import groupby, pairwise
 from types import SimpleNamespace
 
@@ -118,7 +119,7 @@ def test_profiles_name_the_kernels_that_changed_appeared_and_went(desk):
     net = details["replaced_us"]
     assert (net["verdict"], net["delta"]) == ("faster", pytest.approx(-0.5, abs=0.001))
     assert "| `(replaced, in all)` |" in report(desk)
-    assert "decoding waits for the host" in report(desk)
+    assert re.search(r"decoding waits for the host.* carries the answer: \+1\.6\d% \(.* to .*\), slower", report(desk))
     assert "| `experts` |" in report(desk)
     for pid in {entry["pid"] for entry in desk.journal("command")}:  # no timed request follows a profile
         own = [entry.get("command") for entry in desk.journal("pid") if entry["pid"] == pid]

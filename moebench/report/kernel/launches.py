@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from moebench.common import grouped
@@ -14,6 +14,7 @@ Launches = list[dict[str, Any]] | None
 _NAME = Column("Launch", numeric=False, code=True)
 _COLUMNS = [_NAME, Column("Count"), Column("µs")]
 _NAMESPACE = re.compile(r"(?:\w+|\(anonymous namespace\))::")
+_OUTER_NAMESPACE = re.compile(r"^void (\w+::)")
 _LONGEST_NAME = 72
 
 
@@ -54,8 +55,13 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
     short: dict[str, str] = {}
     for own, alike in grouped(names, _shortened).items():
         short |= {alike[0]: own} if len(alike) == 1 else dict(zip(alike, _from_first_difference(alike), strict=True))
+    short = _unless_alike(short, lambda name: "".join(_OUTER_NAMESPACE.findall(name)) + short[name])
+    return _unless_alike(short, lambda name: name)
+
+
+def _unless_alike(short: dict[str, str], longer: Callable[[str], str]) -> dict[str, str]:
     uses = Counter(short.values())
-    return {name: own if uses[own] == 1 else name for name, own in short.items()}
+    return {name: own if uses[own] == 1 else longer(name) for name, own in short.items()}
 
 
 def _from_first_difference(names: list[str]) -> list[str]:

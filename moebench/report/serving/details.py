@@ -26,6 +26,7 @@ _CHANGES = ("slower", "faster", "appeared", "gone")
 _COLUMNS = [*map(Column, ("Base", "PR", "Change", "Interval")), Column("Verdict", numeric=False, status=True)]
 _REPLACED = "(replaced, in all)"
 _NET = " The last row compares the kernels that only the base has with those that only the PR has."
+_OVERLAP = "Where kernels overlap, that time counts for the one that began first. So a change can move its neighbours."
 _OWN_ERROR = "These intervals hold together at 95%, apart from the table's."
 
 
@@ -60,16 +61,22 @@ def method_facts(rows: list[Row]) -> Iterator[str]:
             yield f"{row['case']}: a server holds {base} GiB of GPU memory on the base, and {pr} GiB on the PR."
 
 
-def host_waits(rows: list[Row]) -> Iterator[str]:
+def host_waits(rows: list[Row], details: list[Row]) -> Iterator[str]:
     """From one row of each case. Such a case's times hardly move with its kernels."""
+    answers = {(detail["case"], detail["metric"]): detail for detail in details if known(detail["low"])}
     for row in _launched(rows):
         for key, what, time in (("step", "decoding", "a step"), ("prompt", "TTFT", "it")):
             if row[f"{key}_waits_for_host"]:
                 busy = share(row[f"base_gpu_{key}_share"])
+                answer = answers.get((row["case"], f"gpu_{key}_ms"))
                 yield (
                     f"{row['case']}: {what} waits for the host, as kernels run for {busy} of {time}. "
-                    "Its GPU time carries the answer."
+                    f"Its GPU time carries the answer{f': {_in_words(answer)}' if answer else ''}."
                 )
+
+
+def _in_words(detail: Row) -> str:
+    return f"{change(detail['delta'])} ({interval(detail['low'], detail['high'])}), {detail['verdict']}"
 
 
 def detail_parts(document: Document, terminal: bool) -> list[Part]:
@@ -88,7 +95,7 @@ def detail_parts(document: Document, terminal: bool) -> list[Part]:
 
     return [
         part("Throughput, steps and GPU time", _TITLES, [table, Paragraph(_OWN_ERROR)] if summaries else []),
-        part("Kernels of a decoding step", ["kernel_us"], changed),
+        part("Kernels of a decoding step", ["kernel_us"], changed + [Paragraph(_OVERLAP)] * bool(changed)),
     ]
 
 

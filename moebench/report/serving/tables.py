@@ -21,6 +21,7 @@ _MOST_CHARTED = 8
 _SIDES = {"base": "base", "pr": "PR"}
 _SHOWN_ABOVE = ("broke", "failed")  # the outline gives their reasons
 _WIDEST_SYMMETRIC = 0.1  # an interval on a ratio is lopsided, which shows once it is this wide
+_CLEARLY_LATER = 1.1
 _SHARE = "MoE's share is a kernel case's time, times the model's MoE layers, over the time of a decoding step."
 _TIMES = {"ttft": "TTFT ms", "tpot": "TPOT ms", "itl": "Chunk gap ms", "latency": "Latency ms"}
 
@@ -62,7 +63,8 @@ def comparison_parts(document: Document, terminal: bool, most: int) -> list[Part
     shown, folded = (cases, []) if terminal else _split(cases, document.margin, most)
     blocks: list[Block] = [_table(shown, footnotes), *footnotes.blocks()]
     launches, *checks = list(_checks(firsts, RUNNING_SERVERS in document.warnings)) or [""]
-    facts, method, waits = _case_facts(shown), list(method_facts(firsts)), list(host_waits(firsts))
+    facts, method = _case_facts(shown), list(method_facts(firsts))
+    waits = list(host_waits(firsts, document.details))
     if links := [_link(row) for row in document.rows if row["kernel_case"] and row["metric"] == "tpot_ms"]:
         links.append(_SHARE)
     advice = ""
@@ -204,12 +206,23 @@ def _facts(row: Row) -> Iterator[str]:
             f"{row['case']}: acceptance length {both('acceptance_range', _range)}{_moved(row, 'acceptance_length')}; "
             f"step time in ms {both('step_ms', duration)}{_moved(row, 'step_ms')}."
         )
+    if _first_token_comes_later(row):
+        yield (
+            f"{row['case']}: TTFT is that of requests for one token. "
+            f"The first token of longer replies came later, in ms: {both('ttft_ms', duration)}."
+        )
     if known(row["base_accuracy"]) or known(row["pr_accuracy"]):
         flips = f"; right to wrong {row['answers_lost']}, wrong to right {row['answers_gained']}"
         yield f"{row['case']}: accuracy {both('accuracy', _percent)}{flips if known(row['answers_lost']) else ''}."
     for ref in also_refs([row]):
         reason = row["also"][ref]["reason"]
         yield f"{row['case']}: on {ref}, {also_status(row, ref)}{f': {reason}' if reason else ''}."
+
+
+def _first_token_comes_later(row: Row) -> bool:
+    """From a TTFT row. An engine that works ahead starts the next step before it sends a token."""
+    times = [(row[side], row[f"{side}_ttft_ms"]) for side in _SIDES if row.get("first_token_requests")]
+    return any(alone and longer and longer > _CLEARLY_LATER * alone for alone, longer in times)
 
 
 def _link(row: Row) -> str:
