@@ -77,7 +77,7 @@ step() {
     flags+=" --cuda-graph-bs-decode 1 2 --disable-prefill-cuda-graph"
     flags+=" --disable-flashinfer-autotune --enforce-disable-flashinfer-allreduce-fusion"
     SGLANG_IS_FLASHINFER_AVAILABLE=false SGLANG_ENABLE_JIT_DEEPGEMM=0 \
-      against_itself sglang "server: sglang, experts: 16, server_args: $flags"
+      against_itself sglang "server: sglang, experts: 8, requests: 4, server_args: $flags"
     ;;
   builtin)
     against_itself compiling "server: builtin, format: int4-g128" --launches 1

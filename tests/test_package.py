@@ -14,6 +14,8 @@ import pytest
 from commands import as_process, commit, git, moebench, write
 
 from moebench.cli import cli
+from moebench.report.render import Report
+from moebench.report.sources import read_joined
 from moebench.scenario.kernel import KernelKeys
 from moebench.scenario.serving import ServingKeys
 
@@ -138,7 +140,11 @@ def test_the_history_guide_quotes_what_is_printed(run_once):
 
 def test_the_serving_guide_quotes_the_committed_table():
     table = re.search(r"\| Case .*?\n(?=\n)", (ROOT / "docs/serving.md").read_text(), re.DOTALL)[0]
-    assert table in (ROOT / "results/h200-vllm-serving/report.md").read_text()
+    folder = ROOT / "results/h200-vllm-serving"
+    joined = Report(read_joined([str(folder / name) for name in ("plain", "eagle3", "image", "mtp")]))
+    assert table in (folder / "report.md").read_text()
+    assert table in (markdown := joined.text("markdown"))
+    assert re.findall(r"(\w+): TTFT is that of requests for one token", markdown) == ["W4A16_EAGLE3", "W4A16_MTP"]
 
 
 @pytest.mark.parametrize("name", cli.commands)

@@ -23,7 +23,7 @@ from report.documents import (
 
 from moebench.report.render import Report
 from moebench.report.sections import section_plots
-from moebench.report.sources import read_document
+from moebench.report.sources import read_document, read_joined
 
 
 def figures(document):
@@ -110,7 +110,7 @@ def test_a_wild_interval_is_cut_with_arrows_and_flattens_no_other():
 
 
 def test_the_serving_plot_names_an_interval_too_wide_to_draw_and_draws_no_change_that_has_none():
-    document = read_document(str(Path(__file__).parents[2] / "results" / "h200-vllm-serving"))
+    document = read_document(str(Path(__file__).with_name("noisy-serving")))
     ttft, tpot = figures(document)["serving"].axes
     assert [text.get_text() for text in ttft.texts] == ["too noisy", "no interval"]
     assert max(map(abs, ttft.get_xlim())) < 0.1
@@ -118,6 +118,12 @@ def test_the_serving_plot_names_an_interval_too_wide_to_draw_and_draws_no_change
     assert [line.get_xdata()[0] for line in tpot.lines if line.get_marker() == "o"] == [
         math.log1p(document.rows[1]["delta"])
     ]
+
+
+def test_the_serving_plot_gives_no_case_the_labels_of_another():
+    runs = Path(__file__).parents[2] / "results" / "h200-vllm-serving"
+    figure = figures(read_joined([str(runs / "plain"), str(runs / "image")]))["serving"]
+    assert "NVIDIA H200, dummy weights. In some cases: 16 experts" in [text.get_text() for text in figure.texts]
 
 
 def test_cases_that_differ_in_more_than_tokens_share_no_line_or_cell():

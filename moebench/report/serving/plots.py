@@ -27,7 +27,7 @@ def plots(document: Document) -> list[Plot]:
         return []
     title = "Change in TTFT and TPOT (left is faster)" if document.is_comparison else "TTFT and TPOT"
     device = [document.environment.device] if document.environment else []
-    subtitle = ", ".join([*device, *dict.fromkeys(word for case in cases for word in timed[case])])
+    subtitle = _subtitle(device, [timed[case] for case in cases])
     footer = _KEY if document.is_comparison else "Medians. "
     height = _ROW_INCHES * len(cases)
     with style():
@@ -43,6 +43,14 @@ def plots(document: Document) -> list[Plot]:
             axes.set_ylim(len(cases) - 0.5, -0.7)
             axes.set_xlabel(name if document.is_comparison else f"{name}, ms")
     return [Plot("serving", title, sheet.figure), *load_plot(document, subtitle)]
+
+
+def _subtitle(device: list[str], labels: list[list[str]]) -> str:
+    """`labels` are by case."""
+    words = list(dict.fromkeys(word for own in labels for word in own))
+    of_all = [word for word in words if all(word in own for own in labels)]
+    of_some = ", ".join(word for word in words if word not in of_all)
+    return ". ".join(filter(None, [", ".join([*device, *of_all]), of_some and f"In some cases: {of_some}"]))
 
 
 def _changes(axes: Axes, rows: list[Row], margin: float) -> None:
