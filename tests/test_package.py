@@ -144,6 +144,7 @@ def test_the_serving_guide_quotes_the_committed_table():
     joined = Report(read_joined([str(folder / name) for name in ("plain", "eagle3", "image", "mtp")]))
     assert table in (folder / "report.md").read_text()
     assert table in (markdown := joined.text("markdown"))
+    assert joined.document.headline.endswith("5 unresolved. GPU time is slower in 2 cases that wait for the host")
     assert re.findall(r"(\w+): TTFT is that of requests for one token", markdown) == ["W4A16_EAGLE3", "W4A16_MTP"]
 
 

@@ -21,6 +21,7 @@ from moebench.compare.serving_findings import (
     RUNNING_SERVERS,
     code_warnings,
     first_token_notes,
+    host_bound_changes,
     origins,
     row_warnings,
 )
@@ -98,7 +99,10 @@ def _two_sides(matches: Matches) -> Document:
         if matches.paired and (files := sides[PR].changed_files):
             notes.append(f"Files that differ between the sides: {some(files)}.")
     rows, geomean = [*kernels.rows, *serving], _geomean([each for each, _ in timed], timed[0][1]) if timed else None
-    headline = findings.comparison_headline(rows, heading.margin or 0)
+    details = details_of(served, stages)
+    headline = ". ".join(
+        [findings.comparison_headline(rows, heading.margin or 0), *host_bound_changes(serving, details)]
+    )
     missed = bool(matches.paired and base and pr and reach.missed_the_repository(base, pr, (before, after), served))
     missed &= not any(row["verdict"] in ("broke", "fixed") for row in rows)
     return replace(
@@ -109,7 +113,7 @@ def _two_sides(matches: Matches) -> Document:
         warnings=reach.with_remedy(warnings) if missed else warnings,
         notes=notes,
         geomean=geomean,
-        details=details_of(served, stages),
+        details=details,
     )
 
 

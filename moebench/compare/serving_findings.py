@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from moebench.common import grouped
+from moebench.common import counted, grouped
 from moebench.compare.document import Row
 from moebench.compare.launches import Launches
 from moebench.compare.matching import Match, sides_of
@@ -16,6 +16,22 @@ RUNNING_SERVERS = (
     "A running server (URL) is one launch, however often it is asked, so these intervals cannot show launch noise: "
     "two launches of one build can differ by more than they say. Let moebench start the servers to cover that."
 )
+_PARTS = {"ttft_ms": "prompt", "tpot_ms": "step"}
+
+
+def host_bound_changes(rows: Sequence[Row], details: Sequence[Row]) -> Iterator[str]:
+    """For the headline. Where a time waits for the host, GPU time carries the answer, and the row may not show it."""
+    on_gpu = {(detail["case"], detail["metric"]): detail["verdict"] for detail in details}
+    for verdict in ("slower", "faster"):
+        cases = {
+            row["case"]
+            for row in rows
+            if (part := _PARTS.get(row["metric"])) and row[f"{part}_waits_for_host"]
+            if on_gpu.get((row["case"], f"gpu_{part}_ms")) == verdict != row["verdict"]
+        }
+        if cases:
+            waits = "waits" if len(cases) == 1 else "wait"
+            yield f"GPU time is {verdict} in {counted(len(cases), 'case')} that {waits} for the host"
 
 
 def first_token_notes(rows: Sequence[Row]) -> Iterator[str]:

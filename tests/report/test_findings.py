@@ -5,6 +5,7 @@ import pytest
 from moebench.compare.comparison import NOT_MEASURED
 from moebench.compare.differences import CodeSeen
 from moebench.compare.findings import code_findings, comparison_headline
+from moebench.compare.serving_findings import host_bound_changes
 from moebench.errors import InputError
 from moebench.results.records import Header, Loaded, Outcome, SideRecord
 from moebench.runner.resume import check_resumable
@@ -49,3 +50,22 @@ def test_a_comparison_that_measured_nothing_has_no_verdict_for_a_headline():
     rows = [{"case": case, "verdict": "unresolved", "reason": NOT_MEASURED} for case in "aab"]
     assert comparison_headline(rows, 0.01) == "2 cases: 2 not run"
     assert comparison_headline([*rows, {"case": "c", "verdict": "same"}], 0.01).startswith("Unresolved")
+
+
+@pytest.mark.parametrize(
+    ("metric", "on_gpu", "waits", "cell", "gpu", "said"),
+    [
+        ("tpot_ms", "step", "step", "same", "slower", "slower"),
+        ("tpot_ms", "step", "step", "slower", "faster", "faster"),
+        ("ttft_ms", "prompt", "prompt", "unresolved", "faster", "faster"),
+        ("tpot_ms", "step", "step", "slower", "slower", None),
+        ("tpot_ms", "step", "step", "unresolved", "same", None),
+        ("tpot_ms", "step", "prompt", "same", "slower", None),
+        ("tpot_ms", "prompt", "step", "same", "slower", None),
+    ],
+)
+def test_the_headline_names_a_change_that_the_host_hides(metric, on_gpu, waits, cell, gpu, said):
+    row = {"case": "a", "metric": metric, "verdict": cell}
+    row |= {f"{part}_waits_for_host": part == waits for part in ("step", "prompt")}
+    found = host_bound_changes([row], [{"case": "a", "metric": f"gpu_{on_gpu}_ms", "verdict": gpu}])
+    assert list(found) == ([f"GPU time is {said} in 1 case that waits for the host"] if said else [])
