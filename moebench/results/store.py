@@ -12,6 +12,7 @@ from typing import BinaryIO, TypeVar
 
 from pydantic import ValidationError
 
+from moebench.common import some
 from moebench.errors import InputError, JobError
 from moebench.files import read_json, write_whole
 from moebench.results import Stored
@@ -102,7 +103,9 @@ def new_folder(label: str) -> Path:
 
 def read_header(folder: Path) -> Header:
     if not is_run(folder):
-        raise InputError(f"{folder} is not a stored run: it has no {HEADER}. `moebench list` shows the stored runs.")
+        inside = some([run.name for run in stored_runs(folder)]) if os.path.isdir(folder) else ""  # noqa: PTH112 - as above
+        remedy = f"Name one of the runs inside it: {inside}." if inside else "`moebench list` shows the stored runs."
+        raise InputError(f"{folder} is not a stored run: it has no {HEADER}. {remedy}")
     header = read_versioned(folder / HEADER, Header, FORMAT_VERSION)
     if problem := next(_contradictions(header), None):
         raise InputError(f"{folder / HEADER} is damaged: {problem}. Restore it from a copy.")

@@ -26,6 +26,7 @@ FILES = {
     [
         ("report " + "x" * 300, "does not exist"),
         ("report lost", "it has no run.json"),
+        ("report .", "Name one of the runs inside it: vast."),
         ("report empty.json", "empty.json is empty"),
         ("run batch-size --dry-run --set requests=8", "belongs to 'kind: serving'"),
         ("report comma.json", "comma.json:2: not valid JSON: a comma follows the last item"),
