@@ -21,7 +21,7 @@ PROJECTIONS = ("up", "down")
 
 def entry_of(plan: Any) -> dict[str, Any]:
     fields = asdict(plan)
-    for name in ("native", "ptx"):  # the GPU decides those
+    for name in ("native", "ptx", "blackwell"):  # the GPU decides those
         fields.pop(name, None)
     parts = {f"{name}_{key}": value for name in PROJECTIONS for key, value in fields.pop(name, {}).items()}
     return {"design": type(plan).__name__.lower(), **fields, **parts}

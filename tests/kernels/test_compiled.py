@@ -57,6 +57,12 @@ def test_portable_path_fits(compiling, name, format, extras, tokens):
     assert not any(compiling(spilled_bytes, format, shape, tokens, target, extras))
 
 
+@pytest.mark.parametrize(("format", "tokens"), [("int4-g32", 8), ("int4-g64", 32)])  # for Triton 3.6, and for 3.7
+def test_narrow_tiles_of_packed_weights_do_not_spill_on_blackwell(compiling, format, tokens):
+    target = Target("cuda", 100, shared_bytes=227 * 1024)
+    assert not any(compiling(spilled_bytes, format, QWEN, tokens, target, "plain"))
+
+
 @pytest.mark.parametrize(
     ("format", "tokens", "launches"),
     [

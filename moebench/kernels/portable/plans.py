@@ -20,7 +20,11 @@ def choose(up: Weights, down: Weights, top_k: int, tokens: int, target: Target) 
 
 def target_fields(target: Target) -> dict[str, bool]:
     """The fields of a plan that the GPU decides, and so no table holds."""
-    return {"native": target.multiplies_e4m3, "ptx": target.backend == "cuda"}
+    return {
+        "native": target.multiplies_e4m3,
+        "ptx": target.backend == "cuda",
+        "blackwell": target.has_warp_groups and not target.hopper,
+    }
 
 
 def _tiles(up: Weights, down: Weights, width: int, target: Target) -> Tiled:
