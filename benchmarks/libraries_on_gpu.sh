@@ -2,8 +2,7 @@
 # The kernel libraries on one Hopper GPU. Nothing is downloaded.
 # Usage: libraries_on_gpu.sh OUT STEP...
 #   deepgemm, humming  each format and layout of that library, a variant and padding; fails unless every row is `ok`
-#   flashinfer-build   builds FlashInfer's Hopper module, which takes hours of CPU time. Skip it if that is prebuilt
-#   flashinfer         as `deepgemm`
+#   flashinfer         as `deepgemm`. It needs FlashInfer's Hopper module prebuilt, as by build_flashinfer.py
 #   branch             `ab` in a DeepGEMM repository whose branch delays the FP8 kernel; fails unless that is found
 #   rank-libraries, rank-flashinfer, rank-vllm, rank-sglang  the scenario `backends`, for those and triton
 #   ranking            joins those runs into one table and plot, in OUT/ranking
@@ -78,12 +77,6 @@ step() {
       'format: [int8, int8-a16, int4-g32-asym, int4-g128-fp8, mxfp6-e3m2-a16, mxfp8-a16, fp8-block-a16], tokens: 512' \
       'format: fp8-block, tokens: 7, top_k: 3, padding: 0.5, backend: [humming-indexed, humming-grouped]' \
       'format: mxfp4-a16, tokens: 512, model: gpt-oss-20b'
-    ;;
-  flashinfer-build)
-    using flashinfer
-    # It needs cuBLAS's headers, which torch brings.
-    CPATH=$(folder_of nvidia)/cu13/include \
-      python -c 'from flashinfer.fused_moe.core import get_cutlass_fused_moe_module as build; build("90")'
     ;;
   flashinfer)
     using flashinfer
