@@ -128,7 +128,8 @@ def test_set_kind_chooses_among_the_entries_of_quick(desk):
 
 def test_each_side_serves_its_own_kernel_and_a_wrong_one_is_never_timed(desk, zoo):
     repository = desk.folder / "repository"
-    commit(repository, {"k.py": kernel()})
+    # A busy client would get the tokens of quicker steps all at once, and such a reply gives no TPOT.
+    commit(repository, {"k.py": kernel(top="import time", before="time.sleep(0.025 * (len(x) == 1))")})
     write(repository, {"k.py": kernel(after="out *= 1 + (len(x) == 1)")})
     scenario = desk.scenario(f"model: {zoo['mixtral'][0]}\nbackend: k.py:fused_moe\ninput_tokens: 4", server="builtin")
     done = desk.moebench("ab", scenario, "--repo", repository, "--base", "main", "--launches", 1)
