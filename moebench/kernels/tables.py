@@ -6,7 +6,7 @@ from typing import Any
 from .hopper.grouped import Grouped, Tile
 from .hopper.prefill import Block, Prefill
 from .hopper.single import Single, Slice
-from .portable.plans import target_fields
+from .portable.plans import TARGET_FIELDS, target_fields
 from .portable.tiled import Tiled
 from .target import Target
 from .weights import Plan
@@ -21,7 +21,7 @@ PROJECTIONS = ("up", "down")
 
 def entry_of(plan: Any) -> dict[str, Any]:
     fields = asdict(plan)
-    for name in ("native", "ptx", "blackwell"):  # the GPU decides those
+    for name in TARGET_FIELDS:
         fields.pop(name, None)
     parts = {f"{name}_{key}": value for name in PROJECTIONS for key, value in fields.pop(name, {}).items()}
     return {"design": type(plan).__name__.lower(), **fields, **parts}

@@ -1,5 +1,6 @@
 """Tile sizes by rule. The GPU's shared memory limits the stages, and its multiprocessors want enough programs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -9,6 +10,12 @@ from ..weights import Weights
 from .tiled import Tiled
 
 MOST_SPLITS, FEWEST_STEPS = 4, 8  # A split with fewer steps would spend its time filling the pipeline.
+# The fields of a plan that the GPU decides, and so no table holds.
+TARGET_FIELDS: dict[str, Callable[[Target], bool]] = {
+    "native": lambda target: target.multiplies_e4m3,
+    "ptx": lambda target: target.backend == "cuda",
+    "blackwell": lambda target: target.has_warp_groups and not target.hopper,
+}
 
 
 def choose(up: Weights, down: Weights, top_k: int, tokens: int, target: Target) -> Tiled:
@@ -19,12 +26,7 @@ def choose(up: Weights, down: Weights, top_k: int, tokens: int, target: Target) 
 
 
 def target_fields(target: Target) -> dict[str, bool]:
-    """The fields of a plan that the GPU decides, and so no table holds."""
-    return {
-        "native": target.multiplies_e4m3,
-        "ptx": target.backend == "cuda",
-        "blackwell": target.has_warp_groups and not target.hopper,
-    }
+    return {name: value_on(target) for name, value_on in TARGET_FIELDS.items()}
 
 
 def _tiles(up: Weights, down: Weights, width: int, target: Target) -> Tiled:

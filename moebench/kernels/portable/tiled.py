@@ -31,7 +31,7 @@ class Tiled:
     ptx: bool = False  # NVIDIA's own instructions may be used
     swap: bool = False  # the weights are the dot's left operand, so that a narrow tile still fills the tensor core
     splits: int = 1  # programs that share the down projection's K; helps when tiles are few and K is long
-    blackwell: bool = False  # sm_100 and its kin
+    blackwell: bool = False  # from sm_100 up to, but not including, sm_120
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
         experts, hidden, inner = down.shape
@@ -76,7 +76,7 @@ class Tiled:
             return 0 if part is None else rows // part.shape[1]
 
         splits = 1 if gated else self.splits
-        # Unless it is given a limit, Blackwell's assembler spills a narrow tile's decoding to fit one more program.
+        # Without `maxnreg`, ptxas spills in a narrow tile of packed weights, to raise the occupancy.
         would_spill = self.blackwell and self.tokens == 16 and data.dtype == torch.int32
         _project[(triton.cdiv(rows, self.rows) * len(tiles.experts), splits)](
             source=source,
