@@ -6,7 +6,7 @@
     tar -C SITE -cJf ARCHIVES/flashinfer.tar.xz .
 
 It needs ninja and a CUDA toolkit with cuBLAS, cuRAND, NVRTC and the driver's stub. A build that was stopped continues.
-The module lands in SITE as a prebuilt one. A call with any other type ends the process there, so serve nothing from it.
+The module is copied into SITE. Calling it with any other type ends the process, so use that copy only for moebench.
 If the GPU's machine has another Python version, install its apache-tvm-ffi in SITE before you pack.
 """
 
@@ -41,8 +41,8 @@ def main(site: Path) -> None:
     whole = gen_cutlass_fused_moe_sm90_module()
     if not whole.aot_path.is_relative_to(site):
         sys.exit(f"The module would land in {whole.aot_path}. Install FlashInfer in {site}, without its jit-cache.")
-    # A function that was left out is looked up at its first call, and not when the module loads.
     needed = [source for source in whole.sources if is_needed(source)]
+    # With lazy binding, the module loads although the functions of other types are missing.
     module = replace(whole, sources=needed, extra_ldflags=[*whole.extra_ldflags, "-Wl,-z,lazy"])
     print(f"Building {len(needed)} of {len(whole.sources)} sources in {module.build_dir}", flush=True)
     module.write_ninja()

@@ -22,13 +22,13 @@ _PARTS = {"ttft_ms": "prompt", "tpot_ms": "step"}
 def host_bound_changes(rows: Sequence[Row], details: Sequence[Row]) -> Iterator[str]:
     """For the headline. Where a time waits for the host, GPU time carries the answer, and the row may not show it."""
     on_gpu = {(detail["case"], detail["metric"]): detail["verdict"] for detail in details}
-    for verdict in ("slower", "faster"):
-        cases = {
-            row["case"]
-            for row in rows
-            if (part := _PARTS.get(row["metric"])) and row[f"{part}_waits_for_host"]
-            if on_gpu.get((row["case"], f"gpu_{part}_ms")) == verdict != row["verdict"]
-        }
+    changed: dict[str, set[str]] = {"slower": set(), "faster": set()}
+    for row in rows:
+        part = _PARTS.get(row["metric"])
+        verdict = on_gpu.get((row["case"], f"gpu_{part}_ms"))
+        if verdict in changed and verdict != row["verdict"] and row[f"{part}_waits_for_host"]:
+            changed[verdict].add(row["case"])
+    for verdict, cases in changed.items():
         if cases:
             waits = "waits" if len(cases) == 1 else "wait"
             yield f"GPU time is {verdict} in {counted(len(cases), 'case')} that {waits} for the host"

@@ -103,7 +103,8 @@ def new_folder(label: str) -> Path:
 
 def read_header(folder: Path) -> Header:
     if not is_run(folder):
-        inside = some([run.name for run in stored_runs(folder)]) if os.path.isdir(folder) else ""  # noqa: PTH112 - as above
+        is_folder = os.path.isdir(folder)  # noqa: PTH112 - pathlib raises on a name that is too long
+        inside = some([run.name for run in stored_runs(folder)]) if is_folder else ""
         remedy = f"Name one of the runs inside it: {inside}." if inside else "`moebench list` shows the stored runs."
         raise InputError(f"{folder} is not a stored run: it has no {HEADER}. {remedy}")
     header = read_versioned(folder / HEADER, Header, FORMAT_VERSION)

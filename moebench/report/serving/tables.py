@@ -21,7 +21,7 @@ _MOST_CHARTED = 8
 _SIDES = {"base": "base", "pr": "PR"}
 _SHOWN_ABOVE = ("broke", "failed")  # the outline gives their reasons
 _WIDEST_SYMMETRIC = 0.1  # an interval on a ratio is lopsided, which shows once it is this wide
-_CLEARLY_LATER = 1.1
+_CLEARLY_LATER = 1.1  # a longer reply's TTFT, over that of a request for one token
 _SHARE = "MoE's share is a kernel case's time, times the model's MoE layers, over the time of a decoding step."
 _TIMES = {"ttft": "TTFT ms", "tpot": "TPOT ms", "itl": "Chunk gap ms", "latency": "Latency ms"}
 
