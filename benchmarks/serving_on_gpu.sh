@@ -42,8 +42,10 @@ ab() { # NAME CASE FLAG...
 }
 
 against_itself() { # NAME CASE FLAG...
+  local resume=()
+  [[ -f $out/$1/run.json ]] && resume=(--resume)
   printf '%s\n' 'kind: serving' 'weights: dummy' 'model: qwen3-30b-a3b' 'cases:' "  - {$2}" >"$work/$1.yaml"
-  (cd "$work" && python -P -m moebench ab "$1.yaml" --pr-env UNUSED=1 --out "$out/$1" ${MORE:-} "${@:3}")
+  (cd "$work" && python -P -m moebench ab "$1.yaml" --pr-env UNUSED=1 --out "$out/$1" "${resume[@]}" ${MORE:-} "${@:3}")
 }
 
 step() {
@@ -76,8 +78,10 @@ step() {
     local flags="--attention-backend triton --sampling-backend pytorch --moe-runner-backend triton"
     flags+=" --cuda-graph-bs-decode 1 2 --disable-prefill-cuda-graph"
     flags+=" --disable-flashinfer-autotune --enforce-disable-flashinfer-allreduce-fusion"
+    # A short prompt would wait for the host. Steps are 5% faster at random moments, which long replies average out.
+    keys="experts: 8, input_tokens: 6k, output_tokens: 384, requests: 3, warmup: 1"
     SGLANG_IS_FLASHINFER_AVAILABLE=false SGLANG_ENABLE_JIT_DEEPGEMM=0 \
-      against_itself sglang "server: sglang, experts: 8, requests: 4, server_args: $flags"
+      against_itself sglang "server: sglang, $keys, server_args: $flags"
     ;;
   builtin)
     against_itself compiling "server: builtin, format: int4-g128" --launches 1

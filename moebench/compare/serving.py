@@ -57,6 +57,21 @@ def _trimmed_mean(values: Sequence[float]) -> float | None:
     return mean_of(sorted(values)[cut : len(values) - cut])
 
 
+def request_noise(base: Sequence[Served], pr: Sequence[Served]) -> float | None:
+    """The least deviation that its requests alone give a pair's log ratio of TPOT. None is unknown.
+
+    Request is held against request, so that a long prompt or a slow first request cancels.
+    """
+    variances = []
+    for before, after in zip(base, pr, strict=False):
+        both = zip(before.replies, after.replies, strict=False)
+        times = (map(_time_per_token, pair) for pair in both if all(reply.error is None for reply in pair))
+        ratios = [math.log(new / old) for old, new in times if old and new]
+        if len(ratios) > 1:
+            variances.append(statistics.variance(ratios) / len(ratios))
+    return math.sqrt(statistics.fmean(variances)) if variances else None
+
+
 def fails_more(base: tuple[int, int], pr: tuple[int, int]) -> bool:
     """Each is the failed requests and all of them. Any failure counts if the base has none; else Fisher's test does."""
     (old, old_sent), (new, new_sent) = base, pr

@@ -6,11 +6,12 @@ from dataclasses import replace
 from moebench.compare.accuracy import run_keys
 from moebench.compare.comparison import compare
 from moebench.compare.document import Row
+from moebench.compare.interval import deviation
 from moebench.compare.launches import Launches, has_first_tokens, series_of
 from moebench.compare.matching import Match, sides_of
 from moebench.compare.measured import agreed_keys, gpus_of
 from moebench.compare.same_work import OTHER_REQUESTS, have_same_requests, more_failures, unlike_forms
-from moebench.compare.serving import Agreement, agreement, mean_of
+from moebench.compare.serving import Agreement, agreement, mean_of, request_noise
 from moebench.compare.settling import wants_launches
 from moebench.compare.verdict import pairs_needed
 from moebench.results.records import Rule
@@ -21,6 +22,7 @@ CASE_KEYS = (
     *("prompts", "image", "temperature", "concurrency", "request_rate"),
 )
 TIMES = ("ttft", "tpot", "itl", "latency")
+MOSTLY_REQUESTS = 0.5  # their share of the variance between pairs
 PREDICTED = ("predicted_delta", "predicted_low", "predicted_high")
 
 
@@ -105,12 +107,25 @@ def _judged(metric: str, match: Match, cases: int) -> Row:
             len(ratios) in rule.looks and not wants_launches(base, pr, method, cases)
         )
         needed = pairs_needed(ratios, rule) if is_over and len(ratios) > 1 else None
-        result = replace(result, reason=_what_it_would_take(len(ratios), needed, is_over, rule), pairs_needed=needed)
+        reason = _what_it_would_take(len(ratios), needed, is_over, rule)
+        if metric == "tpot_ms" and _has_too_few_requests(base, pr, ratios):
+            reason += ". Most of the noise is within a launch, so a new run with more `requests` may settle sooner"
+        result = replace(result, reason=reason, pairs_needed=needed)
     row = {"metric": metric, **result.to_row(), "pairs_needed": result.pairs_needed, **dict.fromkeys(PREDICTED)}
     row["pairs"] = row.pop("pairs")  # a CSV's columns keep their order
     exact = {"base": base.typical(metric), "pr": pr.typical(metric)}  # a lone time does not pass through a logarithm
     is_median = metric != "ttft_ms" or not has_first_tokens(base, pr)
     return row | exact if is_median and not (method.paired and result.pairs > 1) else row
+
+
+def _has_too_few_requests(base: Launches, pr: Launches, ratios: Sequence[float]) -> bool:
+    """A request costs a second, where a launch costs a minute."""
+    if len(ratios) < 3 or not have_same_requests(base, pr):
+        return False
+    if not all(own.sharing for own in base.served):  # a run of the first release keeps the reasons that it had
+        return False
+    noise = request_noise(base.served, pr.served)
+    return noise is not None and noise**2 > MOSTLY_REQUESTS * deviation(ratios) ** 2
 
 
 def _what_it_would_take(pairs: int, needed: int | None, is_over: bool, rule: Rule) -> str:

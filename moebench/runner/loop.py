@@ -66,7 +66,8 @@ class ReplicateBatch:
                 if needed := {index: pair for index, pair in alive.items() if index in missing}:
                     attempt = self._attempt(case, needed, pool)
                     start_seconds = max(start_seconds, attempt.start_seconds)
-                    overloaded = attempt.may_be_overloaded and self._group.shrink(len(alive))
+                    cause = attempt.sign_of_overload
+                    overloaded = cause is not None and self._group.shrink(len(alive), cause)
                     for index, pair in attempt.replicates.items():
                         if not overloaded or all(attempt.outcomes[session].status == "ok" for session in pair):
                             self._record(case, index, attempt, start_seconds)
@@ -126,9 +127,11 @@ class _Attempt:
         self.seconds = (time.monotonic() - began) / len(self.replicates)
 
     @property
-    def may_be_overloaded(self) -> bool:
+    def sign_of_overload(self) -> Outcome | None:
+        """A failure that may come from the other sessions."""
         later = _all({index: pair for index, pair in self.replicates.items() if index})
-        return bool(self.out_of_memory) or any(self.outcomes[session].status == "timeout" for session in later)
+        late = [session for session in later if self.outcomes[session].status == "timeout"]
+        return next((self.outcomes[session] for session in (*self.out_of_memory, *late)), None)
 
     def _prepare_new_case(self) -> None:
         """The first replicate goes ahead alone unless its calls are quick. Its failure makes the others moot."""

@@ -85,8 +85,11 @@ class SessionGroup(Protocol):
     def telemetry(self) -> Telemetry | None:
         """Of the samples since it was last asked."""
 
-    def shrink(self, replicates: int) -> bool:
-        """Makes later batches smaller than one of that size. Returns False if they cannot be."""
+    def shrink(self, replicates: int, cause: Outcome) -> bool:
+        """Makes later batches smaller than one of that size. Returns False if they cannot be.
+
+        `cause` is then not recorded, so the user must be told of it here.
+        """
 
 
 class Closable(Protocol):

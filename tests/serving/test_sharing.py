@@ -66,7 +66,7 @@ def test_servers_that_lack_memory_beside_others_start_again_with_fewer(desk, roo
     done = ab(desk, desk.scenario(flags=f"--room {room}"), 3)
     assert [(row["pr_status"], row["base_status"], row["pairs"]) for row in done.rows] == [("ok", "ok", 3)] * 2
     assert done.rows[0]["sharing"] == [sharing]
-    assert "going on with fewer" in done.stderr
+    assert re.search("going on with fewer.*CUDA out of memory", done.stderr)
     records = [json.loads(line) for line in (desk.folder / "out/records.jsonl").read_text().splitlines()]
     assert all(len({len(own["serving"]["first_token_ms"]) for own in r["sides"].values()}) == 1 for r in records)
 

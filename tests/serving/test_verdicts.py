@@ -10,7 +10,7 @@ from moebench.compare.comparison import Method, compare
 from moebench.compare.details import details_of
 from moebench.compare.launches import Launches, series_of
 from moebench.compare.matching import Match
-from moebench.compare.serving import fails_more, summarize
+from moebench.compare.serving import fails_more, request_noise, summarize
 from moebench.compare.serving_rows import comparison_rows
 from moebench.compare.settling import wants_launches
 from moebench.compare.verdict import SERVING_LOOKS
@@ -113,6 +113,27 @@ def test_a_pr_that_fails_more_requests_broke_however_fast_the_rest_are(base_fail
         own.launches = [replace(each, requests=32, failed=failed * (i == 0)) for i, each in enumerate(own.launches)]
     assert comparison_rows(match)[1]["verdict"] == ("broke" if broke else "faster")
     assert ("faster" in {detail["verdict"] for detail in details_of([match])}) != broke
+
+
+def answering(draw, within, between, launches=5):
+    """Launches whose later requests have longer prompts and so slower steps."""
+    outcomes = {}
+    for index in range(launches):
+        step = 4 * draw.lognormvariate(0, between)
+        steps = [step * (1 + request / 10) * draw.lognormvariate(0, within) for request in range(4)]
+        replies = [Reply(ttft_ms=20, latency_ms=20 + 100 * own, output_tokens=101) for own in steps]
+        outcomes[index] = Outcome(status="ok", serving=Served(replies=replies, seconds=2, sharing="together"))
+    return Launches({"temperature": 0}, outcomes, [], [summarize(own.serving) for own in outcomes.values()])
+
+
+@pytest.mark.parametrize(("within", "between", "advised"), [(0.03, 0.002, True), (0.002, 0.03, False)])
+def test_more_requests_are_advised_only_if_the_noise_is_within_a_launch(within, between, advised):
+    draw = random.Random(0)
+    base, pr = (answering(draw, within, between) for _ in range(2))
+    _, tpot = comparison_rows(Match("a", "serving", base, pr, FIVE_LAUNCHES))
+    assert (tpot["verdict"], "within a launch" in tpot["reason"]) == ("unresolved", advised)
+    many = (answering(draw, within, between, 400).served for _ in range(2))
+    assert request_noise(*many) == pytest.approx(within * (2 / 4) ** 0.5, rel=0.06)
 
 
 def test_a_strained_client_is_reported():

@@ -113,8 +113,9 @@ class KernelGroup:
     def telemetry(self) -> Telemetry | None:
         return self._shared.pacer.report([pid for worker in self._workers if (pid := worker.pid) is not None])
 
-    def shrink(self, replicates: int) -> bool:
+    def shrink(self, replicates: int, cause: Outcome) -> bool:
         if replicates > 1:
             self._shared.most_pairs = replicates // 2
-            self._state.progress.say(f"The device is crowded; going on with {replicates // 2} replicates at a time")
+            fewer = f"going on with {replicates // 2} replicates at a time"
+            self._state.progress.say(f"The device is crowded; {fewer}. The failure was: {cause.reason}")
         return replicates > 1

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from moebench.common import grouped
 from moebench.host.machine import may_have_gpu
 from moebench.host.telemetry import Monitor
-from moebench.results.records import Sample, Telemetry
+from moebench.results.records import Outcome, Sample, Telemetry
 from moebench.results.serving import Sharing
 from moebench.runner.serving.capacity import USABLE_GPU, Footprint, size_server
 from moebench.runner.serving.evaluation import Evaluator
@@ -130,13 +130,15 @@ class ServerGroup:
             self.learned.footprint = self._measured(1.0) or self.learned.footprint
         return Telemetry(other_processes=self._others) if self._others else None
 
-    def shrink(self, replicates: int) -> bool:
+    def shrink(self, replicates: int, cause: Outcome) -> bool:
         """To half as many pairs, then to servers that sleep, then to one at a time."""
         if self._context.alive <= 1:
             return False
         self.learned.may_sleep &= self._context.sharing != "sleeping"
         self.learned.most_alive = max(1, replicates // 2 * len(self._launched(1)))
-        self.state.progress.say("A server lacked memory or another resource beside the others; going on with fewer")
+        self.state.progress.say(
+            f"A server failed beside the others; going on with fewer. The failure was: {cause.reason}"
+        )
         return True
 
     def _launched(self, replicate: int) -> list[Side]:
