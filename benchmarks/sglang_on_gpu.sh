@@ -107,7 +107,7 @@ step() {
   tune)
     wait
     printf '%s\n' 'model: qwen3-30b-a3b' 'format: fp8-block' 'experts: 96' 'tokens: [1, 64, 1024]' >"$work/tune.yaml"
-    (cd "$work" && moebench tune tune.yaml --backend sglang-triton --budget 150 --out "$out/tune") &&
+    (cd "$work" && moebench tune tune.yaml --backend sglang-triton --budget 90 --out "$out/tune") &&
       ls "$out"/tune/configs/configs/*/ && grep -q 'also read .*_down.json' "$out/tune/records.jsonl"
     ;;
   *) echo "unknown step $1" >&2 && exit 2 ;;

@@ -159,7 +159,6 @@ BACKENDS = {
             "FlashInfer",
             "Run `pip install flashinfer-python`, and then `flashinfer download-kernels`.",
             "0.6.12 to 0.7.8",
-            untested="has not run on a GPU",
             doctor_variables={"FLASHINFER_DISABLE_JIT": "1"},
         ),
         jit=JitInfo(

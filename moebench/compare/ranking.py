@@ -57,7 +57,6 @@ def ranked(runs: dict[str, Document]) -> Document | None:
     notes = [note for own in documents for note in own.notes] + [_software(*run) for run in runs.items()]
     if repeated := sorted({own[0]["backend"] for own in ran if len(own) > 1} - {ANCHOR}):
         notes.append(f"Several runs measured {some(repeated)}. The first of them counts.")
-    warnings = [*(warning for own in documents for warning in own.warnings), *_drifts(runs)]
     code = {(side.commit, side.dirty) for own in documents for side in own.sides}
     return replace(
         documents[0],
@@ -65,7 +64,7 @@ def ranked(runs: dict[str, Document]) -> Document | None:
         rows=rows,
         environment=_shared_environment(documents),
         sides=documents[0].sides if len(code) == 1 else [],
-        warnings=list(dict.fromkeys(warnings)),
+        warnings=[*_warnings(runs), *_drifts(runs)],
         notes=[*dict.fromkeys(notes), METHOD],
         command="\n".join(f"({line})" if "&&" in line else line for own in documents if (line := own.command)),
         scenarios={name: text for own in documents for name, text in own.scenarios.items()},
@@ -87,6 +86,13 @@ def _work(row: Row) -> Hashable:
 
 def _anchor_times(rows: Sequence[Row]) -> dict[Hashable, float]:
     return {_work(row): row["time_us"] for row in rows if row.get("backend") == ANCHOR and row.get("time_us")}
+
+
+def _warnings(runs: dict[str, Document]) -> Iterator[str]:
+    """Every run has triton, so a warning must name its run, unless it holds for all."""
+    for text in dict.fromkeys(warning for own in runs.values() for warning in own.warnings):
+        names = [name for name, own in runs.items() if text in own.warnings]
+        yield text if len(names) == len(runs) else f"{', '.join(names)}: {text}"
 
 
 def _software(name: str, run: Document) -> str:

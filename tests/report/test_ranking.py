@@ -107,3 +107,9 @@ def test_runs_that_cannot_be_ranked_are_told_what_a_ranking_needs():
                 str(tests / "results/frozen/1-serving-run"),
             ]
         )
+
+
+def test_a_warning_names_its_run_unless_every_run_has_it():
+    first, second = run(triton=(10, 100), vllm=(5, 50)), run(triton=(10, 100), sglang=(8, 10))
+    document = ranked({"a": replace(first, warnings=["hot", "idled"]), "b": replace(second, warnings=["hot"])})
+    assert document.warnings == ["hot", "a: idled"]
