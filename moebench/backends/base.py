@@ -67,6 +67,7 @@ class Choice:
     tuned_file: str | None = None  # path of the config file that was really read
     config: dict[str, Any] | None = None  # tile sizes and the like, as JSON
     notes: tuple[str, ...] = ()  # such as "emulated" or "includes routing"
+    other_tuned_files: tuple[str, ...] = ()  # such as the down projection's. They are hashed with the loaded files
 
 
 @dataclass(frozen=True)

@@ -201,8 +201,8 @@ class Worker:
         facts = self._trial.facts | self._trial.tally() if self._trial else {}
         if self._provenance:
             facts["loaded"] = self._provenance.report()
-            with suppress(OSError):
-                if file := facts.get("tuned_file"):  # which may lie outside the folders that are watched
+            for file in self._trial.tuned_files if self._trial else ():  # which may lie outside the watched folders
+                with suppress(OSError):
                     facts["loaded"]["data"][str(Path(file).resolve())] = content_hash(Path(file))
         return facts
 

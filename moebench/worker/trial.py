@@ -51,6 +51,7 @@ class Trial:
         self._thorough = self.has_run = False
         self.facts: dict[str, Any] = {"draws": spec.draws, "weight_copies": len(group.layers)}
         self.facts["inputs"] = f"{spec.format} {fingerprint([*group.tensors, *self._draws.tensors()])}"
+        self.tuned_files: list[str] = []
 
     def first_call(self) -> None:
         """Compiles whatever the backend compiles. `check_eagerly` or `rehearse` comes next."""
@@ -208,7 +209,9 @@ class Trial:
             others = self._harness_bytes + self._group.harness_bytes + own_bytes
             self.facts["peak_memory_bytes"] = torch.cuda.max_memory_allocated() - others
         active, pairs = routed_load(draws, spec.experts)
-        self.facts |= asdict(layer.choice(spec.tokens)) | {
+        choice = asdict(layer.choice(spec.tokens))
+        self.tuned_files = [*filter(None, [choice["tuned_file"], *choice.pop("other_tuned_files")])]
+        self.facts |= choice | {
             "declared": layer.declaration.text if layer.declaration else None,
             "active_experts": active,
             "bytes_moved": active * self._group.expert_bytes + self._group.block_bytes + 2 * draws.x[0].nbytes,

@@ -148,6 +148,7 @@ def test_sglang_launches_what_the_two_files_say_and_auto_reads_their_names(ask, 
     assert_right(facts)
     choice, (up, down) = facts["choice"], sorted(tmp_path.rglob("*.json"))
     assert (choice.tuned_file, choice.notes) == (str(up), (f"also read {down.parent.name}/{down.name}",))
+    assert choice.other_tuned_files == (str(down),)
     assert (choice.config[N], choice.config["down"][N], "USE_TMA" in choice.config["down"]) == (64, 128, has_tma)
     assert (survey.steps, survey.keys, survey.facts["down_tma"]) == ([(1, entry)], [2], has_tma)
     assert ("default runner for this format is marlin" in (survey.warning or "")) == (format == "int4-g128")
@@ -177,6 +178,8 @@ def test_tune_writes_a_file_for_each_projection_and_sglang_loads_them(worker, tm
     assert {size: entry[M] for size, entry in up.items()} == {size: entry[M] for size, entry in down.items()}
     (row,) = done.rows  # the made-up clock counts what was launched
     assert (row["verdict"], round(row["base"]), round(row["pr"])) == ("faster", 40, 20)
+    (differing,) = (note for note in done.json["notes"] if note.startswith("Loaded files that differ"))
+    assert f"{stem}.json" in differing and f"{stem}_down.json" in differing
 
 
 @pytest.mark.parametrize("has_tma", [False, True])

@@ -120,7 +120,7 @@ def answering(draw, within, between, launches=5):
     outcomes = {}
     for index in range(launches):
         step = 4 * draw.lognormvariate(0, between)
-        steps = [step * (1 + request / 10) * draw.lognormvariate(0, within) for request in range(4)]
+        steps = [step * (1 + request / 100) * draw.lognormvariate(0, within) for request in range(4)]
         replies = [Reply(ttft_ms=20, latency_ms=20 + 100 * own, output_tokens=101) for own in steps]
         outcomes[index] = Outcome(status="ok", serving=Served(replies=replies, seconds=2, sharing="together"))
     return Launches({"temperature": 0}, outcomes, [], [summarize(own.serving) for own in outcomes.values()])

@@ -33,5 +33,6 @@ def observe(call: Callable[[], object], kernel: str) -> Choice:
     config = None
     if launched:
         config = launched[0] if launched[0] == launched[-1] else {**launched[0], "down": launched[-1]}
-    first, *others = dict.fromkeys(files) or [None]
-    return Choice(kernel, first, config, tuple(f"also read {Path(*Path(file).parts[-2:])}" for file in others if file))
+    others = tuple(dict.fromkeys(files))[1:]
+    notes = tuple(f"also read {Path(*Path(file).parts[-2:])}" for file in others)
+    return Choice(kernel, files[0] if files else None, config, notes, others)
