@@ -375,7 +375,7 @@ def shaped_down(format, experts, hidden, inner):
     return replace(small_down(format), shape=(experts, hidden, inner))
 
 
-def spilled_bytes(format, shape, tokens, target, extras):
+def spilled_bytes(format, shape, tokens, target, extras, plan=None):
     """For each launch, in a thread."""
 
     def of(kernel):
@@ -384,7 +384,7 @@ def spilled_bytes(format, shape, tokens, target, extras):
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", kernel.metadata_group[f"{kernel.name}.cubin"]]
         return re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1]
 
-    return [int(of(kernel)) for kernel in compile_layer(blank(format, shape, target, extras), tokens)]
+    return [int(of(kernel)) for kernel in compile_layer(blank(format, shape, target, extras), tokens, plan)]
 
 
 def compiled(format, shape, tokens, target, extras="plain", plan=None):

@@ -38,7 +38,7 @@ _PIPELINED: Axes = {
 PART_AXES: dict[str, Axes] = {  # each projection has its own
     "single": {"rows": (2, 4, 8, 16), "groups": (4, 8, 16, 32), "warps": (1, 2, 4, 8), "ahead": (1, 2, 3, 4, 7)},
     "grouped": {**_PIPELINED, "depth": (64, 128), "masked": (False, True)},
-    "prefill": {**_PIPELINED, "band": (1, 2, 8, 16), "whole": (False, True)},
+    "prefill": {**_PIPELINED, "band": (1, 2, 8, 16), "whole": (False, True), "defers": (False, True)},
     "tiled": {},
 }
 TILE = {
@@ -100,6 +100,8 @@ class BuiltinSpace(Space):
             _plan(prefill | {"tokens": 128, "narrow": True}, BLOCK | band, BLOCK | repeats),
             _plan(prefill | {"tokens": 64, "narrow": False}, BLOCK | band, short),
         ]
+        if self._kind == "fp8-block":
+            prefills.insert(1, _plan(prefill | {"tokens": 128, "narrow": True}, BLOCK | band | {"defers": True}, short))
         if self.inner <= SHORT:
             whole = short | {"rows": 64, "repeats": 16, "whole": True}
             prefills.append(_plan(prefill | {"tokens": 128, "narrow": True}, BLOCK | band, whole))
@@ -175,6 +177,9 @@ class BuiltinSpace(Space):
             height for height in _PIPELINED["rows"] if height <= part["rows"] and -rows % height <= spare
         )
         part["repeats"] = gcd(part["repeats"], -(-rows // part["rows"]))
+        if config["design"] == "prefill":  # A tuning of an earlier release lacks the key.
+            may_defer = (self._kind, part["rows"], part["repeats"]) == ("fp8-block", 256, 1)
+            part["defers"] = part.get("defers", False) and may_defer
         if config["design"] == "grouped":
             part["depth"] = part["depth"] if self._kind == "dense" else 128
             part["splits"] = 1 if up else gcd(part["splits"], -(-columns // part["depth"]))

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 from kernel_cases import compiled, spilled_bytes
-from kernel_gpu_cases import COUNTED, EXTRA, WHOLE
+from kernel_gpu_cases import COUNTED, DEFERRED, EXTRA, WHOLE
 
 from moebench.kernels import Target
 
@@ -111,6 +111,15 @@ def test_flags_are_lowered_before_the_next_launch_and_awaited_before_tma_reads(c
     assert re.search(r"relaxed\S*exch.*launch_dependents.*wgmma.*release\S*exch", up, re.DOTALL)
     assert re.search(r"ld\.acquire.*fence\.proxy\.async\.global.*cp\.async\.bulk", down, re.DOTALL)
     assert not left_running(up)
+
+
+def test_a_deferred_dot_runs_while_loads_are_issued_and_two_down_programs_fit_a_multiprocessor(compiling):
+    layer = "fp8-block", QWEN, 8192, Target("cuda", 90), "plain", replace(DEFERRED, narrow=False)
+    _, _, (*_, up), (_, shared, _), _ = compiling(compiled, *layer)
+    loading, _ = up.rpartition("wgmma.mma_async")[2].split("wgmma.wait_group.sync.aligned 0")
+    assert "cp.async.bulk" in loading
+    assert shared <= 112 * 1024
+    assert not any(compiling(spilled_bytes, *layer))
 
 
 @pytest.mark.parametrize(("plan", "inner"), [(COUNTED, 768), (WHOLE, 256)])

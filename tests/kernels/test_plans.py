@@ -269,6 +269,7 @@ def test_wrong_input_shapes_are_named():
         ("bf16", Grouped(16, Tile(), Tile(), extra=32), "32 extra tokens"),
         ("fp8-block", Prefill(64, Block(128), Block()), "needs 256 rows"),
         ("fp8-block", Prefill(64, Block(), Block(whole=True)), "not in fp8-block"),
+        ("fp8-channel", Prefill(64, Block(defers=True), Block()), "only fp8-block defers"),
         ("bf16", Prefill(64, Block(splits=2), Block()), "only the down projection"),
         ("int4-g128-fp8", Prefill(64, Block(), Block()), "need the grouped design"),
         ("bf16", Grouped(16, Tile(repeats=3), Tile()), "does not fit"),

@@ -48,7 +48,7 @@ from .panels import (
     tile_offsets,
     tile_start,
 )
-from .registers import in_registers, pin, store_as_held
+from .registers import in_registers, pin, pin_for_ptxas, store_as_held
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Block:
     registers: int | None = None  # cap per thread
     splits: int = 1  # down only: programs that share K; helps when tiles are few and K is long
     whole: bool = False  # down only, for a short K: a step takes all of it, and the tokens stay in registers
+    defers: bool = False  # fp8-block with 256 rows and no repeats: a step's second dot runs on while loads are issued
 
     def depth(self, columns: int, element_bytes: int) -> int:
         return int(triton.next_power_of_2(columns)) if self.whole else 128 // element_bytes
@@ -77,6 +78,8 @@ class Block:
             raise ValueError(f"{self}: only the down projection splits K or takes it whole")
         if self.whole and (columns > SHORT or self.splits > 1 or weights.kind == "fp8-block"):
             raise ValueError(f"{self}: a whole K must be unsplit, not in fp8-block and at most {SHORT} long")
+        if self.defers and (weights.kind != "fp8-block" or self.rows != 256 or self.repeats > 1):
+            raise ValueError(f"{self}: only fp8-block defers a dot, with 256 rows and no repeats")
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,9 @@ class Prefill:
                 STAGES=block.stages,
                 SPLITS=block.splits,
                 WHOLE=block.whole,
+                DEFERS=block.defers,
+                # One warp group has no registers for a product of 128 by 128 beside the sums.
+                TWO_RUNS=by_step and not gated and (self.tokens, block.rows, block.warps) == (128, 128, 4),
                 num_warps=block.warps,
                 num_stages=block.stages,
                 maxnreg=block.registers,
@@ -328,11 +334,12 @@ def _multiply_fp8(
     bias: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, tile_pairs: tl.tensor,
     expert: tl.tensor, first_slot: tl.tensor, N: tl.constexpr, K: tl.constexpr, READERS: tl.constexpr,
     ACTIVATION: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr,
-    STAGES: tl.constexpr, SPLITS: tl.constexpr,
+    STAGES: tl.constexpr, SPLITS: tl.constexpr, DEFERS: tl.constexpr, TWO_RUNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each dot covers 128 rows by one block's columns, and two take turns in registers.
 
     With a gate, both have rows of the same two blocks of scales, gate's and up's. Otherwise each has its own.
+    With TWO_RUNS they have the same rows, and the second takes the next TOKENS slots.
     """
     BLOCKS: tl.constexpr = K // 128
     STEPS: tl.constexpr = BLOCKS // SPLITS
@@ -340,6 +347,7 @@ def _multiply_fp8(
     APART: tl.constexpr = N // 256 if PAIRED else 1  # from the first of the two blocks to the second
     slot, column = first_slot + tl.arange(0, TOKENS)[:, None], tl.arange(0, 128)[None, :]
     pair = tl.load(tile_pairs + slot)
+    next_pair = tl.load(tile_pairs + slot + TOKENS) if TWO_RUNS else None
     if UP:
         x_tile = source + pair // READERS * K + column
         source_scales += (tl.maximum(pair, 0) // READERS * BLOCKS).reshape(TOKENS)
@@ -347,38 +355,58 @@ def _multiply_fp8(
         source_scales += (first_slot + tl.arange(0, TOKENS)) * BLOCKS
     first_tile, first_step = tl.program_id(1) // SPLITS * REPEATS, tl.program_id(1) % SPLITS * STEPS
     left, right = tl.zeros([TOKENS, 128], tl.float32), tl.zeros([TOKENS, 128], tl.float32)
+    running, running_scale = right, right
     for turn in tl.range(REPEATS * STEPS, num_stages=STAGES):
         across = first_tile + turn // STEPS if REPEATS > 1 else first_tile
         step = first_step + (turn % STEPS if REPEATS > 1 else turn)
         block, row = expert * (N // 128) + across * (1 if PAIRED else ROWS // 128), expert * N + across * ROWS
         x = tl.load(x_tile + step * 128, pair >= 0, 0.0) if UP else source_tiles.load([first_slot, step * 128])
         x_scale = tl.load(source_scales + step)
-        scale = (x_scale * tl.load(scales + block * BLOCKS + step))[:, None]
+        w_scale = tl.load(scales + block * BLOCKS + step)
+        scale = (x_scale * w_scale)[:, None]
         other = scales + (block + APART) * BLOCKS + step
         if PAIRED:
             scale = tl.where(column & 8 == 0, scale, (x_scale * tl.load(other))[:, None])
-        left += tl.dot(x, _load_weights(weights, row, step * 128, N, K).T) * scale
+        w = _load_weights(weights, row, step * 128, N, K).T
+        if DEFERS:
+            # Triton leaves a dot running across steps only if another is awaited before its use. ptxas drops this one.
+            pin(tl.dot(x, w, left))
+            right = pin_for_ptxas(right + running * running_scale, expert)
+        left += tl.dot(x, w) * scale
         if ROWS == 256:
-            left = pin(left)
+            left = pin_for_ptxas(left, expert) if DEFERS else pin(left)
             scale = scale if PAIRED else (x_scale * tl.load(other))[:, None]
-            right += tl.dot(x, _load_weights(weights, row + 128, step * 128, N, K).T) * scale
+            product = tl.dot(x, _load_weights(weights, row + 128, step * 128, N, K).T)
+            if DEFERS:
+                running, running_scale = product, scale.broadcast_to(TOKENS, 128)
+            else:
+                right += product * scale
+        elif TWO_RUNS:
+            left = pin(left)
+            scale = (tl.load(source_scales + TOKENS * BLOCKS + step) * w_scale)[:, None]
+            right += tl.dot(source_tiles.load([first_slot + TOKENS, step * 128]), w) * scale
         if REPEATS > 1 and turn % STEPS == STEPS - 1:
             _finish_fp8(
-                left, right, bias, out, out_scales, gates, expert, slot, pair, across, N, ACTIVATION, UP, ROWS, SPLITS
-            )
+                left, right, bias, out, out_scales, gates, expert, slot, pair, next_pair, across, N, ACTIVATION, UP,
+                ROWS, SPLITS,
+            )  # fmt: skip
             left, right = tl.zeros_like(left), tl.zeros_like(right)
+    if DEFERS:
+        right += running * running_scale
     if REPEATS == 1:
         _finish_fp8(
-            left, right, bias, out, out_scales, gates, expert, slot, pair, first_tile, N, ACTIVATION, UP, ROWS, SPLITS
-        )
+            left, right, bias, out, out_scales, gates, expert, slot, pair, next_pair, first_tile, N, ACTIVATION, UP,
+            ROWS, SPLITS,
+        )  # fmt: skip
 
 
 @triton.jit
 def _finish_fp8(
     left: tl.tensor, right: tl.tensor, bias: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor,
-    expert: tl.tensor, slot: tl.tensor, pair: tl.tensor, across: tl.tensor, N: tl.constexpr, ACTIVATION: tl.constexpr,
-    UP: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
+    expert: tl.tensor, slot: tl.tensor, pair: tl.tensor, next_pair: tl.tensor, across: tl.tensor, N: tl.constexpr,
+    ACTIVATION: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With `next_pair`, `right` is the down projection's result for those pairs."""
     column = tl.arange(0, 128)[None, :]
     if bias is not None:
         weight = tl.load(gates + pair, pair >= 0, 0.0)
@@ -393,10 +421,15 @@ def _finish_fp8(
             h = activate(None, right if half else left, ACTIVATION, HOPPER=True)
             _store_group(h, out, out_scales, gates, slot, pair, across * (ROWS // 128) + half, N)
     else:  # `store_as_held` would spill here.
-        out += _part_of(pair, SPLITS) * N + across * ROWS + column
-        tl.store(out, left, pair >= 0)
+        places = out + (_part_of(pair, SPLITS) * N + across * ROWS + column)
+        tl.store(places, left, pair >= 0)
         if ROWS == 256:
-            tl.store(out + 128, right, pair >= 0)
+            tl.store(places + 128, right, pair >= 0)
+        elif next_pair is not None:
+            if bias is not None:
+                weight = tl.load(gates + next_pair, next_pair >= 0, 0.0)
+                right = _add_bias(right, bias, weight, expert, across * ROWS, N, ACTIVATION, UP, SPLITS)
+            tl.store(out + (_part_of(next_pair, SPLITS) * N + across * ROWS + column), right, next_pair >= 0)
 
 
 @triton.jit
@@ -419,7 +452,7 @@ def _gemm(
     tiles: tl.tensor, N: tl.constexpr, K: tl.constexpr, READERS: tl.constexpr, KIND: tl.constexpr,
     BY_STEP: tl.constexpr, ACTIVATION: tl.constexpr, UP: tl.constexpr, NARROW: tl.constexpr, TOKENS: tl.constexpr,
     EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
-    WHOLE: tl.constexpr,
+    WHOLE: tl.constexpr, DEFERS: tl.constexpr, TWO_RUNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`full` and `half` describe the down projection's source, in tiles of each height.
 
@@ -444,9 +477,10 @@ def _gemm(
         if runs_at(level, filled, TOKENS, 1 if NARROW else 0):
             if KIND == "fp8-block":
                 _multiply_fp8(
-                    source, half if level > 0 else full, source_scales, weights, scales, bias, out, out_scales, gates,
-                    tile_pairs, expert, tile * TOKENS, N, K, READERS, ACTIVATION, UP, TOKENS >> level, ROWS, REPEATS,
-                    STAGES, SPLITS,
+                    source, half if level > 0 or TWO_RUNS else full, source_scales, weights, scales, bias, out,
+                    out_scales, gates, tile_pairs, expert, tile * TOKENS, N, K, READERS, ACTIVATION, UP,
+                    TOKENS // 2 if level > 0 or TWO_RUNS else TOKENS, ROWS, REPEATS, STAGES, SPLITS, DEFERS,
+                    TWO_RUNS and level == 0,
                 )  # fmt: skip
             else:
                 _multiply_dense(

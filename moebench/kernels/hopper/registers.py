@@ -82,6 +82,24 @@ def pin(values: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("", "=f,0", [values], tl.float32, False, 1)
 
 
+@triton.constexpr_function
+def _skipped_stores(count: int) -> tuple[str, str]:
+    """The text and the constraints."""
+    stores = "".join(f"st.volatile.shared.f32 [${2 * count}], ${at}; " for at in range(count))
+    text = f"{{.reg .pred skip; setp.ge.s32 skip, ${2 * count}, 0; @skip bra DONE; {stores}DONE:}}"
+    return text, ",".join(["=f"] * count + [str(at) for at in range(count)] + ["r"] * count)
+
+
+@triton.jit
+def pin_for_ptxas(values: tl.tensor, never_negative: tl.tensor) -> tl.tensor:
+    """ptxas cannot see `pin`, and moves work past a dot that is left running. This costs one branch.
+
+    It jumps over stores of all `values`, which must therefore be ready.
+    """
+    code: tl.constexpr = _skipped_stores(32)
+    return tl.inline_asm_elementwise(code[0], code[1], [values, never_negative], tl.float32, False, 32)
+
+
 @triton.jit
 def load_word(pointers: tl.tensor, CONSTANT: tl.constexpr) -> tl.tensor:
     """Unlike tl.load, this takes the layout of its user, which saves a trip through shared memory."""
