@@ -32,20 +32,23 @@ qwen3_6="model: qwen3.6-35b-a3b, lm_head: int8, image: 320x240, server_args: $gr
 speculating="layers: 12, experts: 16, launches: 8, output_tokens: 512, requests: 2, warmup: 1"
 marlin=(--base fixed-attention --pr marlin-blocks)
 
+measure() { # NAME FLAG...
+  local resume=()
+  [[ -f $out/$1/run.json ]] && resume=(--resume)
+  (cd "$work" && python -P -m moebench ab "$1.yaml" --out "$out/$1" "${resume[@]}" "${@:2}")
+}
+
 ab() { # NAME CASE FLAG...
-  local site resume=()
+  local site
   site=$(python -c 'import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("vllm").origin).parents[1])')
   [[ -d $work/vllm ]] || "$here/vllm_branch.sh" "$site" "$work/vllm" || return
-  [[ -f $out/$1/run.json ]] && resume=(--resume)
   printf '%s\n' 'kind: serving' 'server: vllm' 'weights: dummy' 'format: int4-g32' 'cases:' "  - {$2}" >"$work/$1.yaml"
-  (cd "$work" && python -P -m moebench ab "$1.yaml" --repo vllm --out "$out/$1" "${@:3}" "${resume[@]}" ${MORE:-})
+  measure "$1" --repo vllm "${@:3}" ${MORE:-}
 }
 
 against_itself() { # NAME CASE FLAG...
-  local resume=()
-  [[ -f $out/$1/run.json ]] && resume=(--resume)
   printf '%s\n' 'kind: serving' 'weights: dummy' 'model: qwen3-30b-a3b' 'cases:' "  - {$2}" >"$work/$1.yaml"
-  (cd "$work" && python -P -m moebench ab "$1.yaml" --pr-env UNUSED=1 --out "$out/$1" "${resume[@]}" ${MORE:-} "${@:3}")
+  measure "$1" --pr-env UNUSED=1 ${MORE:-} "${@:3}"
 }
 
 step() {

@@ -10,7 +10,7 @@ UNMASKED = Grouped(64, Tile(masked=False), Tile(masked=False))
 EXTRA = Prefill(128, Block(), Block(), extra=16, flags=True)
 COUNTED = Grouped(32, Tile(64), Tile(), halvings=1, extra=16, flags=True)
 WHOLE = Prefill(128, Block(band=1), Block(64, 4, 3, repeats=16, whole=True), flags=True)
-DEFERRED = Prefill(128, Block(band=2, defers=True), Block(128, 4, 3, repeats=4))  # for fp8-block; two runs of tokens
+DEFERRED = Prefill(128, Block(band=2, defers=True), Block(128, 4, 3, repeats=4))  # fp8-block; down halves its tokens
 # The last writer of a tile quantizes it. Rows have one, three or seven pieces, and tiles up to 224 writers.
 IN_PLACE = [
     *(Case("fp8-channel", 2048, 768, 128, 8, tokens, "hopper-grouped", plan=COUNTED) for tokens in (32, 700)),

@@ -58,14 +58,13 @@ def _trimmed_mean(values: Sequence[float]) -> float | None:
 
 
 def request_noise(base: Sequence[Served], pr: Sequence[Served]) -> float | None:
-    """The least deviation that its requests alone give a pair's log ratio of TPOT. None is unknown.
+    """The standard error of a pair's log ratio of TPOT, from the spread of its requests alone. None is unknown.
 
-    Request is held against request, so that a long prompt or a slow first request cancels.
+    Each request is compared with the same one on the other side, so that a long prompt or a slow start cancels.
     """
     variances = []
     for before, after in zip(base, pr, strict=False):
-        both = zip(before.replies, after.replies, strict=False)
-        times = (map(_time_per_token, pair) for pair in both if all(reply.error is None for reply in pair))
+        times = ((_time_per_token(old), _time_per_token(new)) for _, old, new in _answered_by_both(before, after))
         ratios = [math.log(new / old) for old, new in times if old and new]
         if len(ratios) > 1:
             variances.append(statistics.variance(ratios) / len(ratios))
@@ -108,12 +107,7 @@ class Agreement:
 
 
 def agreement(base: Sequence[Served], pr: Sequence[Served]) -> Agreement:
-    pairs = [
-        (index, old, new)
-        for before, after in zip(base, pr, strict=False)
-        for index, (old, new) in enumerate(zip(before.replies, after.replies, strict=False))
-        if old.error is None and new.error is None
-    ]
+    pairs = [pair for before, after in zip(base, pr, strict=False) for pair in _answered_by_both(before, after)]
     counted = any(old.output_tokens is not None and new.output_tokens is not None for _, old, new in pairs)
     first = zip(base[0].replies, pr[0].replies, strict=False)
     graded = [(old.correct, new.correct) for old, new in first if None not in (old.correct, new.correct)]
@@ -125,6 +119,12 @@ def agreement(base: Sequence[Served], pr: Sequence[Served]) -> Agreement:
         lost=graded.count((True, False)) if graded else None,
         gained=graded.count((False, True)) if graded else None,
     )
+
+
+def _answered_by_both(base: Served, pr: Served) -> list[tuple[int, Reply, Reply]]:
+    """Each request's index, and its two replies."""
+    both = enumerate(zip(base.replies, pr.replies, strict=False))
+    return [(index, old, new) for index, (old, new) in both if old.error is None and new.error is None]
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:

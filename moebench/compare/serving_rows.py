@@ -22,7 +22,7 @@ CASE_KEYS = (
     *("prompts", "image", "temperature", "concurrency", "request_rate"),
 )
 TIMES = ("ttft", "tpot", "itl", "latency")
-MOSTLY_REQUESTS = 0.5  # their share of the variance between pairs
+WITHIN_LAUNCH_SHARE = 0.5  # of the variance between pairs, above which more requests are advised
 PREDICTED = ("predicted_delta", "predicted_low", "predicted_high")
 
 
@@ -125,7 +125,7 @@ def _has_too_few_requests(base: Launches, pr: Launches, ratios: Sequence[float])
     if not all(own.sharing for own in base.served):  # a run of the first release keeps the reasons that it had
         return False
     noise = request_noise(base.served, pr.served)
-    return noise is not None and noise**2 > MOSTLY_REQUESTS * deviation(ratios) ** 2
+    return noise is not None and noise**2 > WITHIN_LAUNCH_SHARE * deviation(ratios) ** 2
 
 
 def _what_it_would_take(pairs: int, needed: int | None, is_over: bool, rule: Rule) -> str:

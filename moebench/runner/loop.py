@@ -130,8 +130,8 @@ class _Attempt:
     def sign_of_overload(self) -> Outcome | None:
         """A failure that may come from the other sessions."""
         later = _all({index: pair for index, pair in self.replicates.items() if index})
-        late = [session for session in later if self.outcomes[session].status == "timeout"]
-        return next((self.outcomes[session] for session in (*self.out_of_memory, *late)), None)
+        timed_out = [session for session in later if self.outcomes[session].status == "timeout"]
+        return next((self.outcomes[session] for session in (*self.out_of_memory, *timed_out)), None)
 
     def _prepare_new_case(self) -> None:
         """The first replicate goes ahead alone unless its calls are quick. Its failure makes the others moot."""

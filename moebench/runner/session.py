@@ -88,7 +88,7 @@ class SessionGroup(Protocol):
     def shrink(self, replicates: int, cause: Outcome) -> bool:
         """Makes later batches smaller than one of that size. Returns False if they cannot be.
 
-        `cause` is then not recorded, so the user must be told of it here.
+        If it returns True, the failure `cause` is never recorded, so this must print it.
         """
 
 

@@ -101,7 +101,7 @@ VARIED = [
     hopper("nvfp4-a16", 64, 32, 2, 1, 3, plan=FLAGGED, extras="gpt-oss"),
     hopper("fp8-block", 256, 256, 2, 1, 3, plan=SPLIT, extras="gpt-oss"),
     hopper("fp8-block", 256, 256, 2, 1, 9, plan=Prefill(64, Block(band=1), Block(band=1, splits=2)), extras="gpt-oss"),
-    # A deferred dot in each projection, and a down tile in two runs of tokens. One tile is full, and one is not.
+    # A deferred dot in each projection, and a down tile that halves its tokens. One tile is full, and one is not.
     *(
         hopper("fp8-block", 256, 256, 1, 1, 200, plan=Prefill(128, Block(band=1, defers=True), down), extras=extras)
         for down, extras in ((Block(128, 4, repeats=2, band=1), "gpt-oss"), (Block(band=1, defers=True), "relu2"))

@@ -151,8 +151,8 @@ class Prefill:
                 SPLITS=block.splits,
                 WHOLE=block.whole,
                 DEFERS=block.defers,
-                # One warp group has no registers for a product of 128 by 128 beside the sums.
-                TWO_RUNS=by_step and not gated and (self.tokens, block.rows, block.warps) == (128, 128, 4),
+                # Four warps cannot hold both the sums and a step's product of 128 by 128 in registers.
+                TOKEN_HALVES=by_step and not gated and (self.tokens, block.rows, block.warps) == (128, 128, 4),
                 num_warps=block.warps,
                 num_stages=block.stages,
                 maxnreg=block.registers,
@@ -334,12 +334,12 @@ def _multiply_fp8(
     bias: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, tile_pairs: tl.tensor,
     expert: tl.tensor, first_slot: tl.tensor, N: tl.constexpr, K: tl.constexpr, READERS: tl.constexpr,
     ACTIVATION: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr,
-    STAGES: tl.constexpr, SPLITS: tl.constexpr, DEFERS: tl.constexpr, TWO_RUNS: tl.constexpr,
+    STAGES: tl.constexpr, SPLITS: tl.constexpr, DEFERS: tl.constexpr, TOKEN_HALVES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each dot covers 128 rows by one block's columns, and two take turns in registers.
 
     With a gate, both have rows of the same two blocks of scales, gate's and up's. Otherwise each has its own.
-    With TWO_RUNS they have the same rows, and the second takes the next TOKENS slots.
+    With TOKEN_HALVES, both dots use the same rows, and the second takes the next TOKENS slots.
     """
     BLOCKS: tl.constexpr = K // 128
     STEPS: tl.constexpr = BLOCKS // SPLITS
@@ -347,7 +347,7 @@ def _multiply_fp8(
     APART: tl.constexpr = N // 256 if PAIRED else 1  # from the first of the two blocks to the second
     slot, column = first_slot + tl.arange(0, TOKENS)[:, None], tl.arange(0, 128)[None, :]
     pair = tl.load(tile_pairs + slot)
-    next_pair = tl.load(tile_pairs + slot + TOKENS) if TWO_RUNS else None
+    right_pair = tl.load(tile_pairs + slot + TOKENS) if TOKEN_HALVES else pair if ROWS == 256 else None
     if UP:
         x_tile = source + pair // READERS * K + column
         source_scales += (tl.maximum(pair, 0) // READERS * BLOCKS).reshape(TOKENS)
@@ -355,7 +355,7 @@ def _multiply_fp8(
         source_scales += (first_slot + tl.arange(0, TOKENS)) * BLOCKS
     first_tile, first_step = tl.program_id(1) // SPLITS * REPEATS, tl.program_id(1) % SPLITS * STEPS
     left, right = tl.zeros([TOKENS, 128], tl.float32), tl.zeros([TOKENS, 128], tl.float32)
-    running, running_scale = right, right
+    deferred, deferred_scale = right, right
     for turn in tl.range(REPEATS * STEPS, num_stages=STAGES):
         across = first_tile + turn // STEPS if REPEATS > 1 else first_tile
         step = first_step + (turn % STEPS if REPEATS > 1 else turn)
@@ -369,33 +369,34 @@ def _multiply_fp8(
             scale = tl.where(column & 8 == 0, scale, (x_scale * tl.load(other))[:, None])
         w = _load_weights(weights, row, step * 128, N, K).T
         if DEFERS:
-            # Triton leaves a dot running across steps only if another is awaited before its use. ptxas drops this one.
+            # Triton lets a dot run into the next step only if that step first waits for another dot.
+            # This dot exists for that wait. Nothing reads its result, so ptxas removes its arithmetic.
             pin(tl.dot(x, w, left))
-            right = pin_for_ptxas(right + running * running_scale, expert)
+            right = pin_for_ptxas(right + deferred * deferred_scale, expert)
         left += tl.dot(x, w) * scale
         if ROWS == 256:
             left = pin_for_ptxas(left, expert) if DEFERS else pin(left)
             scale = scale if PAIRED else (x_scale * tl.load(other))[:, None]
             product = tl.dot(x, _load_weights(weights, row + 128, step * 128, N, K).T)
             if DEFERS:
-                running, running_scale = product, scale.broadcast_to(TOKENS, 128)
+                deferred, deferred_scale = product, scale.broadcast_to(TOKENS, 128)
             else:
                 right += product * scale
-        elif TWO_RUNS:
+        elif TOKEN_HALVES:
             left = pin(left)
             scale = (tl.load(source_scales + TOKENS * BLOCKS + step) * w_scale)[:, None]
             right += tl.dot(source_tiles.load([first_slot + TOKENS, step * 128]), w) * scale
         if REPEATS > 1 and turn % STEPS == STEPS - 1:
             _finish_fp8(
-                left, right, bias, out, out_scales, gates, expert, slot, pair, next_pair, across, N, ACTIVATION, UP,
+                left, right, bias, out, out_scales, gates, expert, slot, pair, right_pair, across, N, ACTIVATION, UP,
                 ROWS, SPLITS,
             )  # fmt: skip
             left, right = tl.zeros_like(left), tl.zeros_like(right)
     if DEFERS:
-        right += running * running_scale
+        right += deferred * deferred_scale
     if REPEATS == 1:
         _finish_fp8(
-            left, right, bias, out, out_scales, gates, expert, slot, pair, next_pair, first_tile, N, ACTIVATION, UP,
+            left, right, bias, out, out_scales, gates, expert, slot, pair, right_pair, first_tile, N, ACTIVATION, UP,
             ROWS, SPLITS,
         )  # fmt: skip
 
@@ -403,16 +404,18 @@ def _multiply_fp8(
 @triton.jit
 def _finish_fp8(
     left: tl.tensor, right: tl.tensor, bias: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor,
-    expert: tl.tensor, slot: tl.tensor, pair: tl.tensor, next_pair: tl.tensor, across: tl.tensor, N: tl.constexpr,
+    expert: tl.tensor, slot: tl.tensor, pair: tl.tensor, right_pair: tl.tensor, across: tl.tensor, N: tl.constexpr,
     ACTIVATION: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `next_pair`, `right` is the down projection's result for those pairs."""
+    """`right` holds the tile's last 128 rows for `right_pair`, which is None if a step has only one dot."""
+    right_row = across * ROWS + ROWS - 128
     column = tl.arange(0, 128)[None, :]
     if bias is not None:
         weight = tl.load(gates + pair, pair >= 0, 0.0)
         left = _add_bias(left, bias, weight, expert, across * ROWS, N, ACTIVATION, UP, SPLITS)
-        if ROWS == 256:
-            right = _add_bias(right, bias, weight, expert, across * ROWS + 128, N, ACTIVATION, UP, SPLITS)
+        if right_pair is not None:
+            weight = tl.load(gates + right_pair, right_pair >= 0, 0.0)
+            right = _add_bias(right, bias, weight, expert, right_row, N, ACTIVATION, UP, SPLITS)
     if UP and ACTIVATION.projections == 2:
         gate, up = _gate_and_up(tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 256))
         _store_group(activate(gate, up, ACTIVATION, HOPPER=True), out, out_scales, gates, slot, pair, across, N // 2)
@@ -421,15 +424,10 @@ def _finish_fp8(
             h = activate(None, right if half else left, ACTIVATION, HOPPER=True)
             _store_group(h, out, out_scales, gates, slot, pair, across * (ROWS // 128) + half, N)
     else:  # `store_as_held` would spill here.
-        places = out + (_part_of(pair, SPLITS) * N + across * ROWS + column)
-        tl.store(places, left, pair >= 0)
-        if ROWS == 256:
-            tl.store(places + 128, right, pair >= 0)
-        elif next_pair is not None:
-            if bias is not None:
-                weight = tl.load(gates + next_pair, next_pair >= 0, 0.0)
-                right = _add_bias(right, bias, weight, expert, across * ROWS, N, ACTIVATION, UP, SPLITS)
-            tl.store(out + (_part_of(next_pair, SPLITS) * N + across * ROWS + column), right, next_pair >= 0)
+        tl.store(out + (_part_of(pair, SPLITS) * N + across * ROWS + column), left, pair >= 0)
+        if right_pair is not None:
+            places = out + (_part_of(right_pair, SPLITS) * N + across * ROWS + column)
+            tl.store(places + (ROWS - 128), right, right_pair >= 0)
 
 
 @triton.jit
@@ -452,7 +450,7 @@ def _gemm(
     tiles: tl.tensor, N: tl.constexpr, K: tl.constexpr, READERS: tl.constexpr, KIND: tl.constexpr,
     BY_STEP: tl.constexpr, ACTIVATION: tl.constexpr, UP: tl.constexpr, NARROW: tl.constexpr, TOKENS: tl.constexpr,
     EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
-    WHOLE: tl.constexpr, DEFERS: tl.constexpr, TWO_RUNS: tl.constexpr,
+    WHOLE: tl.constexpr, DEFERS: tl.constexpr, TOKEN_HALVES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`full` and `half` describe the down projection's source, in tiles of each height.
 
@@ -477,10 +475,10 @@ def _gemm(
         if runs_at(level, filled, TOKENS, 1 if NARROW else 0):
             if KIND == "fp8-block":
                 _multiply_fp8(
-                    source, half if level > 0 or TWO_RUNS else full, source_scales, weights, scales, bias, out,
+                    source, half if level > 0 or TOKEN_HALVES else full, source_scales, weights, scales, bias, out,
                     out_scales, gates, tile_pairs, expert, tile * TOKENS, N, K, READERS, ACTIVATION, UP,
-                    TOKENS // 2 if level > 0 or TWO_RUNS else TOKENS, ROWS, REPEATS, STAGES, SPLITS, DEFERS,
-                    TWO_RUNS and level == 0,
+                    TOKENS // 2 if level > 0 or TOKEN_HALVES else TOKENS, ROWS, REPEATS, STAGES, SPLITS, DEFERS,
+                    TOKEN_HALVES and level == 0,
                 )  # fmt: skip
             else:
                 _multiply_dense(

@@ -84,7 +84,7 @@ def pin(values: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def _skipped_stores(count: int) -> tuple[str, str]:
-    """The text and the constraints."""
+    """The PTX and its operand constraints."""
     stores = "".join(f"st.volatile.shared.f32 [${2 * count}], ${at}; " for at in range(count))
     text = f"{{.reg .pred skip; setp.ge.s32 skip, ${2 * count}, 0; @skip bra DONE; {stores}DONE:}}"
     return text, ",".join(["=f"] * count + [str(at) for at in range(count)] + ["r"] * count)
@@ -92,9 +92,9 @@ def _skipped_stores(count: int) -> tuple[str, str]:
 
 @triton.jit
 def pin_for_ptxas(values: tl.tensor, never_negative: tl.tensor) -> tl.tensor:
-    """ptxas cannot see `pin`, and moves work past a dot that is left running. This costs one branch.
+    """As `pin`, but it also binds ptxas, which would otherwise move the work past a dot that is left running.
 
-    It jumps over stores of all `values`, which must therefore be ready.
+    It emits stores of all `values`, and a branch that always skips them. ptxas must compute the values first.
     """
     code: tl.constexpr = _skipped_stores(32)
     return tl.inline_asm_elementwise(code[0], code[1], [values, never_negative], tl.float32, False, 32)
