@@ -7,7 +7,7 @@
 #   planted    a kernel that spins for 0.8 µs longer in each layer, which is about 1% of TPOT
 #   sharing    one launch's TPOT beside five others, against its TPOT alone; fails beyond 1%
 #   sglang     SGLang against itself. `python` must import sglang instead
-#   builtin    the built-in server against itself, timed after a first run has compiled its kernels
+#   builtin    the built-in server against itself, timed after a first run has compiled its kernels. It cannot be continued
 #   agree      our TPOT against `vllm bench serve` on one launch; fails beyond 1%
 # MORE is added to moebench's flags, as in MORE='--set layers=12 --set experts=16'. Calling a step again continues it.
 set -euo pipefail
@@ -87,6 +87,7 @@ step() {
       against_itself sglang "server: sglang, $keys, server_args: $flags"
     ;;
   builtin)
+    [[ ! -d $out/builtin ]] || { echo "remove $out/builtin first: only a whole run can be timed" >&2 && return 2; }
     against_itself compiling "server: builtin, format: int4-g128" --launches 1
     began=$SECONDS
     against_itself builtin "server: builtin, format: int4-g128"
