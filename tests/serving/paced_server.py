@@ -61,7 +61,7 @@ def write_trace():
     kernels, events, now = [pair.split("=") for pair in options.kernels.split(",")], [], 0.0
     for scale in (scale for count in steps for scale in [5, *[1] * count]):
         for name, us in kernels:
-            time = scale * float(us) * (1 + os.getpid() % 7 / 10000)
+            time = scale * float(us) * (1 + os.getpid() % 7 / 100_000)  # too little to move a change by 0.01%
             events += [{"cat": "kernel", "name": name, "ts": now, "dur": time}, {"cat": "cpu_op", "name": "launch"}]
             now += time + 1
     with open(f"{options.profile}/trace.json", "w") as file:  # noqa: PTH123

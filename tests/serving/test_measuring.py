@@ -139,7 +139,8 @@ def test_a_budget_leaves_pairs_for_resume(desk):
 
 def test_a_settled_run_can_go_on_to_a_later_look(desk, monkeypatch):
     monkeypatch.setattr(measuring, "SERVING_LOOKS", (4, 5, 6))
-    scenario = desk.scenario("warmup: 1\nrequests: 1\noutput_tokens: 2\n", "--ttft 40 --step 40")
+    # A stall can deliver a reply's two tokens at once, and a launch with only that reply would have no TPOT.
+    scenario = desk.scenario("warmup: 1\nrequests: 3\noutput_tokens: 2\n", "--ttft 40 --step 40")
     arguments = ["ab", scenario, "--pr-env", "A=1", "--margin", 99, "--out", "out", "--resume"]
     assert [row["verdict"] for row in desk.moebench(*arguments).rows] == ["same"] * 2
     assert len(desk.journal("helper")) == 8
