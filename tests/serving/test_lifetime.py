@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -34,7 +35,8 @@ def test_no_process_outlives_moebench_and_no_finished_case_is_lost(desk, number)
     family = [child.pid for child in psutil.Process(command.pid).children(recursive=True)]
     command.send_signal(number)
     _, errors = command.communicate(timeout=120)
-    assert (command.returncode, "Traceback" in errors) == (130 if number == signal.SIGINT else -number, False)
+    assert command.returncode == (130 if number == signal.SIGINT else -number)
+    assert not re.search("Traceback|Error|exception", errors), errors
     wait_for(lambda: all(map(is_gone, family + processes(desk))))
     kept = (desk.folder / "out/records.jsonl").read_text()
     assert [json.loads(line)["case"] for line in kept.splitlines()] == ["quick"] * 4

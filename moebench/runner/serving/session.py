@@ -1,12 +1,13 @@
 """A server as a session of the loop. After a failure the next case gets a fresh one, and so a status of its own."""
 
+import inspect
 import operator
 import re
 import secrets
 import threading
 from collections import defaultdict
 from collections.abc import Coroutine, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -210,8 +211,8 @@ class ServerSession:
         except Unanswered as error:
             raise self._unanswered(error) from None
         finally:
-            with suppress(RuntimeError):
-                work.close()  # if the server could not be woken, it never began
+            if inspect.getcoroutinestate(work) == inspect.CORO_CREATED:  # the server could not be woken
+                work.close()
         self.is_running = True
         return result
 
