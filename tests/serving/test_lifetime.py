@@ -21,7 +21,7 @@ def processes(desk):
     return [launch[key] for launch in desk.journal("helper") for key in ("pid", "helper")]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_moebench_and_no_finished_case_is_lost(desk, number):
     cases = "cases: [{name: quick}, {name: long, output_tokens: 12}]\n"
     # Several slow replies, because a busy machine may hand the client one in a single piece, which gives no TPOT.
@@ -35,7 +35,7 @@ def test_no_process_outlives_moebench_and_no_finished_case_is_lost(desk, number)
     family = [child.pid for child in psutil.Process(command.pid).children(recursive=True)]
     command.send_signal(number)
     _, errors = command.communicate(timeout=120)
-    assert command.returncode == (130 if number == signal.SIGINT else -number)
+    assert command.returncode == (-number if number == signal.SIGKILL else 130)
     assert not re.search("Traceback|Error|exception", errors), errors
     wait_for(lambda: all(map(is_gone, family + processes(desk))))
     kept = (desk.folder / "out/records.jsonl").read_text()

@@ -150,6 +150,8 @@ class Server:
             self.process.stop()
         if not was_stopped:
             with self._running, self._loop:
+                for task in asyncio.all_tasks(self._loop.get_loop()):  # SIGTERM ends `run` without cancelling them
+                    task.cancel()
                 self._loop.run(self.client.__aexit__())
 
     async def _get_ready(self, progress: StartProgress) -> None:
