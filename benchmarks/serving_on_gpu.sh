@@ -81,8 +81,9 @@ step() {
     local flags="--attention-backend triton --sampling-backend pytorch --moe-runner-backend triton"
     flags+=" --cuda-graph-bs-decode 1 2 --disable-prefill-cuda-graph"
     flags+=" --disable-flashinfer-autotune --enforce-disable-flashinfer-allreduce-fusion"
-    # A short prompt would wait for the host. Steps are 5% faster at random moments, which long replies average out.
-    keys="experts: 8, input_tokens: 6k, output_tokens: 384, requests: 3, warmup: 1"
+    # A short prompt would wait for the host. At random moments, each layer takes 8 µs less. A long context makes
+    # that a smaller share of a step, and long replies average it out.
+    keys="layers: 24, experts: 8, input_tokens: 16k, output_tokens: 320, requests: 3, warmup: 1"
     SGLANG_IS_FLASHINFER_AVAILABLE=false SGLANG_ENABLE_JIT_DEEPGEMM=0 \
       against_itself sglang "server: sglang, $keys, server_args: $flags"
     ;;

@@ -253,7 +253,7 @@ def _decode(
     GROUP: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     row, start = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None], tl.program_id(1) * 128
-    tile, place = element_tile(data, row, start, N, K, ELEMENT, 128, PTX), groups_of_runs(start, K, GROUP, 128)
+    tile, place = element_tile(data, row, start, N, K, ELEMENT, 128, PTX), groups_of_runs(start, K, GROUP, 128, True)
     tile = scaled_tile(
         tile, scales, zeros, row * (K // GROUP) + place, ELEMENT, SCALE, tl.bfloat16 if PTX else tl.float32
     )

@@ -92,7 +92,7 @@ def install() -> None:
         return (flags == 1).astype(np.int32)
 
     def inline_asm(builder: Any, text: str, constraints: str, operands: list[Any], *options: Any) -> Any:
-        if not text or "bra DONE" in text:  # it only steers the compiler
+        if not text:  # it only steers the compiler
             return SimpleNamespace(get_result=lambda index: operands[0])
         if operands and operands[0].dtype.scalar.name == "bf16":  # `fma_halves`, whose product must not be rounded
             left, right, added = (widen(operand.data, "bf16").astype(np.float64) for operand in operands)

@@ -26,6 +26,11 @@ class Target:
         return isinstance(self.arch, int) and 90 <= self.arch < 120
 
     @property
+    def overlaps_launches(self) -> bool:
+        """Whether it has the programmatic dependent launch of overlap.py."""
+        return isinstance(self.arch, int) and self.arch >= 90
+
+    @property
     def repeats_operands(self) -> bool:
         """RDNA keeps a dot's operands in both halves of a warp, which takes twice the registers."""
         return str(self.arch).startswith("gfx1")

@@ -25,6 +25,7 @@ PLAN_AXES: dict[str, Axes] = {
         "sort": (False, True),
         "swap": (False, True),
         "splits": (1, 2, 4),
+        "halvings": (0, 1, 2, 3),
     },
 }
 _PIPELINED: Axes = {
@@ -38,7 +39,7 @@ _PIPELINED: Axes = {
 PART_AXES: dict[str, Axes] = {  # each projection has its own
     "single": {"rows": (2, 4, 8, 16), "groups": (4, 8, 16, 32), "warps": (1, 2, 4, 8), "ahead": (1, 2, 3, 4, 7)},
     "grouped": {**_PIPELINED, "depth": (64, 128), "masked": (False, True)},
-    "prefill": {**_PIPELINED, "band": (1, 2, 8, 16), "whole": (False, True), "defers": (False, True)},
+    "prefill": {**_PIPELINED, "band": (1, 2, 8, 16), "whole": (False, True)},
     "tiled": {},
 }
 TILE = {
@@ -101,7 +102,7 @@ class BuiltinSpace(Space):
             _plan(prefill | {"tokens": 64, "narrow": False}, BLOCK | band, short),
         ]
         if self._kind == "fp8-block":
-            prefills.insert(1, _plan(prefill | {"tokens": 128, "narrow": True}, BLOCK | band | {"defers": True}, short))
+            prefills.insert(1, _plan(prefill | {"tokens": 128, "narrow": True}, BLOCK | band, short))
         if self.inner <= SHORT:
             whole = short | {"rows": 64, "repeats": 16, "whole": True}
             prefills.append(_plan(prefill | {"tokens": 128, "narrow": True}, BLOCK | band, whole))
@@ -129,8 +130,9 @@ class BuiltinSpace(Space):
             return None
         if "sort" in config:  # Without a sort the batch must fit one tile.
             config["sort"] = config["sort"] or tokens > config["tokens"]
-        if design == "grouped":
-            config["halvings"] = min(config["halvings"], (config["tokens"] // 16).bit_length() - 1) * config["sort"]
+        if design in ("grouped", "tiled"):  # A tiled plan of an earlier release lacks the key.
+            most = (config["tokens"] // 16).bit_length() - 1
+            config["halvings"] = min(config.get("halvings", 0), most) * config["sort"]
         if design == "single":
             config["quantizes"] = config["quantizes"] and self._kind in BY_TOKEN
         if "flags" in config:
@@ -177,9 +179,6 @@ class BuiltinSpace(Space):
             height for height in _PIPELINED["rows"] if height <= part["rows"] and -rows % height <= spare
         )
         part["repeats"] = gcd(part["repeats"], -(-rows // part["rows"]))
-        if config["design"] == "prefill":  # A tuning of an earlier release lacks the key.
-            may_defer = (self._kind, part["rows"], part["repeats"]) == ("fp8-block", 256, 1)
-            part["defers"] = part.get("defers", False) and may_defer
         if config["design"] == "grouped":
             part["depth"] = part["depth"] if self._kind == "dense" else 128
             part["splits"] = 1 if up else gcd(part["splits"], -(-columns // part["depth"]))

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 from kernel_cases import compiled, spilled_bytes
-from kernel_gpu_cases import COUNTED, DEFERRED, EXTRA, WHOLE
+from kernel_gpu_cases import COUNTED, EXTRA, HALVED, WHOLE
 
 from moebench.kernels import Target
 
@@ -53,7 +53,8 @@ def test_portable_path_fits(compiling, name, format, extras, tokens):
     assert len(products) == 2
     instruction = r"(mma|mfma)\S*[._]" + ("[si]u?8" if format == "int8" else "")
     assert all(re.search(instruction, text) for text in products)
-    assert not any("griddepcontrol" in text or left_running(text) for _, _, text in kernels)
+    assert {"griddepcontrol" in text for _, _, text in kernels} == {name in ("sm_90", "sm_100")}
+    assert not any(left_running(text) for _, _, text in kernels)
     assert not any(compiling(spilled_bytes, format, shape, tokens, target, extras))
 
 
@@ -61,6 +62,13 @@ def test_portable_path_fits(compiling, name, format, extras, tokens):
 def test_narrow_tiles_of_packed_weights_do_not_spill_on_blackwell(compiling, format, tokens):
     target = Target("cuda", 100, shared_bytes=227 * 1024)
     assert not any(compiling(spilled_bytes, format, QWEN, tokens, target, "plain"))
+
+
+def test_the_portable_path_loads_a_narrow_tiles_scales_ahead(compiling):
+    layer = "int4-g32", QWEN, 8, Target("cuda", 100, shared_bytes=227 * 1024), "plain"
+    (*_, up), _, _ = compiling(compiled, *layer)
+    assert re.search(r"cp\.async\.ca\S* .*, 0x8", up)
+    assert not re.search(r"ld\.global\S*\.b16", up)
 
 
 @pytest.mark.parametrize(
@@ -113,11 +121,11 @@ def test_flags_are_lowered_before_the_next_launch_and_awaited_before_tma_reads(c
     assert not left_running(up)
 
 
-def test_a_deferred_dot_runs_while_loads_are_issued_and_two_down_programs_fit_a_multiprocessor(compiling):
-    layer = "fp8-block", QWEN, 8192, Target("cuda", 90), "plain", replace(DEFERRED, narrow=False)
-    _, _, (*_, up), (_, shared, _), _ = compiling(compiled, *layer)
-    loading, _ = up.rpartition("wgmma.mma_async")[2].split("wgmma.wait_group.sync.aligned 0")
-    assert "cp.async.bulk" in loading
+def test_fp8_blocks_warp_groups_are_staggered_and_two_down_programs_fit_a_multiprocessor(compiling):
+    layer = "fp8-block", QWEN, 8192, Target("cuda", 90), "plain", replace(HALVED, narrow=False)
+    _, _, (*_, up), (_, shared, down), _ = compiling(compiled, *layer)
+    assert "%clock" in up.partition("wgmma.mma_async")[0].rpartition("bar.sync")[2]
+    assert "%clock" not in down
     assert shared <= 112 * 1024
     assert not any(compiling(spilled_bytes, *layer))
 

@@ -101,10 +101,10 @@ VARIED = [
     hopper("nvfp4-a16", 64, 32, 2, 1, 3, plan=FLAGGED, extras="gpt-oss"),
     hopper("fp8-block", 256, 256, 2, 1, 3, plan=SPLIT, extras="gpt-oss"),
     hopper("fp8-block", 256, 256, 2, 1, 9, plan=Prefill(64, Block(band=1), Block(band=1, splits=2)), extras="gpt-oss"),
-    # A deferred dot in each projection, and a down tile that halves its tokens. One tile is full, and one is not.
+    # A down tile that halves its tokens. One tile is full, and one is not.
     *(
-        hopper("fp8-block", 256, 256, 1, 1, 200, plan=Prefill(128, Block(band=1, defers=True), down), extras=extras)
-        for down, extras in ((Block(128, 4, repeats=2, band=1), "gpt-oss"), (Block(band=1, defers=True), "relu2"))
+        hopper("fp8-block", 256, 256, 1, 1, 200, plan=Prefill(128, Block(band=1), down), extras=extras)
+        for down, extras in ((Block(128, 4, repeats=2, band=1), "gpt-oss"), (Block(128, 4, band=1), "relu2"))
     ),
     hopper("bf16", 384, 256, 2, 1, 9, plan=SHARED, extras="gpt-oss"),
 ]
@@ -139,6 +139,11 @@ PORTABLE = [
         portable(format, 288, 160, 2, 2, 3, plan=Tiled(16, 128, depth, 4, 1, ptx=True, swap=depth == 64))
         for format in ("int4-g32", "mxfp4-a16")
         for depth in (32, 64, 256)
+    ),
+    # The last tile runs at each of its widths, full and with one pair more than the next narrower one holds.
+    *(
+        portable("int4-g32", 128, 128, 1, 1, tokens, dropped=0, plan=Tiled(64, 128, 128, 4, 1, halvings=2))
+        for tokens in (17, 32, 33, 80)
     ),
     # The last split is short, and then empty. One of them adds the bias.
     *(

@@ -107,7 +107,7 @@ def test_few_experts_still_give_the_down_projection_a_program_for_most_multiproc
 
 def test_a_hopper_with_fewer_multiprocessors_needs_fewer_programs():
     down, h20 = shaped_down("fp8-block", 8, 4096, 1792), replace(HOPPER, multiprocessors=78)
-    assert [plans.choose(down, 2, 6144, target).down.repeats for target in (HOPPER, h20)] == [1, 2]
+    assert [plans.choose(down, 2, 6144, target).down.repeats for target in (HOPPER, h20)] == [2, 4]
 
 
 @pytest.mark.parametrize(("tokens", "flags"), [(8, True), (128, False), (512, False), (2048, True)])
@@ -269,7 +269,6 @@ def test_wrong_input_shapes_are_named():
         ("bf16", Grouped(16, Tile(), Tile(), extra=32), "32 extra tokens"),
         ("fp8-block", Prefill(64, Block(128), Block()), "needs 256 rows"),
         ("fp8-block", Prefill(64, Block(), Block(whole=True)), "not in fp8-block"),
-        ("fp8-channel", Prefill(64, Block(defers=True), Block()), "only fp8-block defers"),
         ("bf16", Prefill(64, Block(splits=2), Block()), "only the down projection"),
         ("int4-g128-fp8", Prefill(64, Block(), Block()), "need the grouped design"),
         ("bf16", Grouped(16, Tile(repeats=3), Tile()), "does not fit"),

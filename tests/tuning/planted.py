@@ -52,6 +52,8 @@ def pretend_triton():
     """`CARDS` names each card's kind. The card of the number `LOSE_CARD` is lost in the middle of a search."""
     count_instead_of_timing()
     os.environ["TRITON_INTERPRET"] = os.environ["MOEBENCH_PORTABLE"] = "1"  # the costs below are of portable plans
+    from moebench.kernels.portable import plans  # only now that Triton interprets
+
     number, described = os.environ.get("CUDA_VISIBLE_DEVICES") or "0", device.describe()
     name = os.environ.get("CARDS", "A,A").split(",")[int(number)]
     card = {"device": f"Card {name}", "gpu": True, "uuid": f"{os.environ['CARD_PREFIX']}-{number}"}
@@ -59,6 +61,7 @@ def pretend_triton():
     device.measure_roofline = lambda: {"bytes_per_second": 1e12, "flops": {"16-bit": 1e15}}
     worker.Worker.free_memory = lambda self: {"bytes": int(float(os.environ.get("FREE_BYTES", "8e10")))}
     builtin.TritonLayer.__call__ = _call
+    plans._on_hopper = lambda plan, *facts: plan  # a search must start away from the best plan and the faulty ones
     if os.environ.get("IGNORE_TABLES"):
         builtin.TritonLayer.reread_table = lambda layer: None
 

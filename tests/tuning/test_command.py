@@ -18,7 +18,7 @@ from moebench.results import store
 pytestmark = pytest.mark.xdist_group("tuning")
 SCENARIO = f"{SMALL}tokens: [1, 8]\ntiming: eager\n"
 BEST = {"design": "tiled", "tokens": 16, "rows": 128, "depth": 128, "warps": 8, "stages": 3, "sort": False}
-BEST |= {"swap": False, "splits": 1}
+BEST |= {"swap": False, "splits": 1, "halvings": 0}
 FILE = "portable,H=64,I=32,E=4,top_k=2,format=bf16,device_name=CPU.json"
 
 

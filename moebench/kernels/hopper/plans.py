@@ -41,10 +41,10 @@ def choose(down: Weights, top_k: int, tokens: int, target: Target) -> Design:
         "dense": (_dense_single, _dense),
         "fp8-block": (_fp8_block_single, _fp8_block),
         "fp8-channel": (_fp8_channel_single, partial(_fp8_channel, experts=experts)),
-        "fp8-tensor": (_fp8_channel_single, partial(_fp8_tensor, experts=experts)),
-        "int8": (_fp8_channel_single, partial(_int8, experts=experts)),
-        "int8-a16": (_e2m1_single, _int8_a16),
-        "int4": (_int4_single, _packed),
+        "fp8-tensor": (_fp8_tensor_single, partial(_fp8_tensor, experts=experts)),
+        "int8": (_int8_single, partial(_int8, experts=experts)),
+        "int8-a16": (_int8_a16_single, _int8_a16),
+        "int4": (_int4_varied_single if down.packing and down.packing.scale_words else _int4_single, _packed),
         "int4-fp8": (_int4_single, partial(_int4_fp8, experts=experts)),
         "mxfp4": (_e2m1_single, _packed),
         "nvfp4": (_e2m1_single, _packed),
@@ -128,6 +128,9 @@ def _dense_single(hidden: int, inner: int) -> Single:
 def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
     """`load` is the mean number of tokens per expert."""
     short, long = inner <= SHORT, inner >= LONG
+    if tokens == 1 and not long:  # A size does not suit the GEMVs.
+        up = Tile(64, stages=6 if hidden < 4096 else 8, depth=64)
+        return Grouped(16, up, Tile(stages=4, depth=64), sort=False, flags=inner > BRIEF)
     if load <= 8:
         few = tokens <= 16
         up = Tile(128 if few or short else 256, depth=64, stages=4 if few else 3)
@@ -147,7 +150,8 @@ def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
     if load <= 96:
         return Prefill(128, Block(band=2), Block(), flags=True)
     if load <= 144:  # With more tiles an expert, neither the extra tokens nor the flags save much.
-        return Prefill(128, Block(band=2), Block(band=1, splits=2) if long else Block(band=4), extra=16, flags=True)
+        second = Block(band=1, splits=2) if long else Block(band=4)
+        return Prefill(128, Block(band=2), second, extra=32 if long else 16, flags=True)
     if long:
         return Prefill(128, Block(band=16), Block(), narrow=load < 2048)
     return Prefill(128, Block(band=1), Block(repeats=2, band=2))
@@ -170,9 +174,12 @@ def _fp8_block(tokens: int, load: float, hidden: int, inner: int) -> Design:
     if load <= 32:
         second = _by_depth(inner, replace(SMALL, repeats=4), SMALL, Block(128, 4, 4))
         return Prefill(64, Block(band=min(band, 2)), second, narrow=False, flags=True)
-    up = Block(stages=3 if load >= 512 else 4, band=band)
-    second = Block(stages=3, repeats=4) if not long else Block(band=1, splits=2) if load <= 128 else Block()
-    return Prefill(128, up, second, flags=load <= (128 if long else 64))
+    if inner <= SHORT:
+        return Prefill(128, Block(band=band), replace(SMALL, repeats=8), flags=True)
+    if load <= 128:
+        second = replace(SMALL, band=1, splits=2) if long else replace(SMALL, repeats=2)
+        return Prefill(128, Block(band=band), second, flags=True)
+    return Prefill(128, Block(), Block() if long else replace(SMALL, repeats=4))
 
 
 def _fp8_channel_single(hidden: int, inner: int) -> Single:
@@ -212,12 +219,19 @@ def _fp8_channel(tokens: int, load: float, hidden: int, inner: int, experts: int
     if load <= 32:
         return Prefill(64, replace(SMALL, band=1), SMALL, narrow=False, flags=many)
     if 96 < load <= 144 and not short:
-        return Prefill(128, Block(band=2), Block(band=4) if many else Block(128, band=1), extra=16, flags=many)
+        second = Block(band=4) if many else Block(128, band=1)
+        return Prefill(128, Block(band=2), second, extra=32 if long else 16, flags=many)
     first = Block(repeats=2 if load >= 512 else 1, band=16 if long else 8 if short else 1)
     second = replace(SMALL, repeats=4) if inner <= BRIEF else Block(band=1) if long else Block(repeats=2, band=2)
     if short and load > 64:
         second = Block(64, 4, 3, repeats=8, registers=168, whole=True)
     return Prefill(128, first, second, flags=many)
+
+
+def _fp8_tensor_single(hidden: int, inner: int) -> Single:
+    """Each gate-up program quantizes the whole token, so fewer and taller ones do less of that."""
+    plan = _fp8_channel_single(hidden, inner)
+    return Single(Slice(16, 16, 4), plan.down) if plan.quantizes else plan
 
 
 def _fp8_tensor(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
@@ -226,10 +240,23 @@ def _fp8_tensor(tokens: int, load: float, hidden: int, inner: int, experts: int)
     return plan if isinstance(plan, Single) else replace(plan, flags=True)
 
 
+def _int8_single(hidden: int, inner: int) -> Single:
+    plan = _fp8_channel_single(hidden, inner)
+    return Single(Slice(8, 8, 4), Slice(2, 16, 4, 3), quantizes=True) if plan.quantizes and inner > SHORT else plan
+
+
 def _int8(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
     """Gate-up stores fp32, for which a program with repeats has no shared memory left."""
     plan = _fp8_channel(tokens, load, hidden, inner, experts)
-    return replace(plan, up=replace(plan.up, repeats=1)) if isinstance(plan, Prefill) else plan
+    if not isinstance(plan, Prefill):
+        return plan
+    plan = replace(plan, up=replace(plan.up, repeats=1))
+    return replace(plan, extra=16, flags=False) if load > 256 and SHORT < inner <= BRIEF else plan
+
+
+def _int8_a16_single(hidden: int, inner: int) -> Single:
+    plan = _e2m1_single(hidden, inner)
+    return Single(replace(plan.up, ahead=1), plan.down if inner <= SHORT else replace(plan.down, warps=4))
 
 
 def _int8_a16(tokens: int, load: float, hidden: int, inner: int) -> Design:
@@ -238,9 +265,11 @@ def _int8_a16(tokens: int, load: float, hidden: int, inner: int) -> Design:
         return Prefill(128, Block(band=16), Block(), narrow=False)
     plan = _packed(tokens, min(load, 72) if load <= 144 and inner < LONG else load, hidden, inner)  # 64 and 16 extra
     if isinstance(plan, Grouped) and plan.tokens == 128:
-        down = plan.down if inner <= SHORT else replace(plan.down, rows=256, warps=8)
-        return replace(plan, up=replace(plan.up, stages=2), down=down)
-    return plan
+        plan = replace(plan, up=replace(plan.up, stages=2))
+        if inner <= SHORT:
+            return plan
+        return replace(plan, down=replace(plan.down, rows=256, warps=8), extra=0 if inner >= LONG else 16)
+    return replace(plan, flags=True) if isinstance(plan, Grouped) and inner >= LONG and tokens > 2 else plan
 
 
 def _int4_fp8(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
@@ -257,6 +286,12 @@ def _int4_fp8(tokens: int, load: float, hidden: int, inner: int, experts: int) -
 def _int4_single(hidden: int, inner: int) -> Single:
     up = Slice(4, 8, 1, 7) if hidden % 2048 else Slice(4, 16, 1)
     return Single(up, Slice(16, 8, 2, 2) if inner <= SHORT else Slice(4, 16, 2, 3))
+
+
+def _int4_varied_single(hidden: int, inner: int) -> Single:
+    """For groups of less than 128, or zero points."""
+    plan = _int4_single(hidden, inner)
+    return replace(plan, down=Slice(8, 16, 4, 3)) if SHORT < inner <= BRIEF else plan
 
 
 def _e2m1_single(hidden: int, inner: int) -> Single:
@@ -284,7 +319,8 @@ def _packed(tokens: int, load: float, hidden: int, inner: int) -> Design:
     down = replace(up, repeats=4 if short else 1, splits=2 if long and load <= 256 else 1)
     if short and not up.masked:
         down = replace(down, repeats=8, warps=8, registers=128) if width == 64 else replace(down, repeats=8, stages=2)
-    return Grouped(width, up, down, halvings=halvings, extra=extra, flags=True)
+    flags = short or long or load <= (52 if hidden % 128 else 256)
+    return Grouped(width, up, down, halvings=halvings, extra=extra, flags=flags)
 
 
 def _packed_few(tokens: int, hidden: int, inner: int) -> Grouped:

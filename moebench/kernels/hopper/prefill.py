@@ -48,7 +48,7 @@ from .panels import (
     tile_offsets,
     tile_start,
 )
-from .registers import in_registers, pin, pin_for_ptxas, store_as_held
+from .registers import in_registers, pin, stagger_warp_groups, store_as_held
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,6 @@ class Block:
     registers: int | None = None  # cap per thread
     splits: int = 1  # down only: programs that share K; helps when tiles are few and K is long
     whole: bool = False  # down only, for a short K: a step takes all of it, and the tokens stay in registers
-    defers: bool = False  # fp8-block with 256 rows and no repeats: a step's second dot runs on while loads are issued
 
     def depth(self, columns: int, element_bytes: int) -> int:
         return int(triton.next_power_of_2(columns)) if self.whole else 128 // element_bytes
@@ -78,8 +77,6 @@ class Block:
             raise ValueError(f"{self}: only the down projection splits K or takes it whole")
         if self.whole and (columns > SHORT or self.splits > 1 or weights.kind == "fp8-block"):
             raise ValueError(f"{self}: a whole K must be unsplit, not in fp8-block and at most {SHORT} long")
-        if self.defers and (weights.kind != "fp8-block" or self.rows != 256 or self.repeats > 1):
-            raise ValueError(f"{self}: only fp8-block defers a dot, with 256 rows and no repeats")
 
 
 @dataclass(frozen=True)
@@ -150,7 +147,6 @@ class Prefill:
                 STAGES=block.stages,
                 SPLITS=block.splits,
                 WHOLE=block.whole,
-                DEFERS=block.defers,
                 # Four warps cannot hold both the sums and a step's product of 128 by 128 in registers.
                 TOKEN_HALVES=by_step and not gated and (self.tokens, block.rows, block.warps) == (128, 128, 4),
                 num_warps=block.warps,
@@ -230,6 +226,7 @@ def _multiply_dense(
                 x = held if WHOLE else source_tiles.load([first_slot, start])
             w = _load_weights(weights, expert * N + first_row, start, N, K)
             if BY_STEP:
+                stagger_warp_groups()
                 total += tl.dot(x, w.T)
                 if ROWS == 256:  # The two halves take turns in registers.
                     total = pin(total)
@@ -334,7 +331,7 @@ def _multiply_fp8(
     bias: tl.tensor, out: tl.tensor, out_scales: tl.tensor, gates: tl.tensor, tile_pairs: tl.tensor,
     expert: tl.tensor, first_slot: tl.tensor, N: tl.constexpr, K: tl.constexpr, READERS: tl.constexpr,
     ACTIVATION: tl.constexpr, UP: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr,
-    STAGES: tl.constexpr, SPLITS: tl.constexpr, DEFERS: tl.constexpr, TOKEN_HALVES: tl.constexpr,
+    STAGES: tl.constexpr, SPLITS: tl.constexpr, TOKEN_HALVES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each dot covers 128 rows by one block's columns, and two take turns in registers.
 
@@ -355,7 +352,6 @@ def _multiply_fp8(
         source_scales += (first_slot + tl.arange(0, TOKENS)) * BLOCKS
     first_tile, first_step = tl.program_id(1) // SPLITS * REPEATS, tl.program_id(1) % SPLITS * STEPS
     left, right = tl.zeros([TOKENS, 128], tl.float32), tl.zeros([TOKENS, 128], tl.float32)
-    deferred, deferred_scale = right, right
     for turn in tl.range(REPEATS * STEPS, num_stages=STAGES):
         across = first_tile + turn // STEPS if REPEATS > 1 else first_tile
         step = first_step + (turn % STEPS if REPEATS > 1 else turn)
@@ -368,20 +364,12 @@ def _multiply_fp8(
         if PAIRED:
             scale = tl.where(column & 8 == 0, scale, (x_scale * tl.load(other))[:, None])
         w = _load_weights(weights, row, step * 128, N, K).T
-        if DEFERS:
-            # Triton lets a dot run into the next step only if that step first waits for another dot.
-            # This dot exists for that wait. Nothing reads its result, so ptxas removes its arithmetic.
-            pin(tl.dot(x, w, left))
-            right = pin_for_ptxas(right + deferred * deferred_scale, expert)
+        stagger_warp_groups()
         left += tl.dot(x, w) * scale
         if ROWS == 256:
-            left = pin_for_ptxas(left, expert) if DEFERS else pin(left)
+            left = pin(left)
             scale = scale if PAIRED else (x_scale * tl.load(other))[:, None]
-            product = tl.dot(x, _load_weights(weights, row + 128, step * 128, N, K).T)
-            if DEFERS:
-                deferred, deferred_scale = product, scale.broadcast_to(TOKENS, 128)
-            else:
-                right += product * scale
+            right += tl.dot(x, _load_weights(weights, row + 128, step * 128, N, K).T) * scale
         elif TOKEN_HALVES:
             left = pin(left)
             scale = (tl.load(source_scales + TOKENS * BLOCKS + step) * w_scale)[:, None]
@@ -392,8 +380,6 @@ def _multiply_fp8(
                 ROWS, SPLITS,
             )  # fmt: skip
             left, right = tl.zeros_like(left), tl.zeros_like(right)
-    if DEFERS:
-        right += deferred * deferred_scale
     if REPEATS == 1:
         _finish_fp8(
             left, right, bias, out, out_scales, gates, expert, slot, pair, right_pair, first_tile, N, ACTIVATION, UP,
@@ -450,7 +436,7 @@ def _gemm(
     tiles: tl.tensor, N: tl.constexpr, K: tl.constexpr, READERS: tl.constexpr, KIND: tl.constexpr,
     BY_STEP: tl.constexpr, ACTIVATION: tl.constexpr, UP: tl.constexpr, NARROW: tl.constexpr, TOKENS: tl.constexpr,
     EXTRA: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
-    WHOLE: tl.constexpr, DEFERS: tl.constexpr, TOKEN_HALVES: tl.constexpr,
+    WHOLE: tl.constexpr, TOKEN_HALVES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`full` and `half` describe the down projection's source, in tiles of each height.
 
@@ -477,7 +463,7 @@ def _gemm(
                 _multiply_fp8(
                     source, half if level > 0 or TOKEN_HALVES else full, source_scales, weights, scales, bias, out,
                     out_scales, gates, tile_pairs, expert, tile * TOKENS, N, K, READERS, ACTIVATION, UP,
-                    TOKENS // 2 if level > 0 or TOKEN_HALVES else TOKENS, ROWS, REPEATS, STAGES, SPLITS, DEFERS,
+                    TOKENS // 2 if level > 0 or TOKEN_HALVES else TOKENS, ROWS, REPEATS, STAGES, SPLITS,
                     TOKEN_HALVES and level == 0,
                 )  # fmt: skip
             else:

@@ -82,24 +82,6 @@ def pin(values: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("", "=f,0", [values], tl.float32, False, 1)
 
 
-@triton.constexpr_function
-def _skipped_stores(count: int) -> tuple[str, str]:
-    """The PTX and its operand constraints."""
-    stores = "".join(f"st.volatile.shared.f32 [${2 * count}], ${at}; " for at in range(count))
-    text = f"{{.reg .pred skip; setp.ge.s32 skip, ${2 * count}, 0; @skip bra DONE; {stores}DONE:}}"
-    return text, ",".join(["=f"] * count + [str(at) for at in range(count)] + ["r"] * count)
-
-
-@triton.jit
-def pin_for_ptxas(values: tl.tensor, never_negative: tl.tensor) -> tl.tensor:
-    """As `pin`, but it also binds ptxas, which would otherwise move the work past a dot that is left running.
-
-    It emits stores of all `values`, and a branch that always skips them. ptxas must compute the values first.
-    """
-    code: tl.constexpr = _skipped_stores(32)
-    return tl.inline_asm_elementwise(code[0], code[1], [values, never_negative], tl.float32, False, 32)
-
-
 @triton.jit
 def load_word(pointers: tl.tensor, CONSTANT: tl.constexpr) -> tl.tensor:
     """Unlike tl.load, this takes the layout of its user, which saves a trip through shared memory."""
@@ -137,3 +119,18 @@ def store_as_held(rows: tl.tensor, values: tl.tensor, wanted: tl.tensor) -> None
     operands = places, wanted[:, :, None], first, second, third, fourth
     text: tl.constexpr = "{.reg .pred p; setp.ge.s32 p, $2, 0; @p st.global.v4.b32 [$1], {$3, $4, $5, $6};} // $0"
     tl.inline_asm_elementwise(text, "=r,l,r,r,r,r,r", operands, tl.int32, False, 1)
+
+
+@triton.jit
+def stagger_warp_groups() -> None:
+    """Holds back all but the first four warps for 60 clock cycles. It changes no value, and so needs no twin.
+
+    Warp groups that start their dots together also end them together. The tensor core then idles while they scale.
+    """
+    if tl.extra.cuda.num_warps() > 4:
+        text: tl.constexpr = (
+            "{.reg .pred p; .reg .u32 t, u; mov.u32 t, %tid.x; setp.lt.u32 p, t, 128; @p bra.uni DONE; "
+            "mov.u32 t, %clock; AGAIN: mov.u32 u, %clock; sub.u32 u, u, t; setp.lt.u32 p, u, 60; @p bra.uni AGAIN; "
+            "DONE:} // $0"
+        )
+        tl.inline_asm_elementwise(text, "=r", [], tl.int32, False, 1)

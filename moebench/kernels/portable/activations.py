@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..overlap import launch_options
+from ..overlap import launch_options, start_next, wait_for_previous
 from ..weights import Quantizer
 from .elements import largest_of, mantissa_of, nearest, power_of_two
 
@@ -19,6 +19,7 @@ def quantize_input(
     ids: Tensor | None = None,
     gates: Tensor | None = None,
     expert_scales: Tensor | None = None,
+    overlap: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Codes [rows, K], and the fp32 scales that are left to apply: [rows, 1], or [rows, K/128] for that rule.
 
@@ -26,7 +27,7 @@ def quantize_input(
     A pair without an expert is neither read nor written.
 
     The codes of NVFP4 and MX come multiplied by their group's scale, which bf16 holds exactly. Those of e4m3 are
-    fp16 unless `native`.
+    fp16 unless `native`. `overlap` is the place among overlapped launches: "first", or "after" another.
     """
     rows, columns = len(values) if ids is None else ids.numel(), values.shape[1]
     group = quantizer.group or columns
@@ -49,7 +50,8 @@ def quantize_input(
             GROUP=group,
             BLOCK=ELEMENTS // width,
             WIDTH=width,
-            **launch_options(),
+            OVERLAP=overlap is not None,
+            **launch_options(overlap == "after"),
         )
 
     given = expert_scales
@@ -89,8 +91,12 @@ def _quantize_groups(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Many inputs lie exactly between two codes, so every operation here rounds just as the reference's does."""
+    if OVERLAP:
+        start_next()
+        wait_for_previous()
     group = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     row, first = group // (K // GROUP), group % (K // GROUP) * GROUP
     used = group < groups

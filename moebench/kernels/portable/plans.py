@@ -15,13 +15,18 @@ TARGET_FIELDS: dict[str, Callable[[Target], bool]] = {
     "native": lambda target: target.multiplies_e4m3,
     "ptx": lambda target: target.backend == "cuda",
     "blackwell": lambda target: target.has_warp_groups and not target.hopper,
+    "overlap": lambda target: target.overlaps_launches,
 }
 
 
 def choose(up: Weights, down: Weights, top_k: int, tokens: int, target: Target) -> Tiled:
     load = tokens * top_k / down.shape[0]  # mean tokens per expert
     width = 16 if tokens <= 16 or load <= 8 else 32 if load <= 24 else 64 if load <= 64 else 128
-    wish = replace(_tiles(up, down, width, target), sort=tokens > 16, **target_fields(target))
+    wish = _tiles(up, down, width, target)
+    if target.hopper and up.groups is None and down.groups is None:
+        few = min(tokens * top_k, down.shape[0]) * up.shape[1] / 128 < 2 * target.multiprocessors  # programs
+        wish = _on_hopper(wish, down, load, few and width == 16)
+    wish = replace(wish, sort=tokens > 16, **target_fields(target))
     return _fit_stages(_spread(wish, up, down, tokens * top_k, target), down, target)
 
 
@@ -54,6 +59,26 @@ def _tiles(up: Weights, down: Weights, width: int, target: Target) -> Tiled:
         return Tiled(width, 128, 64, 4, stages, swap=swap)
     wide = target.has_warp_groups and down.element in ("bf16", "fp16")
     return Tiled(128, 256 if wide else 128, 64, 8, stages)
+
+
+def _on_hopper(plan: Tiled, down: Weights, load: float, few: bool) -> Tiled:
+    """What was faster on an H200, for packed 4-bit weights, fp8-block and 16-bit formats. Others only halve."""
+    width, packed = plan.tokens, down.data.dtype == torch.int32
+    plan = replace(plan, halvings=min(2, (width // 16).bit_length() - 1))
+    if not (packed or down.input_scaling == "group" or down.element in ("bf16", "fp16")):
+        return plan
+    if few:
+        return Tiled(16, 128, 256 if packed else 128, 8, 4, swap=True)
+    if packed:
+        crowded = width == 128 and down.zeros is not None  # four warps would spill
+        return replace(plan, warps=8 if width == 64 or crowded else 4, stages=3)
+    if down.input_scaling == "group":
+        if 8 < load <= 36:
+            return Tiled(32, 128, 128, 4, 3, swap=True, halvings=1)
+        return replace(plan, rows=128, stages=3 if load > 256 else 4)
+    if load > 256:
+        return replace(plan, stages=4)
+    return replace(plan, rows=128, warps=8 if width == 128 else 4, swap=True)
 
 
 def _spread(plan: Tiled, up: Weights, down: Weights, pairs: int, target: Target) -> Tiled:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..activation import activate
 from ..hopper.registers import wait_for_dot
-from ..overlap import launch_options
-from ..routing import Tiles, pairs_of, sort_pairs, sum_pairs, unsorted
+from ..overlap import launch_options, start_next, wait_for_previous
+from ..routing import Tiles, pairs_of, runs_at, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
 from .activations import quantize_input
 from .decode import element_tile, groups_of_runs, load_columns, scaled_tile
@@ -32,10 +32,12 @@ class Tiled:
     swap: bool = False  # the weights are the dot's left operand, so that a narrow tile still fills the tensor core
     splits: int = 1  # programs that share the down projection's K; helps when tiles are few and K is long
     blackwell: bool = False  # from sm_100 up to, but not including, sm_120
+    overlap: bool = False  # a launch starts while the one before it still runs
+    halvings: int = 0  # how often a part-filled tile may halve its width, down to 16
 
     def __call__(self, x: Tensor, gates: Tensor, ids: Tensor, up: Weights, down: Weights, out: Tensor) -> None:
         experts, hidden, inner = down.shape
-        tiles = sort_pairs(ids, experts, self.tokens, overlap=False) if self.sort else unsorted(ids, self.tokens)
+        tiles = sort_pairs(ids, experts, self.tokens, self.overlap) if self.sort else unsorted(ids, self.tokens)
         # Rounding to 16 bits before the quantizer would flip some of its codes.
         h = x.new_empty(ids.numel(), inner, dtype=torch.float32 if down.quantizer else x.dtype)
         parts = x.new_empty(*ids.shape, self.splits, hidden)
@@ -43,7 +45,7 @@ class Tiled:
         self._launch(h, down, parts, None if up.weight_on_input else gates, ids, tiles, gated=False)
         for first in range(0, len(x), SUMMED_TOKENS):
             run = slice(first, first + SUMMED_TOKENS)
-            sum_pairs(parts[run].flatten(0, 2), ids[run], out[run], overlap=False)
+            sum_pairs(parts[run].flatten(0, 2), ids[run], out[run], self.overlap)
 
     def _launch(
         self,
@@ -58,13 +60,15 @@ class Tiled:
         """`gates` multiply the input of gate and up, or the output of down."""
         _, rows, columns = weights.shape
         source_scales, top_k = None, ids.shape[1]
+        follows = self.sort or not gated  # another launch of this call
         if weights.quantizer:
             # A calibrated scale or an input-side weight gives each of a token's experts an input of its own.
             by_pair = not gated or gates is not None or weights.input_scales is not None
             input_gates, gates = (gates, None) if gated else (None, gates)
             native = self.native and weights.element == "e4m3"  # e4m3 would round a scaled int4 weight
+            place = None if not self.overlap else "after" if follows else "first"
             source, source_scales = quantize_input(
-                source, weights.quantizer, native, ids if by_pair else None, input_gates, weights.input_scales
+                source, weights.quantizer, native, ids if by_pair else None, input_gates, weights.input_scales, place
             )
         data = weights.data if weights.data.dtype == source.dtype else _readable(weights.data)
         scales, scale_type, scale_columns = None, None, 0
@@ -91,6 +95,7 @@ class Tiled:
             gates=gates,
             tile_experts=tiles.experts,
             tile_pairs=tiles.pairs,
+            tile_filled=tiles.filled,
             N=rows,
             K=columns,
             TOP_K=top_k,
@@ -106,16 +111,19 @@ class Tiled:
             SCALE_STEPS=weights.input_scaling == "group",
             UP=gated,
             ACTIVATION=weights.activation,
-            SORTED=self.sort,
+            OVERLAP=self.overlap,
+            HALVINGS=self.halvings,
             TOKENS=self.tokens,
             ROWS=self.rows,
             DEPTH=self.depth,
+            # A wider tile would spill, or from sm_90 on would leave no shared memory for a second program.
+            WIDEST_AHEAD=64 if self.overlap else 32,
             PTX=self.ptx,
             SWAP=self.swap,
             SPLITS=splits,
             num_warps=self.warps,
             num_stages=self.stages,
-            **launch_options(),
+            **launch_options(self.overlap and (follows or weights.quantizer is not None)),
             **({"maxnreg": 255} if would_spill else {}),
         )
 
@@ -139,6 +147,7 @@ def _project(
     gates: tl.tensor,
     tile_experts: tl.tensor,
     tile_pairs: tl.tensor,
+    tile_filled: tl.tensor,  # None: the batch is not sorted
     N: tl.constexpr,
     K: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -154,25 +163,51 @@ def _project(
     SCALE_STEPS: tl.constexpr,  # both operands have a scale for each step, which multiplies that step's product
     UP: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    SORTED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    HALVINGS: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    WIDEST_AHEAD: tl.constexpr,  # tokens of the widest tile that loads its scales ahead
     PTX: tl.constexpr,
     SWAP: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
     BANDS: tl.constexpr = (N + ROWS - 1) // ROWS
     tile, band = tl.program_id(0) // BANDS, tl.program_id(0) % BANDS
+    if OVERLAP:  # The down kernel starts only after this point, so it may read the routing before its own wait.
+        if UP:
+            wait_for_previous()
+        start_next()
     expert = tl.load(tile_experts + tile)
-    if expert < 0:
-        return
-    if SORTED:
-        pair = tl.load(tile_pairs + tile * TOKENS + tl.arange(0, TOKENS))
-    else:  # An expert's first pair does the work of all its pairs.
+    if tile_filled is None:  # An expert's first pair does the work of all its pairs.
         first, pair = pairs_of(expert, tile_experts, tl.num_programs(0) // BANDS, TOP_K, CHOICES, TOKENS)
-        if first != tile:
-            return
+        filled = tl.where((expert >= 0) & (first == tile), TOKENS, 0)
+    else:
+        filled = tl.load(tile_filled + tile)
+    if OVERLAP and not UP:
+        wait_for_previous()
+    for level in tl.static_range(HALVINGS + 1):
+        if runs_at(level, filled, TOKENS, HALVINGS):
+            _multiply(
+                source, source_scales, data, scales, zeros, groups, row_scales, bias, out, gates, expert, band,
+                pair if tile_filled is None else tl.load(tile_pairs + tile * TOKENS + tl.arange(0, TOKENS >> level)),
+                N, K, READERS, ELEMENT, SCALE, GROUP, SCALE_COLUMNS, SCALE_SPAN, GROUPS_SPAN, ROW_SCALE_SPAN,
+                SCALE_STEPS, UP, ACTIVATION, ROWS, DEPTH, WIDEST_AHEAD, PTX, SWAP, SPLITS,
+            )  # fmt: skip
+
+
+@triton.jit
+def _multiply(
+    source: tl.tensor, source_scales: tl.tensor, data: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    groups: tl.tensor, row_scales: tl.tensor, bias: tl.tensor, out: tl.tensor, gates: tl.tensor, expert: tl.tensor,
+    band: tl.tensor, pair: tl.tensor, N: tl.constexpr, K: tl.constexpr, READERS: tl.constexpr, ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr, GROUP: tl.constexpr, SCALE_COLUMNS: tl.constexpr, SCALE_SPAN: tl.constexpr,
+    GROUPS_SPAN: tl.constexpr, ROW_SCALE_SPAN: tl.constexpr, SCALE_STEPS: tl.constexpr, UP: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, WIDEST_AHEAD: tl.constexpr, PTX: tl.constexpr,
+    SWAP: tl.constexpr, SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    TOKENS: tl.constexpr = pair.shape[0]
     # Padding repeats a real pair, and rows past N repeat the last one. Neither is stored, so loads need no mask.
     real = tl.where(pair >= 0, pair, tl.max(pair))
     source_row = (real // READERS).to(tl.int64)[:, None]
@@ -199,7 +234,7 @@ def _project(
         else:
             if scales is not None:
                 if groups is None:
-                    group = groups_of_runs(start, K, GROUP, DEPTH)
+                    group = groups_of_runs(start, K, GROUP, DEPTH, AHEAD=TOKENS <= WIDEST_AHEAD)
                 else:
                     group = load_columns(groups + row[:, None] // GROUPS_SPAN * K, start, K, DEPTH)
                 place = row[:, None] // SCALE_SPAN * SCALE_COLUMNS + group
