@@ -220,7 +220,7 @@ def _fp8_channel(tokens: int, load: float, hidden: int, inner: int, experts: int
         return Prefill(64, replace(SMALL, band=1), SMALL, narrow=False, flags=many)
     if 96 < load <= 144 and not short:
         second = Block(band=4) if many else Block(128, band=1)
-        return Prefill(128, Block(band=2), second, extra=32 if long else 16, flags=many)
+        return Prefill(128, Block(band=2), second, extra=32 if long and not many else 16, flags=many)
     first = Block(repeats=2 if load >= 512 else 1, band=16 if long else 8 if short else 1)
     second = replace(SMALL, repeats=4) if inner <= BRIEF else Block(band=1) if long else Block(repeats=2, band=2)
     if short and load > 64:
@@ -265,10 +265,9 @@ def _int8_a16(tokens: int, load: float, hidden: int, inner: int) -> Design:
         return Prefill(128, Block(band=16), Block(), narrow=False)
     plan = _packed(tokens, min(load, 72) if load <= 144 and inner < LONG else load, hidden, inner)  # 64 and 16 extra
     if isinstance(plan, Grouped) and plan.tokens == 128:
-        plan = replace(plan, up=replace(plan.up, stages=2))
-        if inner <= SHORT:
-            return plan
-        return replace(plan, down=replace(plan.down, rows=256, warps=8), extra=0 if inner >= LONG else 16)
+        down = plan.down if inner <= SHORT else replace(plan.down, rows=256, warps=8)
+        extra = 16 if load > 256 and SHORT < inner <= BRIEF and hidden % 128 == inner % 128 == 0 else 0  # or it spills
+        return replace(plan, up=replace(plan.up, stages=2), down=down, extra=extra)
     return replace(plan, flags=True) if isinstance(plan, Grouped) and inner >= LONG and tokens > 2 else plan
 
 
