@@ -24,6 +24,7 @@ PORTABLE = [
     ("sm_90", "nvfp4", "relu2", 4),
     ("sm_90", "int4-g32-asym", "act-order", 100),
     ("sm_90", "int4-g16-asym", "plain", 400),
+    ("sm_90", "int4-g32-fp8", "plain", 400),
     ("sm_100", "fp8-block", "plain", 100),
     ("sm_100", "mxfp4-a16", "gpt-oss", 400),
     ("sm_100", "int8", "plain", 4),

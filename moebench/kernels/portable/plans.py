@@ -70,8 +70,8 @@ def _on_hopper(plan: Tiled, down: Weights, load: float, few: bool) -> Tiled:
     if few:
         return Tiled(16, 128, 256 if packed else 128, 8, 4, swap=True)
     if packed:
-        crowded = width == 128 and down.zeros is not None  # four warps would spill
-        return replace(plan, warps=8 if width == 64 or crowded else 4, stages=3)
+        spills = width == 128 and (down.zeros is not None or down.input_scaling == "token")  # with four warps
+        return replace(plan, warps=8 if width == 64 or spills else 4, stages=3)
     if down.input_scaling == "group":
         if 8 < load <= 36:
             return Tiled(32, 128, 128, 4, 3, swap=True, halvings=1)
