@@ -75,6 +75,8 @@ step() {
     using humming
     check humming 'format: [fp8-block, fp8-channel, int4-g128, mxfp4-a16, nvfp4-a16]' \
       'format: [int8, int8-a16, int4-g32-asym, int4-g128-fp8, mxfp6-e3m2-a16, mxfp8-a16, fp8-block-a16], tokens: 512' \
+      'format: [int4-g32, int4-g64, int4-g128-asym, int8-a16-g32], tokens: 512' \
+      'format: [fp8-tensor-a16, fp8-channel-a16, mxfp6-e2m3-a16], tokens: 512' \
       'format: fp8-block, tokens: 7, top_k: 3, padding: 0.5, backend: [humming-indexed, humming-grouped]' \
       'format: mxfp4-a16, tokens: 512, model: gpt-oss-20b'
     ;;

@@ -91,8 +91,9 @@ make_branch() (
 step() {
   case $1 in
   formats) run formats 'format: [bf16, fp16, fp8-block, fp8-channel, fp8-tensor, int8, int4-g128-fp8]' \
-    'format: int4-g128, backend: sglang-triton' ;;
-  marlin) run marlin 'format: [int4-g32, int4-g128, int4-g128-asym, int8-a16, nvfp4]' ;;
+    'format: [mxfp4, mxfp4-mxfp8]' 'format: int4-g128, backend: sglang-triton' ;;
+  marlin) run marlin 'format: [int4-g32, int4-g64, int4-g128, int4-g32-asym, int4-g128-asym, int8-a16, nvfp4]' \
+    'format: mxfp4-a16, backend: sglang-marlin' ;;
   variants)
     run variants 'variant: [geglu, relu2, swiglu-clamp, swiglu-step, swigluoai, situ], tokens: 64' \
       'model: deepseek-v3, format: fp8-block, tp: 8, backend: [sglang, sglang-cutlass]' 'ep: 4' 'scope: block' \
