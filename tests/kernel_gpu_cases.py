@@ -10,7 +10,7 @@ UNMASKED = Grouped(64, Tile(masked=False), Tile(masked=False))
 EXTRA = Prefill(128, Block(), Block(), extra=16, flags=True)
 COUNTED = Grouped(32, Tile(64), Tile(), halvings=1, extra=16, flags=True)
 WHOLE = Prefill(128, Block(band=1), Block(64, 4, 3, repeats=16, whole=True), flags=True)
-HALVED = Prefill(128, Block(band=2), Block(128, 4, 3, repeats=4))  # in fp8-block, down takes 64 tokens at a time
+TOKEN_HALVES = Prefill(128, Block(band=2), Block(128, 4, 3, repeats=4))  # in fp8-block, down takes 64 tokens at a time
 # The last writer of a tile quantizes it. Rows have one, three or seven pieces, and tiles up to 224 writers.
 IN_PLACE = [
     *(Case("fp8-channel", 2048, 768, 128, 8, tokens, "hopper-grouped", plan=COUNTED) for tokens in (32, 700)),
@@ -158,7 +158,7 @@ REPLAYED = [
     *(Case(format, 2048, 256, 32, 8, 1024, "hopper-prefill") for format in ("bf16", "fp16")),
     Case("bf16", 1024, 4096, 8, 2, 512, "hopper-prefill"),
     *(Case(format, 2048, 768, 128, 8, 2048, "hopper-prefill", plan=EXTRA) for format in HOPPER_FORMATS[:3]),
-    *(Case("fp8-block", 2048, 768, 32, 8, tokens, "hopper-prefill", plan=HALVED) for tokens in (520, 2048)),
+    *(Case("fp8-block", 2048, 768, 32, 8, tokens, "hopper-prefill", plan=TOKEN_HALVES) for tokens in (520, 2048)),
     *IN_PLACE,
     *VARIED,
     *RAGGED,

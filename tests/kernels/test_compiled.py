@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 from kernel_cases import compiled, spilled_bytes
-from kernel_gpu_cases import COUNTED, EXTRA, HALVED, WHOLE
+from kernel_gpu_cases import COUNTED, EXTRA, TOKEN_HALVES, WHOLE
 
 from moebench.kernels import Target
 
@@ -123,7 +123,7 @@ def test_flags_are_lowered_before_the_next_launch_and_awaited_before_tma_reads(c
 
 
 def test_fp8_blocks_warp_groups_are_staggered_and_two_down_programs_fit_a_multiprocessor(compiling):
-    layer = "fp8-block", QWEN, 8192, Target("cuda", 90), "plain", replace(HALVED, narrow=False)
+    layer = "fp8-block", QWEN, 8192, Target("cuda", 90), "plain", replace(TOKEN_HALVES, narrow=False)
     _, _, (*_, up), (_, shared, down), _ = compiling(compiled, *layer)
     assert "%clock" in up.partition("wgmma.mma_async")[0].rpartition("bar.sync")[2]
     assert "%clock" not in down

@@ -140,7 +140,7 @@ PORTABLE = [
         for format in ("int4-g32", "mxfp4-a16")
         for depth in (32, 64, 256)
     ),
-    # The last tile runs at each of its widths, full and with one pair more than the next narrower one holds.
+    # The last tile holds 17, 32, 33 or 16 pairs, which lie on both sides of each halving.
     *(
         portable("int4-g32", 128, 128, 1, 1, tokens, dropped=0, plan=Tiled(64, 128, 128, 4, 1, halvings=2))
         for tokens in (17, 32, 33, 80)

@@ -44,7 +44,7 @@ def choose(down: Weights, top_k: int, tokens: int, target: Target) -> Design:
         "fp8-tensor": (_fp8_tensor_single, partial(_fp8_tensor, experts=experts)),
         "int8": (_int8_single, partial(_int8, experts=experts)),
         "int8-a16": (_int8_a16_single, _int8_a16),
-        "int4": (_int4_varied_single if down.packing and down.packing.scale_words else _int4_single, _packed),
+        "int4": (_int4_more_scales_single if down.packing and down.packing.scale_words else _int4_single, _packed),
         "int4-fp8": (_int4_single, partial(_int4_fp8, experts=experts)),
         "mxfp4": (_e2m1_single, _packed),
         "nvfp4": (_e2m1_single, _packed),
@@ -128,7 +128,7 @@ def _dense_single(hidden: int, inner: int) -> Single:
 def _dense(tokens: int, load: float, hidden: int, inner: int) -> Design:
     """`load` is the mean number of tokens per expert."""
     short, long = inner <= SHORT, inner >= LONG
-    if tokens == 1 and not long:  # A size does not suit the GEMVs.
+    if tokens == 1 and not long:  # The GEMVs could not take this layer.
         up = Tile(64, stages=6 if hidden < 4096 else 8, depth=64)
         return Grouped(16, up, Tile(stages=4, depth=64), sort=False, flags=inner > BRIEF)
     if load <= 8:
@@ -266,7 +266,8 @@ def _int8_a16(tokens: int, load: float, hidden: int, inner: int) -> Design:
     plan = _packed(tokens, min(load, 72) if load <= 144 and inner < LONG else load, hidden, inner)  # 64 and 16 extra
     if isinstance(plan, Grouped) and plan.tokens == 128:
         down = plan.down if inner <= SHORT else replace(plan.down, rows=256, warps=8)
-        extra = 16 if load > 256 and SHORT < inner <= BRIEF and hidden % 128 == inner % 128 == 0 else 0  # or it spills
+        # On other shapes, the second dot for the extra tokens spills.
+        extra = 16 if load > 256 and SHORT < inner <= BRIEF and hidden % 128 == inner % 128 == 0 else 0
         return replace(plan, up=replace(plan.up, stages=2), down=down, extra=extra)
     return replace(plan, flags=True) if isinstance(plan, Grouped) and inner >= LONG and tokens > 2 else plan
 
@@ -287,8 +288,8 @@ def _int4_single(hidden: int, inner: int) -> Single:
     return Single(up, Slice(16, 8, 2, 2) if inner <= SHORT else Slice(4, 16, 2, 3))
 
 
-def _int4_varied_single(hidden: int, inner: int) -> Single:
-    """For groups of less than 128, or zero points."""
+def _int4_more_scales_single(hidden: int, inner: int) -> Single:
+    """For groups of fewer than 128 columns, or zero points. Both load more bytes of scales."""
     plan = _int4_single(hidden, inner)
     return replace(plan, down=Slice(8, 16, 4, 3)) if SHORT < inner <= BRIEF else plan
 

@@ -125,7 +125,7 @@ def store_as_held(rows: tl.tensor, values: tl.tensor, wanted: tl.tensor) -> None
 def stagger_warp_groups() -> None:
     """Holds back all but the first four warps for 60 clock cycles. It changes no value, and so needs no twin.
 
-    Warp groups that start their dots together also end them together. The tensor core then idles while they scale.
+    The aim is that one warp group multiplies while the other scales its product. The delay was chosen by timing.
     """
     if tl.extra.cuda.num_warps() > 4:
         text: tl.constexpr = (

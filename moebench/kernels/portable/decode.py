@@ -74,15 +74,15 @@ def _fma(runs: tl.tensor, factor: tl.tensor, added: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def groups_of_runs(
-    start: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr
+    start: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, PREFETCH: tl.constexpr
 ) -> tl.tensor:
     """[1, runs]: the group of each run of a step's columns. Runs are as long as they can be within one group.
 
-    AHEAD shows Triton which groups are neighbours. It then loads their scales ahead, through shared memory.
+    PREFETCH shows Triton which groups are neighbours. It then loads their scales ahead, through shared memory.
     """
     RUN: tl.constexpr = (GROUP | DEPTH) & -(GROUP | DEPTH)  # the largest power of two that divides both
     run = tl.arange(0, DEPTH // RUN)[None, :]
-    if AHEAD and RUN == GROUP and K % DEPTH == 0:
+    if PREFETCH and RUN == GROUP and K % DEPTH == 0:
         groups = start // DEPTH * (DEPTH // RUN) + run
     else:
         groups = tl.minimum(start + run * RUN, K - 1) // GROUP

@@ -24,8 +24,8 @@ def choose(up: Weights, down: Weights, top_k: int, tokens: int, target: Target) 
     width = 16 if tokens <= 16 or load <= 8 else 32 if load <= 24 else 64 if load <= 64 else 128
     wish = _tiles(up, down, width, target)
     if target.hopper and up.groups is None and down.groups is None:
-        few = min(tokens * top_k, down.shape[0]) * up.shape[1] / 128 < 2 * target.multiprocessors  # programs
-        wish = _on_hopper(wish, down, load, few and width == 16)
+        programs = min(tokens * top_k, down.shape[0]) * up.shape[1] / 128
+        wish = _on_hopper(wish, down, load, width == 16 and programs < 2 * target.multiprocessors)
     wish = replace(wish, sort=tokens > 16, **target_fields(target))
     return _fit_stages(_spread(wish, up, down, tokens * top_k, target), down, target)
 
@@ -61,13 +61,13 @@ def _tiles(up: Weights, down: Weights, width: int, target: Target) -> Tiled:
     return Tiled(128, 256 if wide else 128, 64, 8, stages)
 
 
-def _on_hopper(plan: Tiled, down: Weights, load: float, few: bool) -> Tiled:
-    """What was faster on an H200, for packed 4-bit weights, fp8-block and 16-bit formats. Others only halve."""
+def _on_hopper(plan: Tiled, down: Weights, load: float, few_programs: bool) -> Tiled:
+    """Tiles that were tuned on an H200, for 4-bit weights, fp8-block and 16-bit formats. Any format gets `halvings`."""
     width, packed = plan.tokens, down.data.dtype == torch.int32
     plan = replace(plan, halvings=min(2, (width // 16).bit_length() - 1))
     if not (packed or down.input_scaling == "group" or down.element in ("bf16", "fp16")):
         return plan
-    if few:
+    if few_programs:
         return Tiled(16, 128, 256 if packed else 128, 8, 4, swap=True)
     if packed:
         spills = width == 128 and (down.zeros is not None or down.input_scaling == "token")  # with four warps

@@ -60,13 +60,13 @@ class Tiled:
         """`gates` multiply the input of gate and up, or the output of down."""
         _, rows, columns = weights.shape
         source_scales, top_k = None, ids.shape[1]
-        follows = self.sort or not gated  # another launch of this call
+        after_a_launch = self.sort or not gated  # of this call
         if weights.quantizer:
             # A calibrated scale or an input-side weight gives each of a token's experts an input of its own.
             by_pair = not gated or gates is not None or weights.input_scales is not None
             input_gates, gates = (gates, None) if gated else (None, gates)
             native = self.native and weights.element == "e4m3"  # e4m3 would round a scaled int4 weight
-            place = None if not self.overlap else "after" if follows else "first"
+            place = None if not self.overlap else "after" if after_a_launch else "first"
             source, source_scales = quantize_input(
                 source, weights.quantizer, native, ids if by_pair else None, input_gates, weights.input_scales, place
             )
@@ -117,13 +117,13 @@ class Tiled:
             ROWS=self.rows,
             DEPTH=self.depth,
             # A wider tile would spill, or from sm_90 on would leave no shared memory for a second program.
-            WIDEST_AHEAD=64 if self.overlap else 32,
+            PREFETCH_TOKENS=64 if self.overlap else 32,
             PTX=self.ptx,
             SWAP=self.swap,
             SPLITS=splits,
             num_warps=self.warps,
             num_stages=self.stages,
-            **launch_options(self.overlap and (follows or weights.quantizer is not None)),
+            **launch_options(self.overlap and (after_a_launch or weights.quantizer is not None)),
             **({"maxnreg": 255} if would_spill else {}),
         )
 
@@ -168,7 +168,7 @@ def _project(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
-    WIDEST_AHEAD: tl.constexpr,  # tokens of the widest tile that loads its scales ahead
+    PREFETCH_TOKENS: tl.constexpr,  # a tile of up to this many tokens prefetches its scales
     PTX: tl.constexpr,
     SWAP: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -193,7 +193,7 @@ def _project(
                 source, source_scales, data, scales, zeros, groups, row_scales, bias, out, gates, expert, band,
                 pair if tile_filled is None else tl.load(tile_pairs + tile * TOKENS + tl.arange(0, TOKENS >> level)),
                 N, K, READERS, ELEMENT, SCALE, GROUP, SCALE_COLUMNS, SCALE_SPAN, GROUPS_SPAN, ROW_SCALE_SPAN,
-                SCALE_STEPS, UP, ACTIVATION, ROWS, DEPTH, WIDEST_AHEAD, PTX, SWAP, SPLITS,
+                SCALE_STEPS, UP, ACTIVATION, ROWS, DEPTH, PREFETCH_TOKENS, PTX, SWAP, SPLITS,
             )  # fmt: skip
 
 
@@ -204,8 +204,8 @@ def _multiply(
     band: tl.tensor, pair: tl.tensor, N: tl.constexpr, K: tl.constexpr, READERS: tl.constexpr, ELEMENT: tl.constexpr,
     SCALE: tl.constexpr, GROUP: tl.constexpr, SCALE_COLUMNS: tl.constexpr, SCALE_SPAN: tl.constexpr,
     GROUPS_SPAN: tl.constexpr, ROW_SCALE_SPAN: tl.constexpr, SCALE_STEPS: tl.constexpr, UP: tl.constexpr,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, WIDEST_AHEAD: tl.constexpr, PTX: tl.constexpr,
-    SWAP: tl.constexpr, SPLITS: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PREFETCH_TOKENS: tl.constexpr,
+    PTX: tl.constexpr, SWAP: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     TOKENS: tl.constexpr = pair.shape[0]
     # Padding repeats a real pair, and rows past N repeat the last one. Neither is stored, so loads need no mask.
@@ -234,7 +234,7 @@ def _multiply(
         else:
             if scales is not None:
                 if groups is None:
-                    group = groups_of_runs(start, K, GROUP, DEPTH, AHEAD=TOKENS <= WIDEST_AHEAD)
+                    group = groups_of_runs(start, K, GROUP, DEPTH, PREFETCH=TOKENS <= PREFETCH_TOKENS)
                 else:
                     group = load_columns(groups + row[:, None] // GROUPS_SPAN * K, start, K, DEPTH)
                 place = row[:, None] // SCALE_SPAN * SCALE_COLUMNS + group
