@@ -273,14 +273,19 @@ def _int8_a16(tokens: int, load: float, hidden: int, inner: int) -> Design:
 
 
 def _int4_fp8(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
-    """A step's product takes as many registers as the sums do, so wide tiles give each warp group 64 rows."""
+    """A step's product takes as many registers as the sums do, so tiles stay narrow and two programs overlap."""
     many = _many_tiles(experts, load)
     if load <= 8:
         return replace(_packed_few(tokens, hidden, inner), sort=many or tokens > 16, flags=many)
-    width = 32 if load <= 20 else 64 if load <= 52 else 128
-    up = Tile() if width == 32 else Tile(warps=8, masked=False)
-    down = replace(up, repeats=4 if inner <= SHORT else 1, splits=2 if inner >= LONG and load <= 256 else 1)
-    return Grouped(width, up, down, halvings=(width // 16).bit_length() - 1, flags=many)
+    if load <= 20:
+        width, extra, halvings, up = 32, 0, 1, Tile()
+    elif load <= 36:
+        width, extra, halvings, up = 32, 16, 0, Tile(stages=4, registers=168)
+    else:
+        width, extra, halvings, up = 64, 16, 2, Tile(stages=4, masked=False)
+    repeats = 4 if inner <= (BRIEF if load > 72 else SHORT) else 1
+    down = replace(up, repeats=repeats, splits=2 if inner >= LONG and load <= 256 else 1)
+    return Grouped(width, up, down, halvings=halvings, extra=extra, flags=many)
 
 
 def _int4_single(hidden: int, inner: int) -> Single:
