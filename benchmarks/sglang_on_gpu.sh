@@ -3,6 +3,7 @@
 # Usage: sglang_on_gpu.sh OUT STEP...
 #   formats   each format that Triton or CUTLASS runs; fails unless every row is `ok`
 #   marlin    the same for Marlin's formats. nvcc builds Marlin meanwhile, so name it after `formats` and `variants`
+#             It leaves out int4-g32-asym, in which SGLang's Marlin is wrong: see docs/sglang.md
 #   variants  the same for other activations, gpt-oss, shards and a whole block
 #   ab        `ab auto` on a branch that gives Qwen3-30B-A3B in fp8-block a tuned file for its down projection, with TMA
 #   tune      three batch sizes of a layer that has no tuned file; fails unless SGLang reads both new files
@@ -91,8 +92,8 @@ make_branch() (
 step() {
   case $1 in
   formats) run formats 'format: [bf16, fp16, fp8-block, fp8-channel, fp8-tensor, int8, int4-g128-fp8]' \
-    'format: [mxfp4, mxfp4-mxfp8]' 'format: int4-g128, backend: sglang-triton' ;;
-  marlin) run marlin 'format: [int4-g32, int4-g64, int4-g128, int4-g32-asym, int4-g128-asym, int8-a16, nvfp4]' \
+    'format: [mxfp4, mxfp4-mxfp8]' 'format: [int4-g128, int4-g32-asym], backend: sglang-triton' ;;
+  marlin) run marlin 'format: [int4-g32, int4-g64, int4-g128, int4-g128-asym, int8-a16, nvfp4]' \
     'format: mxfp4-a16, backend: sglang-marlin' ;;
   variants)
     run variants 'variant: [geglu, relu2, swiglu-clamp, swiglu-step, swigluoai, situ], tokens: 64' \
