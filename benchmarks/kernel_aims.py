@@ -10,7 +10,7 @@ without any idle time that its worker had between launches. The script fails if 
 import json
 import statistics
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -24,7 +24,7 @@ TUNED = (*QWEN, "mixtral-8x7b", "deepseek-v3")
 UNTUNED = ("olmoe-1b-7b", "qwen3.5-35b-a3b")
 HELD_OUT = ("minimax-m2.5", "glm-5", "deepseek-v4-flash")
 VLLM = ("vllm",)
-PEERS = (*VLLM, "sglang", "deepgemm", "humming")  # Each needs a time in some format. Any other also counts.
+PEERS = (*VLLM, "sglang", "humming")  # Each needs a time in one of an aim's formats. Any other also counts.
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,20 @@ class Aim:
         """At one token, the launches that moebench adds to a library's GEMMs would flatter us."""
         return TOKENS if self.peers == VLLM else TOKENS[1:]
 
+    def held_out(self) -> "Aim":
+        """The same within a tenth, on shapes that nothing was tuned on."""
+        name = f"{self.name}, held-out shapes"
+        return replace(self, name=name, models=HELD_OUT, mean=0.9 * self.mean, least=0.9 * self.least)
+
 
 _FORMATS = {"bf16": 1.25, "fp8-block": 1.4, "fp8-channel": 1.4, "int4-g128": 1.9, "mxfp4-a16": 1.9, "nvfp4-a16": 1.9}
-_HELD_OUT = {"bf16": (1.2, 1.0), "int8-a16": (1.3, 1.0), "int4-g32": (1.7, 1.1)}  # to be met within a tenth
 _WITH_PEERS = (*QWEN, "deepseek-v3")
+_EIGHT_BITS_AND_UP, _FOUR_BITS = ("bf16", "fp8-block", "fp8-channel"), ("int4-g128", "mxfp4-a16", "nvfp4-a16")
+_AGAINST_ALL = (
+    Aim("bf16 and FP8, all peers", _EIGHT_BITS_AND_UP, _WITH_PEERS, 1.15, 1.0, (*PEERS, "deepgemm")),
+    Aim("4 bits, all peers", _FOUR_BITS, _WITH_PEERS, 1.35, 1.1, PEERS),
+)
+_PORTABLE = Aim("portable path", ("bf16", "fp8-block", "int4-g32"), QWEN, 1.15, 0.95, path="portable")
 AIMS = [
     *(Aim(name, (name,), TUNED, mean) for name, mean in _FORMATS.items()),
     Aim("mxfp4-a16, gpt-oss's kernel", ("mxfp4-a16",), TUNED, 1, 0, peer_variant="gpt-oss"),
@@ -55,13 +65,12 @@ AIMS = [
     Aim("gpt-oss", ("mxfp4-a16",), ("gpt-oss-20b", "gpt-oss-120b"), 1.4, 1.1),
     Aim("fp8-tensor, int8 and int8-a16", ("fp8-tensor", "int8", "int8-a16"), QWEN, 1.3),
     Aim("GLM, Gemma and Nemotron", ("bf16",), ("glm-4.5-air", "gemma-4-26b-a4b", "nemotron-3-nano"), 1.2),
-    Aim("bf16 and FP8, all peers", ("bf16", "fp8-block", "fp8-channel"), _WITH_PEERS, 1.15, 1.0, PEERS),
-    Aim("4 bits, all peers", ("int4-g128", "mxfp4-a16", "nvfp4-a16"), _WITH_PEERS, 1.35, 1.1, PEERS),
-    Aim("portable path", ("bf16", "fp8-block", "int4-g32"), QWEN, 1.15, 0.95, path="portable"),
-    *(
-        Aim(f"{name}, held-out shapes", (name,), HELD_OUT, 0.9 * mean, 0.9 * least)
-        for name, (mean, least) in _HELD_OUT.items()
-    ),
+    *_AGAINST_ALL,
+    _PORTABLE,
+    Aim("bf16", ("bf16",), (), 1.2).held_out(),
+    Aim("int8-a16", ("int8-a16",), (), 1.3).held_out(),
+    Aim("int4-g32", ("int4-g32",), (), 1.7, 1.1).held_out(),
+    *(aim.held_out() for aim in (*_AGAINST_ALL, _PORTABLE)),
 ]
 
 
