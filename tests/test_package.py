@@ -79,6 +79,7 @@ def checkout(tmp_path_factory):
     """What the manual's commands take for granted."""
     repo = tmp_path_factory.mktemp("manual")
     git(repo, "tag", "v1.2", commit(repo, {"my_kernel.py": "", ".gitignore": ".venv"}))
+    git(repo, "tag", "3239ee7")  # the first release, which the manual names as a base
     commit(repo, {})
     (repo / "benchmarks").symlink_to(ROOT / "benchmarks")
     (repo / ".venv/bin").mkdir(parents=True)
