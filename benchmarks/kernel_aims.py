@@ -24,7 +24,9 @@ TUNED = (*QWEN, "mixtral-8x7b", "deepseek-v3")
 UNTUNED = ("olmoe-1b-7b", "qwen3.5-35b-a3b")
 HELD_OUT = ("minimax-m2.5", "glm-5", "deepseek-v4-flash")
 VLLM = ("vllm",)
-PEERS = (*VLLM, "sglang", "humming")  # Each needs a time in one of an aim's formats. Any other also counts.
+# Each peer of an aim needs a time in one of its formats. Any other backend in a run also counts.
+FOUR_BIT_PEERS = (*VLLM, "sglang", "humming")
+PEERS = (*FOUR_BIT_PEERS, "deepgemm")
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,11 @@ class Aim:
 
 
 _FORMATS = {"bf16": 1.25, "fp8-block": 1.4, "fp8-channel": 1.4, "int4-g128": 1.9, "mxfp4-a16": 1.9, "nvfp4-a16": 1.9}
+_HELD_OUT = {"bf16": (1.2, 1.0), "int8-a16": (1.3, 1.0), "int4-g32": (1.7, 1.1)}  # the mean, and the least
 _WITH_PEERS = (*QWEN, "deepseek-v3")
-_EIGHT_BITS_AND_UP, _FOUR_BITS = ("bf16", "fp8-block", "fp8-channel"), ("int4-g128", "mxfp4-a16", "nvfp4-a16")
 _AGAINST_ALL = (
-    Aim("bf16 and FP8, all peers", _EIGHT_BITS_AND_UP, _WITH_PEERS, 1.15, 1.0, (*PEERS, "deepgemm")),
-    Aim("4 bits, all peers", _FOUR_BITS, _WITH_PEERS, 1.35, 1.1, PEERS),
+    Aim("bf16 and FP8, all peers", ("bf16", "fp8-block", "fp8-channel"), _WITH_PEERS, 1.15, 1.0, PEERS),
+    Aim("4 bits, all peers", ("int4-g128", "mxfp4-a16", "nvfp4-a16"), _WITH_PEERS, 1.35, 1.1, FOUR_BIT_PEERS),
 )
 _PORTABLE = Aim("portable path", ("bf16", "fp8-block", "int4-g32"), QWEN, 1.15, 0.95, path="portable")
 AIMS = [
@@ -67,9 +69,7 @@ AIMS = [
     Aim("GLM, Gemma and Nemotron", ("bf16",), ("glm-4.5-air", "gemma-4-26b-a4b", "nemotron-3-nano"), 1.2),
     *_AGAINST_ALL,
     _PORTABLE,
-    Aim("bf16", ("bf16",), (), 1.2).held_out(),
-    Aim("int8-a16", ("int8-a16",), (), 1.3).held_out(),
-    Aim("int4-g32", ("int4-g32",), (), 1.7, 1.1).held_out(),
+    *(Aim(name, (name,), HELD_OUT, *aims).held_out() for name, aims in _HELD_OUT.items()),
     *(aim.held_out() for aim in (*_AGAINST_ALL, _PORTABLE)),
 ]
 
