@@ -273,7 +273,7 @@ def _int8_a16(tokens: int, load: float, hidden: int, inner: int) -> Design:
 
 
 def _int4_fp8(tokens: int, load: float, hidden: int, inner: int, experts: int) -> Design:
-    """A step's product takes as many registers as the sums do, so tiles stay narrow and two programs overlap."""
+    """A step's product takes as many registers as the sums do, so only narrow tiles fit two to a multiprocessor."""
     many = _many_tiles(experts, load)
     if load <= 8:
         return replace(_packed_few(tokens, hidden, inner), sort=many or tokens > 16, flags=many)
