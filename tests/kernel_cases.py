@@ -339,13 +339,14 @@ def check_rule(name, native, rows, device):
         assert torch.equal(decoded, round_activations(name, values[1:].float(), calibrated))
 
 
-def check_sort(tokens, top_k, experts, size, extra, device):
+def check_sort(tokens, top_k, experts, size, extra, chunked, device):
     find_target()
     generator = torch.Generator().manual_seed(tokens)
     ids = (torch.rand(tokens, 2 * experts, generator=generator).topk(top_k).indices.int() - experts).clamp_min(-1)
-    with poisoned():
+    with poisoned(), mock.patch("moebench.kernels.routing.MANY_READS", 0 if chunked else 2**62):
         tiles = sort_pairs(ids.to(device), experts, size, False, extra)
         counted = sort_pairs(ids.to(device), experts, size, False, extra, counted=True)
+    assert (tiles.chunks is not None) == chunked
     assert not counted.finished.any()
     assert all(torch.equal(getattr(tiles, name), getattr(counted, name)) for name in ("experts", "pairs", "filled"))
     assert -1 <= tiles.experts.min() <= tiles.experts.max() < experts

@@ -8,6 +8,10 @@ from torch import Tensor
 
 from .overlap import launch_options, start_next, wait_for_previous
 
+MANY_READS = 2**22  # of ids, by all experts' programs together. From here on, it pays to sort each chunk first.
+MOST_EXPERTS = 1024  # for that, since each warp holds a histogram in its registers
+CHUNK = 512  # pairs
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -17,6 +21,7 @@ class Tiles:
     pairs: Tensor  # [tiles, size]; -1 pads an expert's last tile
     filled: Tensor | None = None  # [tiles]; each one's number of pairs
     finished: Tensor | None = None  # [tiles]; zeros, for `finishes_last`
+    chunks: tuple[Tensor, Tensor] | None = None  # Held, or a launch beside the sort could be given their memory.
 
 
 def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool, extra: int = 0, counted: bool = False) -> Tiles:
@@ -26,11 +31,16 @@ def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool, extra: int =
     tokens, top_k = ids.shape
     count = ids.numel() // size + experts
     finished = ids.new_empty(count) if counted else None
-    tiles = Tiles(ids.new_empty(count), ids.new_empty(count, size), ids.new_empty(count), finished)
+    chunked = experts * ids.numel() >= MANY_READS and experts <= MOST_EXPERTS
+    chunks = _sorted_chunks(ids, experts, overlap) if chunked else None
+    tiles = Tiles(ids.new_empty(count), ids.new_empty(count, size), ids.new_empty(count), finished, chunks)
+    chunk_pairs, chunk_ends = chunks or (None, None)
     choices = triton.next_power_of_2(top_k)
-    block = min(max(triton.next_power_of_2(tokens), 64), max(16384 // choices, 1))
+    block = 128 if chunked else min(max(triton.next_power_of_2(tokens), 64), max(16384 // choices, 1))
     _sort[(experts,)](
         ids=ids,
+        chunk_pairs=chunk_pairs,
+        chunk_ends=chunk_ends,
         tile_experts=tiles.experts,
         tile_pairs=tiles.pairs,
         tile_filled=tiles.filled,
@@ -41,11 +51,30 @@ def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool, extra: int =
         SIZE=size,
         EXTRA=extra,
         BLOCK=block,
+        CHUNK=CHUNK,
         OVERLAP=overlap,
         num_warps=min(max(block // 32, 4), 16),
-        **launch_options(),
+        **launch_options(overlap and chunked),
     )
     return tiles
+
+
+def _sorted_chunks(ids: Tensor, experts: int, overlap: bool) -> tuple[Tensor, Tensor]:
+    """Each chunk's pairs in order of expert, [chunks, CHUNK], and where each expert's run ends, [E, chunks]."""
+    chunks = triton.cdiv(ids.numel(), CHUNK)
+    chunk_pairs, chunk_ends = ids.new_empty(chunks, CHUNK), ids.new_empty(experts, chunks)
+    _sort_chunk[(chunks,)](
+        ids=ids,
+        chunk_pairs=chunk_pairs,
+        chunk_ends=chunk_ends,
+        pairs=ids.numel(),
+        EXPERTS=experts,
+        CHUNK=CHUNK,
+        OVERLAP=overlap,
+        num_warps=4,
+        **launch_options(),
+    )
+    return chunk_pairs, chunk_ends
 
 
 def unsorted(ids: Tensor, size: int) -> Tiles:
@@ -94,27 +123,34 @@ def runs_at(LEVEL: tl.constexpr, filled: tl.tensor, SIZE: tl.constexpr, HALVINGS
     return above if LEVEL < 0 else above & (filled <= SIZE >> LEVEL)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _sort(
+@triton.jit(do_not_specialize=["pairs"])
+def _sort_chunk(
     ids: tl.tensor,
-    tile_experts: tl.tensor,
-    tile_pairs: tl.tensor,
-    tile_filled: tl.tensor,
-    tile_finished: tl.tensor,
-    tokens: tl.tensor,
-    TOP_K: tl.constexpr,
-    CHOICES: tl.constexpr,
-    SIZE: tl.constexpr,
-    EXTRA: tl.constexpr,
-    BLOCK: tl.constexpr,
+    chunk_pairs: tl.tensor,
+    chunk_ends: tl.tensor,
+    pairs: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CHUNK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program per expert, and none waits for another.
-
-    Expert e starts at tile e + (pairs of lower experts) // SIZE. That leaves gaps, but needs no histogram.
-    """
     if OVERLAP:
         start_next()
+    BINS: tl.constexpr = triton.next_power_of_2(EXPERTS)
+    first, place, expert = tl.program_id(0) * CHUNK, tl.arange(0, CHUNK), tl.arange(0, BINS)
+    chosen = tl.load(ids + first + place, first + place < pairs, -1)
+    routed = chosen.to(tl.uint32) < EXPERTS
+    ends = tl.cumsum(tl.histogram(chosen, BINS, mask=routed))
+    tl.store(chunk_ends + expert * tl.num_programs(0) + tl.program_id(0), ends, expert < EXPERTS)
+    keys = tl.sort(tl.where(routed, chosen, EXPERTS) * CHUNK + place)
+    tl.store(chunk_pairs + first + place, first + keys % CHUNK)
+
+
+@triton.jit
+def _collect_from_ids(
+    ids: tl.tensor, tile_pairs: tl.tensor, tokens: tl.tensor, TOP_K: tl.constexpr, CHOICES: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Writes this expert's pairs to its tiles. Returns how many pairs the lower experts have, and how many it has."""
     expert = tl.program_id(0)
     token, choice = tl.arange(0, BLOCK)[:, None], tl.arange(0, CHOICES)[None, :]
     lane = token * TOP_K + choice
@@ -130,6 +166,70 @@ def _sort(
         mine = (pair >= 0).to(tl.int32)
         tl.store(tile_pairs + first * SIZE + count + tl.cumsum(mine) - 1, pair, pair >= 0)
         count += tl.sum(mine)
+    return before, count
+
+
+@triton.jit
+def _collect_from_chunks(
+    chunk_pairs: tl.tensor, chunk_ends: tl.tensor, tile_pairs: tl.tensor, chunks: tl.tensor, SIZE: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The same from `_sorted_chunks`, BLOCK chunks at a time."""
+    RUN: tl.constexpr = 16  # pairs that a step copies from each chunk
+    expert = tl.program_id(0)
+    chunk_ends += expert * chunks
+    lower = tl.zeros([BLOCK], tl.int32)
+    for start in range(0, chunks, BLOCK):
+        chunk = start + tl.arange(0, BLOCK)
+        lower += tl.load(chunk_ends - chunks + chunk, (chunk < chunks) & (expert > 0), 0)
+    before, count = tl.sum(lower), 0
+    tile_pairs += (before // SIZE + expert) * SIZE
+    for start in range(0, chunks, BLOCK):
+        chunk = start + tl.arange(0, BLOCK)
+        begin = tl.load(chunk_ends - chunks + chunk, (chunk < chunks) & (expert > 0), 0)
+        own = tl.load(chunk_ends + chunk, chunk < chunks, 0) - begin
+        source, slot = (chunk * CHUNK + begin)[:, None], (count + tl.cumsum(own) - own)[:, None]
+        for done in range(0, tl.max(own), RUN):
+            place = done + tl.arange(0, RUN)[None, :]
+            inside = place < own[:, None]
+            tl.store(tile_pairs + slot + place, tl.load(chunk_pairs + source + place, inside), inside)
+        count += tl.sum(own)
+    return before, count
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _sort(
+    ids: tl.tensor,
+    chunk_pairs: tl.tensor,
+    chunk_ends: tl.tensor,
+    tile_experts: tl.tensor,
+    tile_pairs: tl.tensor,
+    tile_filled: tl.tensor,
+    tile_finished: tl.tensor,
+    tokens: tl.tensor,
+    TOP_K: tl.constexpr,
+    CHOICES: tl.constexpr,
+    SIZE: tl.constexpr,
+    EXTRA: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program per expert, and none waits for another.
+
+    Expert e starts at tile e + (pairs of lower experts) // SIZE. That leaves gaps, but needs no other expert's count.
+    """
+    if OVERLAP:
+        start_next()
+    expert = tl.program_id(0)
+    if chunk_pairs is None:
+        before, count = _collect_from_ids(ids, tile_pairs, tokens, TOP_K, CHOICES, SIZE, BLOCK)
+    else:
+        if OVERLAP:
+            wait_for_previous()
+        chunks = tl.cdiv(tokens * TOP_K, CHUNK)
+        before, count = _collect_from_chunks(chunk_pairs, chunk_ends, tile_pairs, chunks, SIZE, CHUNK, BLOCK)
+    first = before // SIZE + expert
     # The last expert also marks the tiles that ids of -1 leave over.
     through = tl.where(expert == tl.num_programs(0) - 1, tokens * TOP_K, before + count)
     used, owned = tl.cdiv(count, SIZE), through // SIZE + expert + 1 - first

@@ -59,6 +59,20 @@ def test_portable_path_fits(compiling, name, format, extras, tokens):
     assert not any(compiling(spilled_bytes, format, shape, tokens, target, extras))
 
 
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_large_batch_is_sorted_in_two_launches(compiling, name):
+    target, kibibytes = TARGETS[name]
+    layer = "bf16", (128, 128, 512, 10), 1024, replace(target, shared_bytes=kibibytes * 1024), "plain"
+    assert [kernel for kernel, _, _ in compiling(compiled, *layer)][:2] == ["_sort_chunk", "_sort"]
+    assert compiling(spilled_bytes, *layer)[:2] == [0, 0]
+
+
+@pytest.mark.parametrize("format", ["nvfp4-a16", "int4-g32-asym"])
+def test_two_programs_of_128_tokens_fit_a_multiprocessor(compiling, format):
+    kernels = compiling(compiled, format, QWEN, 2048, Target("cuda", 90, shared_bytes=227 * 1024))
+    assert [shared <= 113 * 1024 for kernel, shared, _ in kernels if kernel == "_project"] == [True, True]
+
+
 @pytest.mark.parametrize(("format", "tokens"), [("int4-g32", 8), ("int4-g64", 32)])  # for Triton 3.6, and for 3.7
 def test_narrow_tiles_of_packed_weights_do_not_spill_on_blackwell(compiling, format, tokens):
     target = Target("cuda", 100, shared_bytes=227 * 1024)
@@ -124,7 +138,7 @@ def test_flags_are_lowered_before_the_next_launch_and_awaited_before_tma_reads(c
 
 def test_fp8_blocks_warp_groups_are_staggered_and_two_down_programs_fit_a_multiprocessor(compiling):
     layer = "fp8-block", QWEN, 8192, Target("cuda", 90), "plain", replace(TOKEN_HALVES, narrow=False)
-    _, _, (*_, up), (_, shared, down), _ = compiling(compiled, *layer)
+    *_, (*_, up), (_, shared, down), _ = compiling(compiled, *layer)
     assert "%clock" in up.partition("wgmma.mma_async")[0].rpartition("bar.sync")[2]
     assert "%clock" not in down
     assert shared <= 112 * 1024

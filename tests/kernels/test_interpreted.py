@@ -32,6 +32,7 @@ SPLIT = Grouped(16, Tile(128, repeats=2), Tile(64, repeats=2, splits=2), sort=Fa
 HALVED = Grouped(64, Tile(256), Tile(), halvings=2)
 OVERFULL = Grouped(32, Tile(256), Tile(), halvings=1, extra=16, flags=True)
 WIDE = Grouped(128, Tile(masked=False), Tile(masked=False))
+WIDE_SPLIT = Grouped(128, Tile(repeats=2), Tile(repeats=2, splits=2))
 FLAGGED = Grouped(16, Tile(64), Tile(64), sort=False, flags=True)
 PREFILL = Prefill(64, Block(band=2), Block(repeats=2, band=2), flags=True)
 EXTRA = Prefill(64, Block(band=1), Block(band=1), extra=16)
@@ -79,6 +80,7 @@ VARIED = [
     *(hopper(format, 256, 128, 3, 2, 1, plan=GEMVS, extras=extras) for format, extras in VARIATIONS),
     *(hopper(format, 256, 256, 2, 1, 3, plan=SPLIT, extras=extras) for format, extras in VARIATIONS),
     hopper("int4-g32-asym", 128, 128, 2, 1, 9, plan=WIDE),
+    *(hopper(format, 256, 512, 2, 1, 3, plan=WIDE_SPLIT) for format in ("nvfp4-a16", "int4-g32-asym")),
     hopper("int4-g32", 128, 128, 2, 1, 9, plan=FLAGGED),
     hopper("int8", 256, 128, 2, 1, 70, plan=EXTRA),
     hopper("fp8-tensor", 128, 128, 2, 1, 9, plan=Prefill(64, Block(128, band=1), Block(128, band=1))),
@@ -271,4 +273,9 @@ def test_every_activation_rule_is_bit_exact(interpreted, rule, native):
     ("tokens", "top_k", "experts", "extra"), [(1, 1, 1, 0), (100, 3, 5, 0), (100, 3, 9, 8), (4500, 5, 6, 16)]
 )
 def test_sort_groups_pairs_in_order(interpreted, tokens, top_k, experts, extra):
-    interpreted(check_sort, tokens, top_k, experts, 16, extra, "cpu")
+    interpreted(check_sort, tokens, top_k, experts, 16, extra, False, "cpu")
+
+
+@pytest.mark.parametrize(("tokens", "top_k", "experts", "extra"), [(1, 1, 1, 0), (200, 3, 5, 8), (130, 4, 8, 0)])
+def test_sorting_chunks_first_gives_the_same_tiles(interpreted, tokens, top_k, experts, extra):
+    interpreted(check_sort, tokens, top_k, experts, 16, extra, True, "cpu")

@@ -91,6 +91,10 @@ def test_every_activation_rule_is_bit_exact(rule, native):
     check_rule(rule, native and find_target().multiplies_e4m3, 200, "cuda")
 
 
-@pytest.mark.parametrize(("tokens", "top_k", "experts", "size", "extra"), [(100, 3, 5, 16, 0), (9000, 6, 40, 128, 32)])
-def test_sort_groups_pairs_in_order(tokens, top_k, experts, size, extra):
-    check_sort(tokens, top_k, experts, size, extra, "cuda")
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts", "size", "extra"),
+    [(100, 3, 5, 16, 0), (9000, 6, 40, 128, 32), (30_000, 10, 1024, 64, 0), (70_000, 1, 1, 128, 0)],
+)
+def test_sort_groups_pairs_in_order(tokens, top_k, experts, size, extra, chunked):
+    check_sort(tokens, top_k, experts, size, extra, chunked, "cuda")

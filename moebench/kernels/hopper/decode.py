@@ -19,12 +19,11 @@ from .registers import (
 @triton.jit
 def load_tile(
     weights: tl.tensor, scales: tl.tensor, block: tl.tensor, R: tl.constexpr, K: tl.constexpr, PACKING: tl.constexpr,
-    CRAMPED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    ahead: tl.tuple = (), next_block: tl.tensor = None,
+) -> tl.tuple:  # fmt: skip
     """bf16 [R, 128], from that block of 64 rows and those below it.
 
-    CRAMPED keeps all but a row's first scale word out of shared memory. They are then read from the cache line that
-    the first one brought in.
+    `ahead` is empty, or has this block's words from `load_scales_ahead`. Those of `next_block` are returned too.
     """
     BLOCKS: tl.constexpr = (K + 127) // 128
     row = tl.arange(0, R)
@@ -37,15 +36,36 @@ def load_tile(
         sixteenth, offset = _sixteenth_and_offset(scale)
         p0, p1, p2, p3 = _symmetric_pairs(tl.load(words), scale, sixteenth, offset)
     else:
-        scales += scale_offsets(block, 0, PACKING)
-        own = _load_scale_words(scales + scale_offsets(below, row, PACKING), PACKING.scale_words, CRAMPED)
+        pointers = scales + scale_offsets(block, 0, PACKING) + scale_offsets(below, row, PACKING)
+        first = _load_scale_words(pointers, PACKING.scale_words - len(ahead))
+        own = [word[:, None].broadcast_to(R, 4) for word in first + ahead]
         if PACKING.kind == "int4":
             p0, p1, p2, p3 = _int4_pairs(tl.load(words), own, PACKING)
         else:
             p0, p1, p2, p3 = e2m1_pairs(tl.load(words), own, PACKING)
+        if len(ahead) > 0:
+            ahead = load_scales_ahead(scales, next_block, first[0], K, PACKING)
     pairs = tl.join(tl.join(p0, p2), tl.join(p1, p3))
     values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
-    return values.reshape(R, 4, 4, 4, 2).permute(0, 2, 3, 1, 4).reshape(R, 128)
+    return values.reshape(R, 4, 4, 4, 2).permute(0, 2, 3, 1, 4).reshape(R, 128), ahead
+
+
+@triton.jit
+def load_scales_ahead(
+    scales: tl.tensor, block: tl.tensor, like: tl.tensor, K: tl.constexpr, PACKING: tl.constexpr
+) -> tl.tuple:
+    """Each row's scale words after the first load's, laid out as `like` [R] is. They take no shared memory."""
+    R: tl.constexpr = like.shape[0]
+    FIRST: tl.constexpr = 2 if 32 * tl.extra.cuda.num_warps() > R else 1
+    COUNT: tl.constexpr = PACKING.scale_words
+    words = ()  # type: tl.tuple
+    if COUNT > FIRST:
+        row = tl.arange(0, R)
+        scales += scale_offsets(block, 0, PACKING)
+        scales += scale_offsets(row // 64 * ((K + 127) // 128), row, PACKING)
+        for word in tl.static_range(FIRST, COUNT):
+            words += (load_word_after(scales + word, like),)
+    return words
 
 
 @triton.jit
@@ -93,11 +113,11 @@ def _load_shared_scales(scales: tl.tensor, R: tl.constexpr, BLOCKS: tl.constexpr
 
 
 @triton.jit
-def _load_scale_words(scales: tl.tensor, COUNT: tl.constexpr, CRAMPED: tl.constexpr) -> tl.tuple:
-    """COUNT tensors [R, 4], from pointers [R] to the first words."""
+def _load_scale_words(scales: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """COUNT tensors [R], from pointers [R] to the first words."""
     R: tl.constexpr = scales.shape[0]
     SPARE: tl.constexpr = 32 * tl.extra.cuda.num_warps() > R
-    if COUNT == 4 and not CRAMPED:
+    if COUNT == 4:
         even, odd = tl.load(scales[:, None] + tl.arange(0, 4)[None, :]).reshape(R, 2, 2).split()
         first, third = even.split()
         second, fourth = odd.split()
@@ -109,8 +129,8 @@ def _load_scale_words(scales: tl.tensor, COUNT: tl.constexpr, CRAMPED: tl.conste
         else:
             words = (tl.load(scales),)
         for word in tl.static_range(len(words), COUNT):
-            words += (load_word_after(scales + word, words[0]) if CRAMPED else tl.load(scales + word),)
-    return [own[:, None].broadcast_to(R, 4) for own in words]
+            words += (tl.load(scales + word),)
+    return words
 
 
 @triton.jit

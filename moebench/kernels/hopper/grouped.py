@@ -34,7 +34,7 @@ from ..quantize import (
 )
 from ..routing import pairs_of, runs_at, sort_pairs, sum_pairs, unsorted
 from ..weights import Weights
-from .decode import load_e4m3_tile, load_tile
+from .decode import load_e4m3_tile, load_scales_ahead, load_tile
 from .layout import load_factors
 from .panels import given_row, load_step, offset_of, row_programs, tile_offsets, tile_start
 from .registers import wait_for_dot
@@ -209,6 +209,22 @@ def _source_rows(pair: tl.tensor, READERS: tl.constexpr, MASKED: tl.constexpr) -
 
 
 @triton.jit
+def _block_of(
+    turn: tl.tensor, expert: tl.tensor, N: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr,
+    STEPS: tl.constexpr, SPLITS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The first block of packed weights that this program multiplies in that turn of its loop."""
+    tile, step = _tile_and_step(turn, REPEATS, STEPS, SPLITS)
+    return (expert * (N // 64) + tile_start(tile, ROWS // 64, N // 64)) * (STEPS * SPLITS) + step
+
+
+@triton.jit
+def _tile_and_step(turn: tl.tensor, REPEATS: tl.constexpr, STEPS: tl.constexpr, SPLITS: tl.constexpr) -> tl.tuple:
+    first_tile, first_step = tl.program_id(0) * REPEATS, tl.program_id(2) * STEPS if SPLITS > 1 else 0
+    return (first_tile + turn // STEPS, first_step + turn % STEPS) if REPEATS > 1 else (first_tile, first_step + turn)
+
+
+@triton.jit
 def _multiply(
     source: tl.tensor, source_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, row_scales: tl.tensor,
     factors: tl.tensor, bias: tl.tensor, calibrated: tl.tensor, out: tl.tensor, out_scales: tl.tensor,
@@ -223,7 +239,6 @@ def _multiply(
     STRIDE: tl.constexpr = ROWS // P  # from one row tile to the next, among the scales of 8-bit weights
     BYTES: tl.constexpr = 2 if KIND == "dense" else 1
     row, column = tl.arange(0, ROWS), tl.arange(0, DEPTH)
-    first_tile, first_step = tl.program_id(0) * REPEATS, tl.program_id(2) * STEPS if SPLITS > 1 else 0
     source_rows = [_source_rows(pair, READERS, MASKED) for pair in runs]
     sources = [source + (own[None, :] * K + column[:, None]) for own in source_rows]
     gate_scale, up_scale = 1.0, 1.0
@@ -247,15 +262,20 @@ def _multiply(
             x_scales += (tl.load(source_scales + source_rows[run], runs[run] >= 0, 0.0),)
     last_scales = x_scales if KIND == "int4-fp8" else None
     totals = [tl.zeros([ROWS, pair.shape[0]], tl.float32) for pair in runs]
+    # Two programs of 128 tokens fill a multiprocessor's shared memory, so some scales come a turn ahead in registers.
+    ahead = ()  # type: tl.tuple
+    if PACKING is not None and runs[0].shape[0] >= 128:
+        ahead = load_scales_ahead(scales, _block_of(0, expert, N, ROWS, REPEATS, STEPS, SPLITS), row, K, PACKING)
     for turn in tl.range(REPEATS * STEPS, num_stages=STAGES):
-        tile = first_tile + turn // STEPS if REPEATS > 1 else first_tile
-        step = first_step + (turn % STEPS if REPEATS > 1 else turn)
+        tile, step = _tile_and_step(turn, REPEATS, STEPS, SPLITS)
         if PACKING is not None:
-            block = (expert * (N // 64) + tile_start(tile, ROWS // 64, N // 64)) * (STEPS * SPLITS) + step
+            block = _block_of(turn, expert, N, ROWS, REPEATS, STEPS, SPLITS)
             if KIND == "int4-fp8":
                 w, w_scale = load_e4m3_tile(weights, scales, block, ROWS, K, PACKING)
-            else:  # Two programs of 128 tokens fill a multiprocessor's shared memory to the last byte.
-                w = load_tile(weights, scales, block, ROWS, K, PACKING, runs[0].shape[0] >= 128)
+            else:
+                following = tl.minimum(turn + 1, REPEATS * STEPS - 1)
+                next_block = _block_of(following, expert, N, ROWS, REPEATS, STEPS, SPLITS)
+                w, ahead = load_tile(weights, scales, block, ROWS, K, PACKING, ahead, next_block)
         else:
             first_row = tl.cast(tile_start(tile, ROWS, N), tl.uint32)
             corner = offset_of(first_row, tl.cast(step * DEPTH, tl.uint32), N, K, BYTES)
@@ -288,7 +308,7 @@ def _multiply(
     if REPEATS == 1:
         _finish(
             totals, last_scales, None if PACKING is None else row_scales, bias, calibrated, out, out_scales,
-            gate_scale, weighing, expert, runs, tile_start(first_tile, ROWS, N), N, ACTIVATION, UP,
+            gate_scale, weighing, expert, runs, tile_start(tl.program_id(0), ROWS, N), N, ACTIVATION, UP,
         )  # fmt: skip
 
 
