@@ -73,6 +73,11 @@ def test_two_programs_of_128_tokens_fit_a_multiprocessor(compiling, format):
     assert [shared <= 113 * 1024 for kernel, shared, _ in kernels if kernel == "_project"] == [True, True]
 
 
+def test_packed_weights_are_expanded_for_a_very_large_batch(compiling):
+    kernels = compiling(compiled, "nvfp4-a16", (512, 384, 3, 3), 4200, Target("cuda", 90))
+    assert [kernel for kernel, _, _ in kernels] == ["_expand", "_expand", "_sort", "_gemm", "_gemm", "_sum"]
+
+
 @pytest.mark.parametrize(("format", "tokens"), [("int4-g32", 8), ("int4-g64", 32)])  # for Triton 3.6, and for 3.7
 def test_narrow_tiles_of_packed_weights_do_not_spill_on_blackwell(compiling, format, tokens):
     target = Target("cuda", 100, shared_bytes=227 * 1024)

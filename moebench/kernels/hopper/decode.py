@@ -19,7 +19,7 @@ from .registers import (
 @triton.jit
 def load_tile(
     weights: tl.tensor, scales: tl.tensor, block: tl.tensor, R: tl.constexpr, K: tl.constexpr, PACKING: tl.constexpr,
-    ahead: tl.tuple = (), next_block: tl.tensor = None,
+    ahead: tl.tuple, next_block: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
     """bf16 [R, 128], from that block of 64 rows and those below it.
 

@@ -508,7 +508,7 @@ def _expand(
 ) -> None:
     BLOCKS: tl.constexpr = (K + 127) // 128
     block = tl.program_id(0)
-    w, _ = load_tile(weights, scales, block, 64, K, PACKING)
+    w, _ = load_tile(weights, scales, block, 64, K, PACKING, (), None)
     start = block % BLOCKS * 128
     corner = offset_of(block.to(tl.int64) // BLOCKS * 64, start, N, K, 2)
     inside = None if K % 128 == 0 else start + tl.arange(0, 128)[None, :] < K
