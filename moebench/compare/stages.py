@@ -9,8 +9,10 @@ from moebench.compare.comparison import Method
 from moebench.compare.interval import mean
 from moebench.compare.matching import Match
 from moebench.compare.measured import Measured, Series
+from moebench.results.records import Outcome
 
 STAGE_US = "stage_us"
+_OK = Outcome(status="ok")
 _CORE = ("gate_up", "activation", "down")
 _FUSED_INTO_THE_NEXT = ("route", "sort")  # any other stage is taken to have joined the one before it
 
@@ -70,5 +72,8 @@ def _neighbour(order: Sequence[str], start: int, end: int) -> Sequence[str]:
 
 
 def _series(side: Measured, group: list[str]) -> Series:
+    # Stages are kept until the last case is read, so they hold only what a verdict needs of an outcome.
+    autotuned = side.outcome and side.outcome.autotuned
+    outcome = Outcome(status="ok", autotuned=autotuned) if autotuned else _OK
     totals = {n: sum(outcome.stages_us.get(stage, 0) for stage in group) for n, outcome in side.replicates.items()}
-    return Series(True, side.outcome, {index: total for index, total in totals.items() if total > 0})
+    return Series(True, outcome, {index: total for index, total in totals.items() if total > 0})

@@ -7,7 +7,10 @@ from report.documents import render
 
 from moebench.cli.outcome import exit_status
 from moebench.compare.build import document_of
-from moebench.compare.stages import stage_groups
+from moebench.compare.comparison import Method
+from moebench.compare.matching import Match
+from moebench.compare.measured import Measured
+from moebench.compare.stages import stage_groups, stages_of
 from moebench.report.sections import section_plots
 from moebench.results.records import CaseRecord, Header, Outcome, Record, Rule, SideRecord
 from moebench.results.store import Run
@@ -116,3 +119,13 @@ def test_a_row_has_each_sides_error_and_whether_the_bits_agree(bits, expected):
     row = compared({"gate_up": 150.0}, pr_bits=bits).rows[0]
     assert (row["base_error"], row["pr_error"], row["same_bits"]) == expected
     assert row["speedup"] == pytest.approx(row["base"] / row["pr"])
+
+
+@pytest.mark.parametrize("autotuned", [{}, {"kernel": "BLOCK=64"}])
+def test_a_stage_keeps_no_samples_but_knows_of_an_autotuner(autotuned):
+    """Holding each case's whole outcome would take a third of a large comparison's memory."""
+    outcome = Outcome(status="ok", samples_us=[3.0], stages_us={"down": 3.0}, stage_order=["down"], autotuned=autotuned)
+    side = Measured.stored({}, [Record(case="layer", replicate=0, sides={"run": outcome})], "run")
+    (stage,) = stages_of(Match("layer", "kernel", side, side, Method(Rule(margin=0.01, looks=(8,), rows=1), True)))
+    assert stage.base.values == {0: 3.0}
+    assert stage.base.outcome == Outcome(status="ok", autotuned=autotuned)
