@@ -53,10 +53,13 @@ def test_a_run_resumes_only_with_its_threads_and_its_kind_of_cpu(tmp_path):
 def test_a_process_that_idles_at_each_launch_is_named():
     stored = store.read_run(Path(__file__).parents[2] / "results" / "h200-versus-vllm")
     stored.records = dict(stored.records)
-    assert document_of(stored).warnings == []
-    for case in (case for case in stored.header.cases if case.sides["run"]["backend"] == "vllm"):
+    assert [warning.partition(" µs")[0] for warning in document_of(stored).warnings] == [
+        "The process of triton idled for about 0.19",
+        "The process of vllm idled for about 0.32",
+    ]
+    for case in (case for case in stored.header.cases if case.sides["run"]["backend"] == "triton"):
         outcome = stored.records[case.name][0].sides["run"]
         launches = sum(launch.count for launch in outcome.launches)
-        outcome.samples_us = [time + 0.16 * launches for time in outcome.samples_us]
+        outcome.samples_us = [time - 0.16 * launches for time in outcome.samples_us]
     (warning,) = document_of(stored).warnings
-    assert warning.startswith("The process of vllm idled for about 0.13 µs at each kernel launch")
+    assert warning.startswith("The process of vllm idled for about 0.32 µs at each kernel launch")

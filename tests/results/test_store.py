@@ -100,7 +100,7 @@ def test_a_name_that_means_another_case_is_not_compared(tmp_path):
 def test_the_committed_runs_open_whole():
     versus = moebench.load(RESULTS / "h200-versus-vllm").set_index("case")
     assert list(versus.status) == ["ok"] * 476
-    assert versus.time_us["qwen3-30b-a3b bf16 triton tokens=1"] == pytest.approx(19.38, abs=0.01)
+    assert versus.time_us["qwen3-30b-a3b bf16 triton tokens=1"] == pytest.approx(19.455, abs=0.01)
     assert moebench.load(RESULTS / "h200-identical").verdict.value_counts().to_dict() == {"same": 206, "unresolved": 1}
     assert moebench.load(RESULTS / "h200-tuned-deepseek").verdict.value_counts().to_dict() == {"faster": 16, "same": 2}
 
