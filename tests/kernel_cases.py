@@ -343,7 +343,7 @@ def check_sort(tokens, top_k, experts, size, extra, chunked, device):
     find_target()
     generator = torch.Generator().manual_seed(tokens)
     ids = (torch.rand(tokens, 2 * experts, generator=generator).topk(top_k).indices.int() - experts).clamp_min(-1)
-    with poisoned(), mock.patch("moebench.kernels.routing.MANY_READS", 0 if chunked else 2**62):
+    with poisoned(), mock.patch("moebench.kernels.routing.MIN_READS_FOR_CHUNKS", 0 if chunked else 2**62):
         tiles = sort_pairs(ids.to(device), experts, size, False, extra)
         counted = sort_pairs(ids.to(device), experts, size, False, extra, counted=True)
     assert (tiles.chunks is not None) == chunked

@@ -162,7 +162,7 @@ REPLAYED = [
     # The sort takes two launches, and a quantizer runs beside them.
     Case("fp8-block", 2048, 768, 128, 8, 4100, "hopper-prefill"),
     portable("fp8-block", 2048, 768, 128, 8, 4100),
-    # Scales come a turn ahead, across repeats and in each split.
+    # Scales are prefetched, across repeats and in each split.
     *(Case(format, 2048, 256, 32, 8, 1024, "hopper-grouped") for format in ("nvfp4-a16", "int4-g32-asym")),
     Case("nvfp4-a16", 1024, 4096, 8, 2, 512, "hopper-grouped"),
     *IN_PLACE,

@@ -74,6 +74,6 @@ def _neighbour(order: Sequence[str], start: int, end: int) -> Sequence[str]:
 def _series(side: Measured, group: list[str]) -> Series:
     # Stages are kept until the last case is read, so they hold only what a verdict needs of an outcome.
     autotuned = side.outcome and side.outcome.autotuned
-    outcome = Outcome(status="ok", autotuned=autotuned) if autotuned else _OK
+    reduced = Outcome(status="ok", autotuned=autotuned) if autotuned else _OK
     totals = {n: sum(outcome.stages_us.get(stage, 0) for stage in group) for n, outcome in side.replicates.items()}
-    return Series(True, outcome, {index: total for index, total in totals.items() if total > 0})
+    return Series(True, reduced, {index: total for index, total in totals.items() if total > 0})

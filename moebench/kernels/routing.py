@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .overlap import launch_options, start_next, wait_for_previous
 
-MANY_READS = 2**22  # of ids, by all experts' programs together. From here on, it pays to sort each chunk first.
-MOST_EXPERTS = 1024  # for that, since each warp holds a histogram in its registers
+# Each expert's program reads all the ids. From this many reads in total, it is faster to sort each chunk first.
+MIN_READS_FOR_CHUNKS = 2**22
+MAX_EXPERTS_FOR_CHUNKS = 1024  # Each warp holds a histogram of the experts in its registers.
 CHUNK = 512  # pairs
 
 
@@ -21,7 +22,8 @@ class Tiles:
     pairs: Tensor  # [tiles, size]; -1 pads an expert's last tile
     filled: Tensor | None = None  # [tiles]; each one's number of pairs
     finished: Tensor | None = None  # [tiles]; zeros, for `finishes_last`
-    chunks: tuple[Tensor, Tensor] | None = None  # Held, or a launch beside the sort could be given their memory.
+    # Kept alive, since a launch that overlaps the sort could otherwise reuse their memory.
+    chunks: tuple[Tensor, Tensor] | None = None
 
 
 def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool, extra: int = 0, counted: bool = False) -> Tiles:
@@ -31,7 +33,7 @@ def sort_pairs(ids: Tensor, experts: int, size: int, overlap: bool, extra: int =
     tokens, top_k = ids.shape
     count = ids.numel() // size + experts
     finished = ids.new_empty(count) if counted else None
-    chunked = experts * ids.numel() >= MANY_READS and experts <= MOST_EXPERTS
+    chunked = experts * ids.numel() >= MIN_READS_FOR_CHUNKS and experts <= MAX_EXPERTS_FOR_CHUNKS
     chunks = _sorted_chunks(ids, experts, overlap) if chunked else None
     tiles = Tiles(ids.new_empty(count), ids.new_empty(count, size), ids.new_empty(count), finished, chunks)
     chunk_pairs, chunk_ends = chunks or (None, None)
@@ -174,7 +176,7 @@ def _collect_from_chunks(
     chunk_pairs: tl.tensor, chunk_ends: tl.tensor, tile_pairs: tl.tensor, chunks: tl.tensor, SIZE: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The same from `_sorted_chunks`, BLOCK chunks at a time."""
+    """Like `_collect_from_ids`, but reads the results of `_sorted_chunks`, BLOCK chunks at a time."""
     RUN: tl.constexpr = 16  # pairs that a step copies from each chunk
     expert = tl.program_id(0)
     chunk_ends += expert * chunks

@@ -23,7 +23,8 @@ def load_tile(
 ) -> tl.tuple:  # fmt: skip
     """bf16 [R, 128], from that block of 64 rows and those below it.
 
-    `ahead` is empty, or has this block's words from `load_scales_ahead`. Those of `next_block` are returned too.
+    `ahead` has this block's scale words from `load_scales_ahead`, or is empty. The second result is the `ahead` of
+    `next_block`.
     """
     BLOCKS: tl.constexpr = (K + 127) // 128
     row = tl.arange(0, R)
@@ -54,7 +55,10 @@ def load_tile(
 def load_scales_ahead(
     scales: tl.tensor, block: tl.tensor, like: tl.tensor, K: tl.constexpr, PACKING: tl.constexpr
 ) -> tl.tuple:
-    """Each row's scale words after the first load's, laid out as `like` [R] is. They take no shared memory."""
+    """A tensor [R] for each scale word but the first one or two, which `load_tile` loads itself.
+
+    They go straight into registers, in the layout of `like`, and so take no shared memory.
+    """
     R: tl.constexpr = like.shape[0]
     FIRST: tl.constexpr = 2 if 32 * tl.extra.cuda.num_warps() > R else 1
     COUNT: tl.constexpr = PACKING.scale_words

@@ -262,7 +262,7 @@ def _multiply(
             x_scales += (tl.load(source_scales + source_rows[run], runs[run] >= 0, 0.0),)
     last_scales = x_scales if KIND == "int4-fp8" else None
     totals = [tl.zeros([ROWS, pair.shape[0]], tl.float32) for pair in runs]
-    # Two programs of 128 tokens fill a multiprocessor's shared memory, so some scales come a turn ahead in registers.
+    # Two programs of 128 tokens fill a multiprocessor's shared memory, so some scales are prefetched into registers.
     ahead = ()  # type: tl.tuple
     if PACKING is not None and runs[0].shape[0] >= 128:
         ahead = load_scales_ahead(scales, _block_of(0, expert, N, ROWS, REPEATS, STEPS, SPLITS), row, K, PACKING)
